@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+PINS := --constraint tests/requirements/constraints.txt
+DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/.product
+	$(BIN)/weightferry convert $(DEMO_MODEL) out/megatron --to megatron --overwrite
+	$(BIN)/weightferry convert out/megatron out/hf --to hf --overwrite
+
+test: lint .envs/nemo/.ready
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/.judges
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/.judges .envs/nemo/.ready
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .envs .bench out
+
+.venv/.product: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP_INSTALL) $(PINS) --editable .
+	touch $@
+
+# The Megatron wheels declare Python 3.12, and run on 3.11 with tests/judges/on_cpu.py.
+.venv/.judges: .venv/.product $(addprefix tests/requirements/,main.txt megatron.txt constraints.txt)
+	$(BIN)/python $(PIP_INSTALL) $(PINS) --editable '.[all]' --requirement tests/requirements/main.txt
+	$(BIN)/python $(PIP_INSTALL) --upgrade --no-deps --ignore-requires-python --only-binary :all: \
+		--python-version 3.12 --requirement tests/requirements/megatron.txt \
+		--target "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
+	touch $@
+
+.envs/nemo/.ready: tests/requirements/nemo.txt
+	test -d .envs/nemo || $(PYTHON) -m venv .envs/nemo
+	.envs/nemo/bin/python $(PIP_INSTALL) $(PINS) torch
+	.envs/nemo/bin/python $(PIP_INSTALL) --no-deps --requirement $<
+	touch $@

@@ -1,0 +1,3 @@
+from weightferry.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The public functions. They join formats to the engine and handle no bytes themselves."""

@@ -1,0 +1,56 @@
+"""`--base`: the Hugging Face model that a training run started from."""
+
+from weightferry import formats
+from weightferry.containers.documents import read_json
+from weightferry.errors import RefusedError, UsageError
+from weightferry.formats.interface import Source, WriteOptions
+from weightferry.formats.sidecar import Sidecar
+from weightferry.model import Findings, Model
+from weightferry.model.comparing import real_differences
+from weightferry.model.stated import show
+from weightferry.storage import Location
+
+# A run may change these and still be of the same architecture.
+_TUNABLE = (
+    "max_position_embeddings",
+    "tie_word_embeddings",
+    "norm_eps",
+    "rope_theta",
+    "rope_scaling",
+    "sliding_window",
+    "full_attention_layers",
+    "num_experts_per_tok",
+)
+_LAYOUT = ("vocab_size", "rope_interleaved", "zero_centered_norms")
+
+
+def read_base(base: Location, source: Source, findings: Findings) -> tuple[Sidecar, int]:
+    """What converting the base to the source's format would have put aside, and its vocabulary."""
+    from weightferry.formats.hf import config
+
+    if not (file := base / config.NAME).is_file():
+        raise UsageError(f"--base {base} has no {config.NAME}. Name a Hugging Face model.")
+    document = read_json(file)
+    document.pop("quantization_config", None)  # the run's weights have their own type
+    family, architecture = config.read(document, file, findings)
+    kept = {key: value for key, value in document.items() if key not in config.DTYPE_KEYS}
+    model = Model(architecture, {}, family=family.model_type, hf_config=kept)
+    stored = formats.named(source.format).load().nearest(model, WriteOptions())
+
+    ours = source.model.architecture
+    # A setting agrees with the base as the format would store it, or as the base itself has it.
+    differing = set(real_differences(ours, stored)) & set(real_differences(ours, architecture))
+    contrasts = {
+        name: f"{name} is {show(getattr(ours, name))} in the checkpoint and "
+        f"{show(getattr(architecture, name))} in the base"
+        for name in sorted(differing)
+        if name not in _LAYOUT
+    }
+    if other := [text for name, text in contrasts.items() if name not in _TUNABLE]:
+        raise RefusedError(
+            f"--base {base} is another architecture: {'; '.join(other)}. Name the model that the "
+            "run started from, or pass only --tokenizer."
+        )
+    for text in contrasts.values():
+        findings.note(f"{text}. The checkpoint's value is kept.")
+    return Sidecar.of(model, stored), architecture.vocab_size

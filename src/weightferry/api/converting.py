@@ -1,0 +1,164 @@
+"""`convert`: read, fit the model to the target, lay it out, and run the plan."""
+
+import os
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Unpack
+
+import msgspec
+
+from weightferry import engine, formats
+from weightferry.api import fitting
+from weightferry.api.reading import SourceOptions, read
+from weightferry.engine.budget import DEFAULT_MEMORY
+from weightferry.errors import StorageError, UsageError
+from weightferry.formats.interface import Format, WriteOptions
+from weightferry.formats.sidecar import Sidecar
+from weightferry.model import Findings, Model
+from weightferry.plan import OutputFile, Plan
+from weightferry.storage import Address
+from weightferry.storage.folder import FolderTarget
+from weightferry.units import format_size, parse_size
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """What a conversion did, or with `dry_run` would do."""
+
+    source: str
+    source_format: str
+    destination: str
+    format: str
+    dry_run: bool
+    parameters: int
+    files: dict[str, int]  # sizes by relative path
+    bytes: int
+    missing_disk_bytes: int  # more than zero only in a dry run
+    threads: int
+    max_memory: int
+    seconds: float
+    notes: list[str]
+    left_behind: list[str]
+    how_to_load: str
+
+
+def convert(
+    source: Address,
+    destination: Address,
+    to: str = "hf",
+    *,
+    dtype: str | None = None,
+    model: str | None = None,
+    max_shard_size: int | str | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    vp: int | None = None,
+    ep: int | None = None,
+    etp: int | None = None,
+    first_stage_layers: int | None = None,
+    last_stage_layers: int | None = None,
+    transformer_impl: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+    progress: engine.Progress | None = None,
+    **source_options: Unpack[SourceOptions],
+) -> Report:
+    """Write the checkpoint at `source` to the folder `destination`, in the format `to`.
+
+    The keywords are the options of `weightferry convert`. `progress` is called from worker threads
+    with the bytes written so far and in all. Raises a `WeightferryError` and leaves the
+    destination as it was if the output could not be the same model.
+    """
+    started = time.perf_counter()
+    entry = formats.named(to)
+    options = WriteOptions(
+        model=model,
+        max_shard_size=None
+        if max_shard_size is None
+        else parse_size(max_shard_size, "--max-shard-size"),
+        tp=tp,
+        pp=pp,
+        vp=vp,
+        ep=ep,
+        etp=etp,
+        first_stage_layers=first_stage_layers,
+        last_stage_layers=last_stage_layers,
+        transformer_impl=transformer_impl,
+    )
+    _refuse_foreign_options(options, entry)
+    memory = DEFAULT_MEMORY if max_memory is None else parse_size(max_memory, "--max-memory")
+    folder = _local_folder(destination)
+
+    reading = read(source, **source_options)
+    findings = reading.findings
+    plan, how_to_load = _plan(reading.model, entry, dtype, options, str(folder), findings)
+    target = FolderTarget(folder, overwrite=overwrite, sources=reading.local_files())
+    budget = engine.Budget.divide(
+        memory, threads, target.slab_size(max(f.size for f in plan.files))
+    )
+
+    free = target.free_space()
+    missing = 0 if free is None else max(0, plan.size - free)
+    if not dry_run:
+        if missing:
+            raise StorageError(
+                f"{folder} needs {format_size(plan.size)}, which is {format_size(missing)} more "
+                "than its disk has free. Free some space, or name another destination."
+            )
+        engine.execute(plan, target, budget, progress)
+    return Report(
+        source=str(reading.source.folder),
+        source_format=reading.source.format,
+        destination=str(folder),
+        format=entry.name,
+        dry_run=dry_run,
+        parameters=sum(reading.model.parameters_by_dtype().values()),
+        files={file.name: file.size for file in plan.files},
+        bytes=plan.size,
+        missing_disk_bytes=missing,
+        threads=budget.threads,
+        max_memory=memory,
+        seconds=time.perf_counter() - started,
+        notes=findings.notes,
+        left_behind=findings.left_behind,
+        how_to_load=how_to_load,
+    )
+
+
+def _plan(
+    model: Model,
+    entry: formats.Entry,
+    dtype: str | None,
+    options: WriteOptions,
+    destination: str,
+    findings: Findings,
+) -> tuple[Plan, str]:
+    writer: Format = entry.load()
+    fitted = fitting.fit(model, writer.nearest(model, options), entry.name, dtype, findings)
+    findings.stop_if_refused()
+    output = writer.lay_out(fitted, options, destination, findings)
+
+    files = output.files
+    memory = Sidecar.of(replace(model, hf_config=fitted.hf_config), fitted.architecture)
+    if output.sidecar_path:
+        files.insert(-1, OutputFile(output.sidecar_path, memory.to_bytes()))
+    return Plan(files, findings.checks), output.how_to_load
+
+
+def _refuse_foreign_options(options: WriteOptions, entry: formats.Entry) -> None:
+    for name, value in asdict(options).items():
+        if value is not None and name not in entry.load().write_options:
+            takers = [e.name for e in formats.ENTRIES if name in e.load().write_options]
+            raise UsageError(
+                f"--{name.replace('_', '-')} does not apply to --to {entry.name}. "
+                f"It is for {', '.join(takers)}."
+            )
+
+
+def _local_folder(destination: Address) -> Path:
+    text = os.fspath(destination)
+    if "://" in text or not text:
+        raise UsageError(f"Cannot write to {text!r}. Name a local folder as the destination.")
+    return Path(os.path.expanduser(text))

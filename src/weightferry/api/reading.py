@@ -1,0 +1,97 @@
+"""From an address to a whole neutral model: detect, read, and add what the format did not keep."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from weightferry import formats
+from weightferry.api import completing
+from weightferry.errors import UsageError, suggestion
+from weightferry.formats.interface import ReadOptions, Source
+from weightferry.formats.tokenizer import SPECIAL_IDS
+from weightferry.model import Findings, Model
+from weightferry.model.stated import Corrections
+from weightferry.storage import Address, LocalPath, Location, locate
+
+
+class SourceOptions(TypedDict, total=False):
+    """How to read a source. Each has the meaning of the command's option of the same name."""
+
+    source_format: str | None  # --from
+    iteration: int | str | None
+    tokenizer: Address | None
+    base: Address | None
+    vocab_size: int | None
+    drop: Collection[str]
+    accept: Collection[str]
+    set: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    source: Source
+    findings: Findings
+    locations: list[Location]
+
+    @property
+    def model(self) -> Model:
+        return self.source.model
+
+    def local_files(self) -> list[Path]:
+        """Every file on this machine that the model comes from."""
+        local = (place for place in self.locations if isinstance(place, LocalPath))
+        return [path for place in local for path in place.files_used]
+
+
+def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:
+    """Refusals are left in the findings: `inspect` lists them where `convert` stops."""
+    if unknown := options.keys() - SourceOptions.__annotations__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    findings = Findings(_several(options.get("drop")), _several(options.get("accept")))
+    values = dict(options.get("set") or {})
+    location = locate(address)
+    named = options.get("source_format")
+    entry = formats.named(named) if named else formats.detect(location)
+    # A format that pads reads the rows that it has, and the user's number then cuts them.
+    vocab_size = values.pop("vocab_size", None) if entry.name != "hf" else None
+    corrections = Corrections(values)
+
+    iteration = options.get("iteration")
+    source = entry.load().read(
+        location, ReadOptions(corrections=corrections, iteration=iteration), findings
+    )
+    if iteration is not None and not source.format.startswith("megatron"):
+        raise UsageError(f"--iteration is for a Megatron run, and {location} is {source.format}.")
+    base, tokenizer = (
+        None if given is None else locate(given)
+        for given in (options.get("base"), options.get("tokenizer"))
+    )
+    asked = options.get("vocab_size")
+    model = completing.complete(
+        source,
+        findings,
+        corrected=corrections.features,
+        base=base,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size if asked is None else asked,
+    )
+    source = replace(source, model=_with_plain_keys(model, corrections))
+    return Reading(source, findings, [place for place in (location, base, tokenizer) if place])
+
+
+def _several(words: Collection[str] | None) -> Collection[str]:
+    return [words] if isinstance(words, str) else words or ()
+
+
+def _with_plain_keys(model: Model, corrections: Corrections) -> Model:
+    """Apply what `--set` says of config keys outside the architecture, such as token ids."""
+    plain = {*SPECIAL_IDS, *model.hf_config}
+    for key in corrections.unknown():
+        if key not in plain:
+            raise UsageError(
+                f"--set {key} names no setting of this source."
+                f"{suggestion(key, corrections.known | plain)} `weightferry inspect` lists them."
+            )
+    changes = {key: value for key, value in corrections.values.items() if key in plain}
+    return replace(model, hf_config=model.hf_config | changes)

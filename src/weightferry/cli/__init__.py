@@ -1,0 +1,39 @@
+"""The command line. It only parses and prints."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from weightferry import __version__
+from weightferry.cli import convert, formats, inspect
+from weightferry.cli.output import fail
+from weightferry.errors import WeightferryError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="weightferry")
+def weightferry() -> None:
+    """Convert LLM checkpoints between frameworks. No torch, no GPU, constant memory.
+
+    Exit codes: 0 done, 1 a comparison found a difference, 2 refused or failed.
+    """
+
+
+for _module in (convert, inspect, formats):
+    weightferry.add_command(_module.command)
+
+
+def main() -> NoReturn:
+    # A scheduler's TERM cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(weightferry.main(prog_name="weightferry", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(2)
+    except WeightferryError as error:
+        fail(str(error), type(error).__name__)
+    except (click.Abort, KeyboardInterrupt):
+        fail("Interrupted. The destination is as it was.", "Interrupted")

@@ -1,0 +1,92 @@
+"""`weightferry convert`."""
+
+from typing import Any
+
+import click
+
+from weightferry import Report, convert
+from weightferry.cli.options import json_option, source_options
+from weightferry.cli.output import say, say_json, say_list
+from weightferry.cli.progress import showing_progress
+from weightferry.units import MIB, format_size
+
+
+@click.command("convert", options_metavar="[OPTIONS] SRC DST")
+@click.argument("paths", nargs=-1, metavar="")
+@click.option(
+    "--to", default="hf", show_default=True, metavar="FORMAT", help="The format to write."
+)
+@click.option(
+    "--dtype", metavar="TYPE", help="bfloat16, float16 or float32. Default: keep each tensor's."
+)
+@source_options
+@click.option("--model", metavar="FAMILY", help="The Hugging Face family, where several fit.")
+@click.option("--max-shard-size", metavar="SIZE", help="Of one weight file.  [default: 5GB]")
+@click.option("--tp", type=int, metavar="N", help="Tensor-parallel size.")
+@click.option("--pp", type=int, metavar="N", help="Pipeline-parallel size.")
+@click.option("--vp", type=int, metavar="N", help="Virtual stages on each pipeline rank.")
+@click.option("--ep", type=int, metavar="N", help="Expert-parallel size.")
+@click.option("--etp", type=int, metavar="N", help="Expert tensor-parallel size.  [default: --tp]")
+@click.option(
+    "--first-stage-layers",
+    "--decoder-first-pipeline-num-layers",
+    type=int,
+    metavar="N",
+    help="Layers in the first pipeline stage, if uneven.",
+)
+@click.option(
+    "--last-stage-layers",
+    "--decoder-last-pipeline-num-layers",
+    type=int,
+    metavar="N",
+    help="Layers in the last.",
+)
+@click.option(
+    "--transformer-impl",
+    metavar="transformer_engine|local",
+    help="Whose key names to write in rank files.  [default: transformer_engine]",
+)
+@click.option(
+    "--overwrite", is_flag=True, help="Replace all that DST holds, once the output is whole."
+)
+@click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
+@click.option("--threads", type=int, metavar="N", help="[default: twice the cores]")
+@click.option("--max-memory", metavar="SIZE", help="[default: 512MiB]")
+@json_option
+# The spelling of the legacy export script.
+@click.option("--input-dir", hidden=True)
+@click.option("--output-dir", hidden=True)
+def command(
+    paths: tuple[str, ...],
+    input_dir: str | None,
+    output_dir: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Convert the checkpoint SRC, a path or hf://org/name[@revision], into the folder DST."""
+    places = [place for place in (input_dir, *paths, output_dir) if place is not None]
+    if len(places) != 2:
+        raise click.UsageError("Give one source and one destination: weightferry convert SRC DST")
+    with showing_progress() as progress:
+        report = convert(*places, progress=progress, **options)
+    if as_json:
+        say_json(report)
+    else:
+        _print(report)
+
+
+def _print(report: Report) -> None:
+    size = f"{len(report.files):,} files, {format_size(report.bytes)}"
+    route = f"{report.parameters:,} parameters, {report.source_format} to {report.format}"
+    if report.dry_run:
+        say(f"Would write {report.destination}: {size} ({route}).")
+        say(f"It would use {report.threads} threads and at most {report.max_memory // MIB} MiB.")
+        if report.missing_disk_bytes:
+            say(f"The disk is too small by {format_size(report.missing_disk_bytes)}.")
+        files = [f"{name} ({format_size(size)})" for name, size in report.files.items()]
+        say_list("Files", files if len(files) <= 20 else [*files[:10], "...", *files[-9:]])
+    else:
+        say(f"Wrote {report.destination}: {size} in {report.seconds:.1f} s ({route}).")
+    say_list("Left behind", report.left_behind)
+    say_list("Notes", report.notes)
+    say(f"\nLoad it with:\n  {report.how_to_load}")

@@ -1,0 +1,22 @@
+"""`weightferry formats`."""
+
+import click
+
+from weightferry.cli.options import json_option
+from weightferry.cli.output import say, say_json, say_table
+from weightferry.formats import ENTRIES
+
+
+@click.command("formats")
+@json_option
+def command(as_json: bool) -> None:
+    """List the formats and model families that can be read and written."""
+    from weightferry.formats.hf.families import by_model_type
+
+    summaries = dict(sorted((entry.name, entry.summary) for entry in ENTRIES))
+    if as_json:
+        say_json({"formats": summaries, "families": list(by_model_type())})
+    else:
+        say("Each format is read and written:")
+        say_table(summaries.items(), indent="  ")
+        say(f"\nFamilies: {', '.join(by_model_type())}")

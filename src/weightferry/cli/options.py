@@ -1,0 +1,68 @@
+"""The options that several commands share."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Command], Command]
+
+
+def group(*decorators: Decorator[Any]) -> Decorator[Any]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _pairs(
+    context: click.Context, option: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, Any]:
+    values = {}
+    for pair in pairs:
+        key, found, text = (part.strip() for part in pair.partition("="))
+        if not found or not key:
+            raise click.BadParameter(f"write KEY=VALUE, not {pair!r}")
+        words = {"true": True, "false": False, "null": None, "none": None}
+        try:
+            values[key] = words[text.lower()] if text.lower() in words else json.loads(text)
+        except (ValueError, RecursionError):
+            values[key] = text
+    return values
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+source_options = group(
+    click.option("--from", "source_format", metavar="FORMAT", help="Override the detected format."),
+    click.option("--iteration", metavar="N", help="Which iteration of a Megatron run to read."),
+    click.option(
+        "--tokenizer", metavar="DIR|hf://…", help="Take the tokenizer and its ids from here."
+    ),
+    click.option(
+        "--base",
+        metavar="DIR|hf://…",
+        help="The model that the run started from: supplies the tokenizer and every setting that "
+        "the format could not store.",
+    ),
+    click.option(
+        "--vocab-size", type=int, metavar="N", help="Cut the padded vocabulary to N rows."
+    ),
+    click.option(
+        "--drop", multiple=True, metavar="GLOB", help="Leave out unused tensors that match."
+    ),
+    click.option(
+        "--accept", multiple=True, metavar="SETTING", help="Go on although this setting is lost."
+    ),
+    click.option(
+        "--set",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_pairs,
+        help="Correct a setting of the source.",
+    ),
+)

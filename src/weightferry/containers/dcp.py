@@ -1,0 +1,168 @@
+"""PyTorch's distributed checkpoint: a pickled `.metadata` that indexes chunks in `.distcp` files.
+
+Each chunk is a whole torch.save archive. Megatron calls the format torch_dist.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from weightferry.containers import torch_file, zips
+from weightferry.containers.documents import parsing
+from weightferry.containers.pickling import Call, Global, Instance, dumps
+from weightferry.containers.torch_file import TorchFile
+from weightferry.containers.unpickling import MOST_PICKLE_BYTES, is_record, unpickle
+from weightferry.errors import DamagedError
+from weightferry.plan import OutputFile
+from weightferry.storage import Location
+from weightferry.tensors import Deferred, DType, Region, Shape, Tensor
+from weightferry.tensors.tiling import Chunk, CoverageError, assemble
+
+INDEX = ".metadata"
+
+
+class DistributedCheckpoint:
+    """Only what is asked for is looked at, so optimizer state may even be missing."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._index = folder / INDEX
+        self._files: dict[str, Location] = {}
+        metadata = unpickle(self._index.read_all(MOST_PICKLE_BYTES), self._index)
+        with parsing(self._index, "checkpoint index"):
+            if not is_record(metadata, "Metadata") and not is_record(metadata, "MCoreMetadata"):
+                raise ValueError("it holds no Metadata; nothing in it was run")
+            self._entries = dict(metadata.state["state_dict_metadata"])
+            self._places = {
+                (index.state["fqn"], index.state.get("offset")): place.state
+                for index, place in metadata.state["storage_data"].items()
+            }
+            if not all(isinstance(key, str) for key in self._entries):
+                raise ValueError("a key is not text")
+        self.keys: list[str] = list(self._entries)
+
+    def is_tensor(self, key: str) -> bool:
+        return is_record(self._entries[key], "TensorStorageMetadata")
+
+    def tensor(self, key: str) -> Tensor:
+        with parsing(self._index, f"tensor entry for {key}"):
+            entry = self._entries[key].state
+            properties = entry["properties"].state
+            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+            dtype, shape = torch_file.dtype_named(dtype), _sizes(entry["size"])
+            chunks: list[Chunk] = []
+            for chunk in entry["chunks"]:
+                corner, sizes = _sizes(chunk.state["offsets"]), _sizes(chunk.state["sizes"])
+                if not len(corner) == len(sizes) == len(shape):
+                    raise ValueError("a chunk has another rank than its tensor")
+                if all(sizes):
+                    find = partial(_read_chunk, self._region(key, corner), key, sizes, dtype)
+                    chunks.append((corner, Deferred(sizes, dtype, find)))
+            try:
+                return assemble(shape, chunks)
+            except CoverageError as error:
+                raise DamagedError(self._index, f"in {key}, {error}") from None
+
+    def object(self, key: str) -> Any:
+        """A pickled object, as inert records."""
+        with parsing(self._index, f"object entry for {key}"):
+            return TorchFile(self._region(key, None)).content
+
+    def _region(self, key: str, corner: Shape | None) -> Region:
+        place = self._places[key, corner]
+        if place.get("transform_descriptors"):
+            raise ValueError("its chunks are compressed")
+        name, (offset, length) = place["relative_path"], _sizes((place["offset"], place["length"]))
+        if name not in self._files:
+            self._files[name] = self._folder.inside(name, self._index)
+            self._files[name].refuse_lfs_pointer()
+        self._files[name].require(offset, length)
+        return Region(self._files[name], offset, length)
+
+
+def _sizes(values: Any) -> Shape:
+    if len(values) > 8 or any(type(value) is not int or value < 0 for value in values):
+        raise ValueError("a size or offset is not a whole number")
+    return tuple(values)
+
+
+def _read_chunk(region: Region, key: str, shape: Shape, dtype: DType) -> Tensor:
+    archive = TorchFile(region)
+    tensor = archive.tensor(archive.content, key)
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise DamagedError(
+            region.file,
+            f"a chunk of {key} is {tensor.dtype} {list(tensor.shape)}, "
+            f"where {INDEX} says {dtype} {list(shape)}",
+        )
+    return tensor
+
+
+class Piece(NamedTuple):
+    """One chunk to write, of the tensor `key` whose full shape is `whole`."""
+
+    key: str
+    whole: Shape
+    corner: Shape
+    tensor: Tensor
+
+
+def lay_out(
+    folder: str, pieces: Iterable[Piece], objects: Mapping[str, Any], most_file_bytes: int
+) -> list[OutputFile]:
+    """The data files and then the index, all with names that start with `folder`."""
+    files = [OutputFile(f"{folder}__0_0.distcp")]
+    entries: dict[str, Instance] = {}
+    places: dict[Instance, Instance] = {}
+
+    def place_from(start: int) -> Instance:
+        name, length = files[-1].name.removeprefix(folder), files[-1].size - start
+        state = {"relative_path": name, "offset": start, "length": length}
+        return Instance(Global("torch.distributed.checkpoint.filesystem", "_StorageInfo"), state)
+
+    stored: dict[bytes, Instance] = {}  # equal objects share their bytes
+    for key, value in objects.items():
+        pickled = dumps(value)
+        if pickled not in stored:
+            start = files[-1].size
+            files[-1].append(torch_file.without_tensors(value))
+            stored[pickled] = place_from(start)
+        entries[key] = Instance(_class("BytesStorageMetadata"), {})
+        places[Instance(_class("MetadataIndex"), {"fqn": key, "index": None})] = stored[pickled]
+
+    for key, whole, corner, tensor in pieces:
+        if files[-1].size and files[-1].size + tensor.nbytes > most_file_bytes:
+            files.append(OutputFile(f"{folder}__{len(files)}_0.distcp"))
+        files[-1].align(zips.ALIGNMENT)
+        start = files[-1].size
+        torch_file.outline_of_one(tensor.shape, tensor.dtype).append_to(files[-1], [(key, tensor)])
+        if key not in entries:
+            entries[key] = _tensor_entry(whole, tensor.dtype)
+        chunks, offsets = entries[key].state["chunks"], _size(corner)
+        index = {"fqn": key, "index": len(chunks), "offset": offsets}
+        places[Instance(_class("MetadataIndex"), index)] = place_from(start)
+        chunk = {"offsets": offsets, "sizes": _size(tensor.shape)}
+        chunks.append(Instance(_class("ChunkStorageMetadata"), chunk))
+
+    state = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
+    return [*files, OutputFile(folder + INDEX, dumps(Instance(_class("Metadata"), state)))]
+
+
+def _class(name: str) -> Global:
+    return Global("torch.distributed.checkpoint.metadata", name)
+
+
+def _size(shape: Shape) -> Call:
+    return Call(Global("torch", "Size"), (shape,))
+
+
+def _tensor_entry(shape: Shape, dtype: DType) -> Instance:
+    strided = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+    contiguous = Call(_class("_MEM_FORMAT_ENCODING"), (0,))
+    properties = (torch_file.dtype_global(dtype), strided, False, contiguous, False)
+    state = {
+        "properties": Instance(_class("TensorProperties"), properties),
+        "size": _size(shape),
+        "chunks": [],
+    }
+    return Instance(_class("TensorStorageMetadata"), state)

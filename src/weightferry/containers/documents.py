@@ -1,0 +1,119 @@
+"""JSON and YAML files, read within limits and written the same way every time."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from weightferry.errors import DamagedError
+from weightferry.storage import Location
+from weightferry.units import MIB
+
+Document = dict[str, Any]
+
+MOST_JSON_BYTES = 128 * MIB  # the index of Kimi K2 has 13 MB, Gemma 3's tokenizer 33 MB
+MOST_CONFIG_BYTES = 4 * MIB
+MOST_DEPTH = 64
+MOST_YAML_VALUES = 200_000  # with aliases expanded
+
+_MEND = "Mend it, or restore it from the original."
+
+
+@contextmanager
+def parsing(file: object, what: str) -> Iterator[None]:
+    """Turns whatever malformed data provokes inside the block into an error that names the file."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        EOFError,
+        LookupError,
+        MemoryError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        detail = f"no {error}" if isinstance(error, KeyError) else str(error)
+        raise DamagedError(
+            file, f"not a valid {what} ({detail[:200] or type(error).__name__})"
+        ) from error
+
+
+def read_json(file: Location, limit: int = MOST_CONFIG_BYTES) -> Document:
+    try:
+        document = json.loads(file.read_all(limit))
+    except ValueError as error:
+        raise DamagedError(file, f"not valid JSON ({error})", _MEND) from None
+    except RecursionError:
+        raise _too_deep(file) from None
+    if limit <= MOST_CONFIG_BYTES:  # configs are walked and written again; data files are not
+        level = [document]
+        for _ in range(MOST_DEPTH):
+            level = [
+                value
+                for item in level
+                if isinstance(item, dict | list)
+                for value in (item.values() if isinstance(item, dict) else item)
+            ]
+        if level:
+            raise _too_deep(file)
+    return _mapping(document, file)
+
+
+def read_yaml(file: Location) -> Document:
+    import yaml
+
+    text = file.read_all(MOST_CONFIG_BYTES)
+    loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+    try:
+        _check_yaml_limits(yaml.parse(text, loader), file)
+        return _mapping(yaml.load(text, loader), file)
+    except (yaml.YAMLError, ValueError) as error:
+        problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise DamagedError(file, f"not valid YAML ({problem})", _MEND) from None
+
+
+def _check_yaml_limits(events: Iterator[Any], file: Location) -> None:
+    """Runs before the tree is built: libyaml recurses in C, and aliases multiply."""
+    import yaml
+
+    values = 0
+    sizes: dict[str, int] = {}
+    opened: list[tuple[str, int]] = []
+    for event in events:
+        values += 1
+        if isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor or "", 0)
+            if any(anchor == event.anchor for anchor, _ in opened):
+                raise _too_deep(file)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor or "", values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        if len(opened) > MOST_DEPTH:
+            raise _too_deep(file)
+        if values > MOST_YAML_VALUES:
+            raise DamagedError(file, f"it has over {MOST_YAML_VALUES:,} values, the limit", _MEND)
+
+
+def _too_deep(file: Location) -> DamagedError:
+    return DamagedError(file, f"it nests deeper than the limit of {MOST_DEPTH} levels", _MEND)
+
+
+def _mapping(document: object, file: Location) -> Document:
+    if not isinstance(document, dict):
+        raise DamagedError(file, "it does not hold a mapping of names to values", _MEND)
+    return document
+
+
+def json_bytes(document: Document) -> bytes:
+    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
+
+
+def yaml_bytes(document: Document) -> bytes:
+    import yaml
+
+    # Through JSON, so that tuples become lists and shared values are not written as aliases.
+    return yaml.safe_dump(json.loads(json.dumps(document))).encode()

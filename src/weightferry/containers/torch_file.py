@@ -1,0 +1,167 @@
+"""What `torch.save` writes: a zip with a pickle, and one member for each storage."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from weightferry.containers import zips
+from weightferry.containers.documents import MOST_DEPTH, parsing
+from weightferry.containers.pickling import Call, Global, Reference, dumps
+from weightferry.containers.unpickling import MOST_PICKLE_BYTES, Record, is_record, unpickle
+from weightferry.errors import DamagedError
+from weightferry.plan import OutputFile
+from weightferry.storage import Location
+from weightferry.tensors import DType, Region, Shape, Stored, Tensor
+from weightferry.tensors.stored import dense_strides
+from weightferry.units import KIB
+
+MOST_ENTRIES = 5_000_000
+
+_STORAGES = {
+    DType.float64: "DoubleStorage",
+    DType.float32: "FloatStorage",
+    DType.float16: "HalfStorage",
+    DType.bfloat16: "BFloat16Storage",
+    DType.int64: "LongStorage",
+    DType.int32: "IntStorage",
+    DType.int16: "ShortStorage",
+    DType.int8: "CharStorage",
+    DType.uint8: "ByteStorage",
+    DType.bool: "BoolStorage",
+}
+_DTYPES = {name: dtype for dtype, name in _STORAGES.items()} | DType.__members__
+_PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+
+
+def dtype_named(value: Any) -> DType:
+    """The dtype that a pickled `torch.bfloat16` or `torch.BFloat16Storage` stands for."""
+    if value.name not in _DTYPES:
+        raise ValueError(f"weightferry cannot decode the dtype {value.name}")
+    return _DTYPES[value.name]
+
+
+def dtype_global(dtype: DType) -> Global:
+    return Global("torch", dtype.name)
+
+
+class TorchFile:
+    """`content` is what was saved, as inert records. No tensor data is read."""
+
+    def __init__(self, region: Region) -> None:
+        self.file = region.file
+        self._archive = zips.Archive(region)
+        self._folder = next(iter(self._archive.members), "").partition("/")[0]
+        data = self._archive.read(f"{self._folder}/data.pkl", MOST_PICKLE_BYTES)
+        self.content = (_unpickle_small if len(data) < KIB else unpickle)(data, self.file)
+        order = f"{self._folder}/byteorder"
+        if order in self._archive.members and self._archive.members[order].size != len("little"):
+            raise DamagedError(self.file, "it is big-endian", "Save it again on a usual machine.")
+
+    @classmethod
+    def open(cls, file: Location) -> "TorchFile":
+        file.refuse_lfs_pointer()
+        if file.read(0, min(file.size, len(_PRE_ZIP_MAGIC))) == _PRE_ZIP_MAGIC:
+            raise DamagedError(
+                file,
+                "it is in the format of torch 1.5 and older",
+                "Load it and save it again with a current torch.",
+            )
+        return cls(Region(file, 0, file.size))
+
+    def tensor(self, value: Any, name: str) -> Tensor:
+        """The tensor that a part of `content` describes."""
+        if is_record(value, "_rebuild_parameter") or is_record(
+            value, "_rebuild_parameter_with_state"
+        ):
+            value = next(iter(value.arguments), None)
+        if not (is_record(value, "_rebuild_tensor_v2") or is_record(value, "_rebuild_tensor_v3")):
+            found = f"a call of {value}" if isinstance(value, Record) else type(value).__name__
+            raise DamagedError(
+                self.file,
+                f"{name} should be a tensor but is {found}, which was not run",
+                "Only plain tensors can be converted.",
+            )
+        with parsing(self.file, f"tensor {name}"):
+            storage, offset, shape, strides = value.arguments[:4]
+            _, storage_type, key, _device, _count = storage.arguments[0]
+            dtype = dtype_named(value.arguments[6] if value.name.endswith("3") else storage_type)
+            if len(shape) > 8 or any(type(n) is not int for n in (offset, *shape, *strides)):
+                raise ValueError("its shape or strides are malformed")
+            strides = tuple(step * dtype.itemsize for step, _ in zip(strides, shape, strict=True))
+            region = self._archive.region_of(self._folder + "/data/" + key)
+        return Stored.at(region, tuple(shape), dtype, offset * dtype.itemsize, strides)
+
+    def entries(self, state: Any) -> Iterator[tuple[str, Any]]:
+        """The values in a nested state dict, which is a part of `content`, under dotted names."""
+        if not isinstance(state, dict):
+            raise DamagedError(self.file, "it holds no dictionary of weights where one belongs")
+        stack, seen = [("", iter(state.items()))], 0
+        while stack:
+            prefix, items = stack.pop()
+            for key, value in items:
+                seen += 1
+                if len(stack) > MOST_DEPTH or seen > MOST_ENTRIES or not isinstance(key, str | int):
+                    raise DamagedError(self.file, "its weights nest or repeat past the limits")
+                if isinstance(value, dict) and not str(key).endswith("_extra_state"):
+                    stack += [(prefix, items), (f"{prefix}{key}.", iter(value.items()))]
+                    break
+                yield f"{prefix}{key}", value
+
+
+@lru_cache(maxsize=256)
+def _unpickle_small(data: bytes, file: Location) -> Any:
+    """Thousands of torch_dist chunks have the very same pickle."""
+    return unpickle(data, file)
+
+
+def _describe(shape: Shape, dtype: DType, key: int) -> Call:
+    count, hooks = prod(shape), Call(Global("collections", "OrderedDict"))
+    view = 0, shape, dense_strides(shape, 1), False, hooks
+    if dtype in _STORAGES:
+        storage = Reference(("storage", Global("torch", _STORAGES[dtype]), str(key), "cpu", count))
+        return Call(Global("torch._utils", "_rebuild_tensor_v2"), (storage, *view))
+    untyped = Global("torch.storage", "UntypedStorage")
+    storage = Reference(("storage", untyped, str(key), "cpu", count * dtype.itemsize))
+    return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *view, dtype_global(dtype)))
+
+
+def _outline(content: Any, sizes: list[int]) -> zips.Outline:
+    storages = [(f"archive/data/{key}", size) for key, size in enumerate(sizes)]
+    return zips.outline(
+        [("archive/data.pkl", dumps(content)), *storages, ("archive/version", b"3\n")]
+    )
+
+
+@lru_cache(maxsize=256)
+def outline_of_one(shape: Shape, dtype: DType) -> zips.Outline:
+    """The archive of a bare tensor."""
+    return _outline(_describe(shape, dtype, 0), [prod(shape) * dtype.itemsize])
+
+
+def without_tensors(content: Any) -> bytes:
+    return _outline(content, []).between[0]
+
+
+def lay_out(name: str, content: Mapping[str, Any], *, team: str = "") -> OutputFile:
+    """A file that `torch.load` reads as `content`, nested dictionaries with tensors in them."""
+    tensors: list[tuple[str, Tensor]] = []
+
+    def describe(key: str, tensor: Tensor) -> Call:
+        tensors.append((key, tensor))
+        return _describe(tensor.shape, tensor.dtype, len(tensors) - 1)
+
+    described = _replace_tensors(content, describe)
+    file = OutputFile(name, team=team)
+    _outline(described, [tensor.nbytes for _, tensor in tensors]).append_to(file, tensors)
+    return file
+
+
+def _replace_tensors(content: Mapping[str, Any], by: Callable[[str, Tensor], Call]) -> Any:
+    replaced = dict(content)
+    for key, value in content.items():
+        if isinstance(value, Tensor):
+            replaced[key] = by(key, value)
+        elif isinstance(value, dict):
+            replaced[key] = _replace_tensors(value, by)
+    return replaced

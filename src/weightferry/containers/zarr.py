@@ -1,0 +1,52 @@
+"""Uncompressed zarr v2 arrays, as Megatron wrote them: a folder of raw chunks named `2.3.0`.
+
+The zarr library rejects Megatron's `bfloat16` dtype, and would read a missing chunk as zeros.
+"""
+
+from itertools import product
+from math import prod
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from weightferry.containers.documents import parsing, read_json
+from weightferry.errors import DamagedError
+from weightferry.storage import Location
+from weightferry.tensors import DType, Region, Stored, Tensor
+from weightferry.tensors.tiling import assemble
+
+HEADER = ".zarray"
+
+_Sizes = Annotated[tuple[Annotated[int, msgspec.Meta(gt=0)], ...], msgspec.Meta(max_length=8)]
+
+
+class _Header(msgspec.Struct):
+    shape: _Sizes
+    chunks: _Sizes
+    dtype: str
+    order: str
+    compressor: Any = None
+    filters: Any = None
+
+
+def read(folder: Location) -> Tensor:
+    with parsing(folder / HEADER, "zarr header"):
+        header = msgspec.convert(read_json(folder / HEADER), _Header)
+        if header.compressor or header.filters or header.order != "C" or ">" in header.dtype:
+            raise ValueError("Megatron writes only raw, little-endian, row-major chunks")
+        dtype = DType[header.dtype if header.dtype == "bfloat16" else np.dtype(header.dtype).name]
+        grid = [-(-size // step) for size, step in zip(header.shape, header.chunks, strict=True)]
+    if prod(grid) > (present := len(folder.names())) + 1000:
+        raise DamagedError(folder, f"it has {present} files for {prod(grid)} chunks")
+
+    chunks = []
+    for cell in product(*map(range, grid)):
+        file = folder / (".".join(map(str, cell)) or "0")
+        file.refuse_lfs_pointer()
+        chunk: Tensor = Stored.at(Region(file, 0, file.size), header.chunks, dtype)
+        corner = tuple(index * step for index, step in zip(cell, header.chunks, strict=True))
+        for axis, size in enumerate(header.shape):  # chunks at the edge are stored at full size
+            chunk = chunk.narrow(axis, 0, min(chunk.shape[axis], size - corner[axis]))
+        chunks.append((corner, chunk))
+    return assemble(header.shape, chunks)

@@ -1,0 +1,31 @@
+"""Runs the plan's checks, a piece at a time."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from weightferry.errors import RefusedError
+from weightferry.plan import Check
+from weightferry.tensors import Reader
+from weightferry.tensors.arithmetic import to_floats
+
+_PIECE = 1 << 19  # elements
+
+
+def pieces(checks: Iterable[Check]) -> Iterator[Check]:
+    for first, second, complaint in checks:
+        if first.shape != second.shape:
+            raise RefusedError(complaint)
+        first, second = first.flatten(), second.flatten()
+        for start in range(0, first.size, _PIECE):
+            length = min(_PIECE, first.size - start)
+            yield Check(first.narrow(0, start, length), second.narrow(0, start, length), complaint)
+
+
+def enforce(check: Check, reader: Reader) -> None:
+    first, second = check.first.read(reader), check.second.read(reader)
+    if check.first.dtype is check.second.dtype and np.array_equal(first, second):
+        return
+    values = to_floats(first, check.first.dtype), to_floats(second, check.second.dtype)
+    if not np.array_equal(*values, equal_nan=True):
+        raise RefusedError(check.complaint)

@@ -1,0 +1,45 @@
+"""The errors that weightferry raises. Each message names what is wrong and the way out."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class WeightferryError(Exception):
+    """Base of every expected failure. The command prints the message and exits with 2."""
+
+
+class UsageError(WeightferryError):
+    """An argument or option is wrong."""
+
+
+class DamagedError(WeightferryError):
+    """A source file is truncated, malformed or contradicts another."""
+
+    def __init__(
+        self, file: object, problem: str, way_out: str = "Download or save the checkpoint again."
+    ) -> None:
+        super().__init__(file, problem, way_out)
+
+    def __str__(self) -> str:
+        return "{}: {}. {}".format(*self.args)
+
+
+class RefusedError(WeightferryError):
+    """The source is sound, but the output would be a different model."""
+
+
+class StorageError(WeightferryError):
+    """A file could not be read or written."""
+
+
+def some(names: Iterable[object], limit: int = 6) -> str:
+    """The first few of `names`, so that a message stays readable when there are thousands."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known words nearest to a mistyped one, or nothing."""
+    near = get_close_matches(word, sorted(known), n=3)
+    return f" Did you mean {' or '.join(near)}?" if near else ""

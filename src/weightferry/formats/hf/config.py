@@ -1,0 +1,109 @@
+"""`config.json`: which family reads it, and which family and keys a model is written with."""
+
+from contextlib import suppress
+from typing import Any
+
+from weightferry.containers.documents import Document
+from weightferry.errors import DamagedError, RefusedError, UsageError, suggestion
+from weightferry.formats.hf.families import by_model_type
+from weightferry.formats.hf.family import Family
+from weightferry.formats.tokenizer import SPECIAL_IDS
+from weightferry.model import Architecture, Findings, Model
+from weightferry.model.comparing import real_differences
+from weightferry.model.restating import losses
+from weightferry.model.stated import Corrections, Stated, show
+
+NAME = "config.json"
+DTYPE_KEYS = ("torch_dtype", "dtype")
+# transformers 5 saves these; 4 reads only the names that we write in their place.
+_NEWER_KEYS = ("rope_parameters", "num_local_experts")
+
+
+def read(
+    config: Document,
+    where: object,
+    findings: Findings | None = None,
+    corrections: Corrections | None = None,
+) -> tuple[Family, Architecture]:
+    model_type = Stated(config, where, findings, corrections).get("model_type", str)
+    if model_type is None:
+        raise DamagedError(where, "it has no model_type", "Name one, as in --set model_type=llama.")
+    if (family := by_model_type().get(model_type.lower())) is None:
+        raise RefusedError(
+            f"{where}: model_type {show(model_type)} is not supported. "
+            f"The families are {', '.join(by_model_type())}."
+        )
+    stated = Stated({**family.defaults, **config}, where, findings, corrections)
+    if quantization := stated.raw("quantization_config"):
+        raise RefusedError(
+            f"{where}: the model is quantised in a way that weightferry cannot decode "
+            f"(quantization_config is {show(quantization)}). Convert the unquantised checkpoint."
+        )
+    return family, family.table.architecture(stated)
+
+
+def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture]:
+    """The family that loses least, and the architecture as that family holds it."""
+    families, ours = by_model_type(), model.architecture
+    if asked is not None:
+        asked = asked.lower().replace("-", "_")
+        if asked not in families:
+            raise UsageError(
+                f"There is no family {asked!r}.{suggestion(asked, families)} "
+                f"--model takes {', '.join(families)}."
+            )
+        families = {asked: families[asked]}
+
+    held = {}
+    for name, family in families.items():
+        with suppress(DamagedError):  # what it wrote is no valid architecture
+            if family.admits(ours):
+                held[name] = read(family.table.write(ours), NAME)[1]
+    if not held:
+        raise RefusedError(f"This model does not fit the family {asked}. Leave --model out.")
+
+    def cost(name: str) -> tuple[int, bool, int]:
+        theirs = held[name]
+        return len(losses(ours, theirs)), name != model.family, len(real_differences(ours, theirs))
+
+    best = min(held, key=cost)
+    return families[best], held[best]
+
+
+def write(model: Model, family: Family) -> Document:
+    """The source's own config wherever it still holds, in a form that transformers 4 and 5 read."""
+    architecture, original = model.architecture, model.hf_config
+    written = family.table.write(architecture)
+    config = {key: value for key, value in original.items() if key not in _NEWER_KEYS}
+    if original.get("model_type") != family.model_type:
+        # Without these nulls, transformers would assume Llama's ids 1 and 2.
+        kept = {k: v for k, v in config.items() if k not in _keys_of(original) | {"auto_map"}}
+        config = dict.fromkeys(SPECIAL_IDS) | kept | written
+    elif not _describes(config, architecture):
+        minimal = config | {k: v for k, v in written.items() if k in config or k.startswith("rope")}
+        fresh = {k: v for k, v in config.items() if k not in _keys_of(original)} | written
+        config = minimal if _describes(minimal, architecture) else fresh
+    config |= {key: written[key] for key in ("model_type", "num_local_experts") if key in written}
+    if config.get("architectures") != [family.bare_class]:
+        config["architectures"] = written["architectures"]
+    if "rope_parameters" in original:
+        config |= {key: value for key, value in written.items() if key.startswith("rope")}
+    config["torch_dtype"] = config.get("torch_dtype") or config.get("dtype") or str(model.dtype)
+    return config
+
+
+def _describes(config: Document, architecture: Architecture) -> bool:
+    findings = Findings()
+    try:
+        return read(config, NAME, findings)[1] == architecture and not findings.refusals
+    except (DamagedError, RefusedError):
+        return False
+
+
+def _keys_of(config: dict[str, Any]) -> set[str]:
+    """The keys that state the architecture, in the family that this config names."""
+    corrections = Corrections()
+    corrections.known.clear()
+    with suppress(DamagedError, RefusedError):
+        read(config, NAME, corrections=corrections)
+    return corrections.known

@@ -1,0 +1,38 @@
+"""A family is a transformers model class: its config keys, its tensor names, its fixed features."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from weightferry.model import Architecture
+from weightferry.model.rules import Rule
+from weightferry.model.settings import Derived, Features, Setting, Table, Values
+from weightferry.model.stated import Stated
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str
+    causal_class: str
+    bare_class: str
+    settings: Sequence[Setting]
+    rules: Sequence[Rule]
+    # What transformers assumes for an absent key. Sizes have none here: they must be stated.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    prefix: str = "model."  # of the tensor names, which the bare class leaves out
+    buffers: Sequence[str] = ("*.inv_freq",)  # stored by old releases, and not weights
+    # Whether the class accepts these sizes, where its config would hold them but it would not load.
+    admits: Callable[[Architecture], bool] = lambda architecture: True
+
+    @cached_property
+    def table(self) -> Table:
+        return Table(*self.settings, Derived(self._read_class, self._write_class))
+
+    def _read_class(self, stated: Stated, features: Features) -> Values:
+        bare = stated.raw("architectures") == [self.bare_class]
+        return {"has_head": features["tie_word_embeddings"] or not bare}
+
+    def _write_class(self, architecture: Architecture) -> Values:
+        name = self.causal_class if architecture.has_head else self.bare_class
+        return {"model_type": self.model_type, "architectures": [name]}

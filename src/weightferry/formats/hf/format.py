@@ -1,0 +1,116 @@
+"""Reads and writes a Hugging Face folder."""
+
+from fnmatch import fnmatchcase
+
+from weightferry.containers.documents import json_bytes, read_json
+from weightferry.errors import DamagedError, some
+from weightferry.formats import side_files, sidecar
+from weightferry.formats.hf import config, shards
+from weightferry.formats.hf.family import Family
+from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
+from weightferry.model import Architecture, Findings, Model, Weight
+from weightferry.model.inventory import Inventory
+from weightferry.model.rules import Rule, read_weights, write_weights
+from weightferry.plan import OutputFile
+from weightferry.storage import Location
+from weightferry.tensors import Tensor
+
+_HEAD = "lm_head.weight"
+
+
+class HuggingFace(Format):
+    write_options = frozenset({"model", "max_shard_size"})
+
+    def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
+        folder = location if location.is_dir() else location.parent
+        where = folder / config.NAME
+        if not where.is_file():
+            raise DamagedError(folder, "it has no config.json", "Put the model's config there.")
+        document = read_json(where)
+        family, architecture = config.read(document, where, findings, options.corrections)
+
+        names_a_file = location.is_file() and location.name != config.NAME
+        entry = location if names_a_file else shards.find(folder)
+        stored, shard_names = shards.read(entry)
+        tensors, stored_names = _tidy(stored, family, findings)
+        if stored_names and _HEAD not in tensors:
+            bare = document | {"architectures": [family.bare_class]}
+            architecture = config.read(bare, where, corrections=options.corrections)[1]
+        weights = _read_weights(
+            Inventory(folder, tensors, findings, stored_names), family, architecture
+        )
+
+        files = side_files.collect(folder)
+        used = {config.NAME, sidecar.NAME, entry.name, *shard_names}
+        used |= {name.partition("/")[0] for name in files}
+        if others := [n for n in folder.names() if n not in used and not n.startswith(".")]:
+            findings.leave_behind(f"other files: {some(others)}")
+        return Source(
+            model=Model(architecture, weights, files, family.model_type, document),
+            format="hf",
+            folder=folder,
+            container="safetensors" if ".safetensors" in entry.name else "torch.save",
+        )
+
+    def nearest(self, model: Model, options: WriteOptions) -> Architecture:
+        return config.choose_family(model, options.model)[1]
+
+    def lay_out(
+        self, model: Model, options: WriteOptions, destination: str, findings: Findings
+    ) -> Output:
+        family = config.choose_family(model, options.model)[0]
+        document, tensors = as_stored(model, family)
+        files = [
+            *shards.lay_out(tensors, options.shard_bytes),
+            *side_files.lay_out(model.files),
+            OutputFile(config.NAME, json_bytes(document)),
+        ]
+        auto_class = "AutoModel" if _is_bare(document, family) else "AutoModelForCausalLM"
+        return Output(files, f"transformers.{auto_class}.from_pretrained({destination!r})")
+
+
+def as_stored(model: Model, family: Family) -> tuple[dict[str, object], dict[str, Tensor]]:
+    """The config and the tensors, as a folder of this family has them."""
+    document = config.write(model, family)
+    tensors = write_weights(family.rules, model.weights, model.architecture)
+    if _is_bare(document, family):
+        tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
+    return document, tensors
+
+
+def _is_bare(document: dict[str, object], family: Family) -> bool:
+    return document["architectures"] == [family.bare_class]
+
+
+def _tidy(
+    stored: dict[str, Tensor], family: Family, findings: Findings
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Leave buffers out, and give a bare model's tensors the names that they have under a head."""
+    buffers = [n for glob in family.buffers for n in stored if fnmatchcase(n, glob)]
+    if buffers:
+        findings.leave_behind(f"buffers that are not weights: {some(buffers, 1)}")
+    for name in buffers:
+        del stored[name]
+    if any(name.startswith(family.prefix) for name in stored):
+        return stored, {}
+    full = {name if name == _HEAD else family.prefix + name: name for name in stored}
+    return {name: stored[short] for name, short in full.items()}, full
+
+
+def _read_weights(
+    inventory: Inventory, family: Family, architecture: Architecture
+) -> dict[Weight, Tensor]:
+    head = next(rule for rule in family.rules if rule.roles == ("head",))
+    rules = list(family.rules)
+    if (
+        architecture.tie_word_embeddings
+    ):  # safetensors keeps one of two tied names, not always the first
+        rules.append(Rule(head.name, "embedding"))
+    weights = read_weights(rules, inventory, architecture)
+    if architecture.tie_word_embeddings:
+        inventory.take_tied_head(head.name.replace("*", "weight"), weights[Weight("embedding")])
+    inventory.close()
+    return weights
+
+
+HUGGING_FACE = HuggingFace()

@@ -1,0 +1,84 @@
+"""The weight files of a Hugging Face folder, single or sharded under an index."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from weightferry.containers import safetensors
+from weightferry.containers.documents import MOST_JSON_BYTES, json_bytes, parsing, read_json
+from weightferry.containers.torch_file import TorchFile
+from weightferry.errors import DamagedError, some
+from weightferry.plan import OutputFile
+from weightferry.storage import Location
+from weightferry.tensors import Tensor
+
+# In the order in which transformers prefers them.
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def find(folder: Location) -> Location:
+    """The single weight file, or the index."""
+    names = folder.names()
+    for name in _ENTRY_POINTS:
+        if name in names:
+            return folder / name
+    raise DamagedError(
+        folder,
+        f"it has none of {some(_ENTRY_POINTS)}",
+        "Download the whole model, or name a single weight file as the source.",
+    )
+
+
+def read(entry: Location) -> tuple[dict[str, Tensor], list[str]]:
+    """The tensors, and the names of the files that hold them."""
+    if not entry.name.endswith(".index.json"):
+        return _read_file(entry), [entry.name]
+    with parsing(entry, "shard index"):
+        places = msgspec.convert(read_json(entry, MOST_JSON_BYTES)["weight_map"], dict[str, str])
+    tensors: dict[str, Tensor] = {}
+    shards = sorted(set(places.values()))
+    for shard in shards:
+        for name, tensor in _read_file(entry.parent.inside(shard, entry)).items():
+            if places.get(name) != shard:
+                listed = f"places it in {places[name]}" if name in places else "does not list it"
+                raise DamagedError(entry, f"{shard} holds {name}, but the index {listed}")
+            tensors[name] = tensor
+    if absent := [f"{name} ({places[name]})" for name in places if name not in tensors]:
+        raise DamagedError(entry, f"it lists tensors that their shards lack: {some(absent, 3)}")
+    return tensors, shards
+
+
+def _read_file(file: Location) -> dict[str, Tensor]:
+    if file.name.endswith(".safetensors"):
+        return safetensors.read(file)
+    archive = TorchFile.open(file)
+    return {name: archive.tensor(value, name) for name, value in archive.entries(archive.content)}
+
+
+def lay_out(tensors: Mapping[str, Tensor], most_bytes: int) -> list[OutputFile]:
+    shards: list[dict[str, Tensor]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if filled and filled + tensor.nbytes > most_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = tensor
+        filled += tensor.nbytes
+    if len(shards) == 1:
+        return [safetensors.lay_out("model.safetensors", tensors)]
+
+    named = {
+        f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard
+        for number, shard in enumerate(shards, 1)
+    }
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: file for file, shard in named.items() for name in shard},
+    }
+    files = [safetensors.lay_out(file, shard) for file, shard in named.items()]
+    return [*files, OutputFile("model.safetensors.index.json", json_bytes(index))]

@@ -1,0 +1,218 @@
+"""`args`, the command line that Megatron-LM saves, and the flags that recreate it."""
+
+import shlex
+from typing import Any
+
+from weightferry.containers.pickling import Global, Instance
+from weightferry.containers.torch_file import dtype_global
+from weightferry.containers.unpickling import Record
+from weightferry.errors import DamagedError
+from weightferry.formats.interface import Padding
+from weightferry.formats.megatron import settings
+from weightferry.formats.megatron.parallel import MOST_RANKS, Layout
+from weightferry.formats.megatron.rope import RopeKeys, positions
+from weightferry.model import Architecture
+from weightferry.model.architecture import Size
+from weightferry.model.rope import Llama3Scaling
+from weightferry.model.settings import NEGATED, Carry, Derived, Features, Switch, Table, Values
+from weightferry.model.stated import Stated
+from weightferry.tensors import DType
+
+
+def _read_groups(stated: Stated, features: Features) -> Values:
+    groups = stated.get("num_query_groups", Size)  # says 1 in a model without groups
+    grouped = stated.get("group_query_attention", bool, False)
+    return {
+        "num_key_value_heads": groups if grouped and groups else features["num_attention_heads"]
+    }
+
+
+def _write_groups(a: Architecture) -> Values:
+    grouped = a.num_key_value_heads != a.num_attention_heads
+    return {"group_query_attention": grouped, "num_query_groups": a.num_key_value_heads}
+
+
+def _read_activation(stated: Stated, features: Features) -> Values:
+    if stated.get("swiglu", bool):
+        return {"hidden_act": "silu", "gated_mlp": True}
+    if stated.get("squared_relu", bool):
+        return {"hidden_act": "relu2", "gated_mlp": False}
+    # The fused kernel computes the tanh approximation.
+    fused = stated.get("bias_gelu_fusion", bool, True) and features["mlp_bias"]
+    approximate = fused or stated.get("openai_gelu", bool)
+    return {"hidden_act": "gelu_tanh" if approximate else "gelu", "gated_mlp": False}
+
+
+def _write_activation(a: Architecture) -> Values:
+    if a.gated_mlp:
+        return {"swiglu": True}
+    if a.hidden_act == "relu2":
+        return {"swiglu": False, "squared_relu": True}
+    return {"swiglu": False, "bias_gelu_fusion": a.hidden_act == "gelu_tanh"}
+
+
+_COMMON = Table(
+    settings.SHAPE,
+    Carry("max_position_embeddings"),
+    Carry(
+        "untie_embeddings_and_output_weights",
+        "tie_word_embeddings",
+        default=lambda f: True,
+        spelling=NEGATED,
+    ),
+    Derived(_read_groups, _write_groups),
+    Derived(_read_activation, _write_activation),
+    positions(
+        RopeKeys(
+            "rotary_seq_len_interpolation_factor",
+            "use_rope_scaling",
+            "rotary_scaling_factor",
+            "mscale",
+        )
+    ),
+)
+
+TABLE = Table(
+    _COMMON,
+    settings.ATTENTION,
+    Carry("num_experts"),
+    settings.EXPERTS,
+    settings.UNSUPPORTED,
+    Switch("quick_geglu", False),
+    Switch("softmax_scale"),
+    Switch("spec", ["local"]),  # any other names code that builds the layers its own way
+    Switch("hybrid_layer_pattern"),
+    Switch("hybrid_override_pattern"),
+    Switch("heterogeneous_layers_config_path"),
+    Switch("wide_residual_num_streams"),
+    # Forks
+    Switch("use_alibi_position_embeddings", False),
+    Switch("use_parallel_residual", False),
+    Switch("parallel_attn", False),
+    Switch("use_normhead", False),
+    Switch("sliding_window", 0),
+    Switch("sliding_window_size", 0),
+)
+
+
+def for_legacy_model(a: Architecture) -> Values:
+    """The legacy model has fewer features, and of the RoPE scalings only the linear one."""
+    values = _COMMON.write(a)
+    if values["position_embedding_type"] == "yarn":
+        values["position_embedding_type"] = "rope"
+    later = ("yarn_", "mscale", "rotary_scaling_factor", "use_rope_scaling", "rope_scaling_factor")
+    return {key: value for key, value in values.items() if not key.startswith(later)}
+
+
+def saved_in(content: Any, where: object) -> Values | None:
+    """The `args` of a loaded file, if it has them."""
+    saved = content.get("args") if isinstance(content, dict) else None
+    values = saved.state if isinstance(saved, Record) else saved
+    if saved is not None and not isinstance(values, dict):
+        raise DamagedError(
+            where, f"its args are {saved!r:.80}, not settings; nothing in it was run"
+        )
+    return values
+
+
+def layout(stated: Stated) -> Layout:
+    def size(key: str, default: int = 1) -> int:
+        return int(stated.get(key, Size, default))
+
+    tp = size("tensor_model_parallel_size", size("model_parallel_size"))
+    found = Layout(
+        tp=tp,
+        pp=size("pipeline_model_parallel_size"),
+        vp=size("virtual_pipeline_model_parallel_size"),
+        ep=size("expert_model_parallel_size"),
+        etp=size("expert_tensor_parallel_size", tp),
+    )
+    if found.tp * found.pp * found.ep * found.etp > MOST_RANKS * 16:
+        raise DamagedError(stated.where, "its parallel sizes are past the limit of a million ranks")
+    return found
+
+
+def padding(stated: Stated, tp: int) -> Padding:
+    size = stated.get("vocab_size", Size, 0)
+    tokenizer = stated.get("tokenizer_type", str, "")
+    # Before 0.18, which added this setting, the NullTokenizer appended an end-of-document id.
+    appends = not stated.has_key("null_tokenizer_eod_id")
+    multiple = stated.get("make_vocab_size_divisible_by", Size, 128)
+    return Padding(
+        (multiple, multiple * tp),
+        at_least=size + (1 if size and tokenizer == "NullTokenizer" and appends else 0),
+        # A tokenizer from a file brings its own size, whatever vocab_size says.
+        exact=bool(size) and tokenizer in ("NullTokenizer", ""),
+        extra_ids=stated.get("vocab_extra_ids", int, 0),
+    )
+
+
+def doubts(a: Architecture, *, legacy_model: bool) -> list[str]:
+    """Settings that some releases' training scripts record, or accept, and then ignore."""
+    found = []
+    if isinstance(a.rope_scaling, Llama3Scaling) and a.rope_scaling.factor != 8:
+        found.append(
+            f"The RoPE scaling factor is {a.rope_scaling.factor:g}. The stock pretrain_gpt.py of "
+            "Megatron 0.11 to 0.19 records --rope-scaling-factor but trains with 8."
+        )
+    if legacy_model and a.positions == "rope" and a.rope_theta != 10000:
+        found.append(
+            f"The RoPE base is {a.rope_theta:,.0f}. Upstream's legacy model records --rotary-base "
+            "but computes with 10000; many forks do apply it."
+        )
+    return found
+
+
+def namespace(values: Values, layout: Layout, dtype: DType) -> Instance:
+    """The `args` to save: those of the flags, and what loaders look up under other names."""
+    derived = {
+        "norm_epsilon": values["layernorm_epsilon"],
+        "apply_layernorm_1p": values["layernorm_zero_centered_gamma"],
+        "add_position_embedding": True,  # compared on load, and true even with RoPE
+        "virtual_pipeline_model_parallel_size": layout.vp if layout.vp > 1 else None,
+        "make_vocab_size_divisible_by": 128,
+        "params_dtype": dtype_global(dtype),
+    }
+    saved = layout.arguments(experts=False) | values | derived
+    return Instance(Global("argparse", "Namespace"), saved)
+
+
+_FLAGS = {
+    "layernorm_epsilon": "norm_epsilon",
+    "layernorm_zero_centered_gamma": "apply_layernorm_1p",
+}
+_FLAGS_WHEN_OFF = {
+    "add_bias_linear": "--disable-bias-linear",
+    "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
+}
+# Left out at these values, so that releases without the flag take the same command line.
+_DEFAULTS = {
+    "rotary_percent": 1,
+    "rotary_base": 10000,
+    "moe_layer_freq": 1,
+    "moe_router_score_function": "softmax",
+    "moe_router_topk_scaling_factor": 1,
+    "expert_model_parallel_size": 1,
+}
+
+
+def flags(values: Values) -> str:
+    words = []
+    for key, value in values.items():
+        flag = "--" + _FLAGS.get(key, key).replace("_", "-")
+        if key in _FLAGS_WHEN_OFF:
+            words += [] if value else [_FLAGS_WHEN_OFF[key]]
+        elif value is True:
+            words.append(flag)
+        elif value is not None and value is not False and value != _DEFAULTS.get(key):
+            words += [flag, _word(value)]
+    return shlex.join(words)
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))  # --rotary-base takes only integers
+    return str(value).replace(" ", "") if isinstance(value, list) else str(value)

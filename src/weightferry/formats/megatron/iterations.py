@@ -1,0 +1,57 @@
+"""Finds the folder of one iteration in a training run."""
+
+import re
+
+from weightferry.errors import DamagedError, UsageError, some
+from weightferry.storage import Location
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+
+_SAVED = re.compile(rf"iter_(\d+)|{RELEASE}")
+
+
+def saved(run: Location) -> dict[int | str, Location]:
+    """By number, or "release", in order."""
+    matches = filter(None, map(_SAVED.fullmatch, run.names()))
+    return {int(m[1]) if m[1] else RELEASE: run / m[0] for m in matches if (run / m[0]).is_dir()}
+
+
+def find(location: Location, iteration: int | str | None) -> Location:
+    """From the run's folder, an iteration's folder, or anything in that."""
+    folder = location if location.is_dir() else location.parent
+    if folder.name.startswith("mp_rank_"):
+        folder = folder.parent
+    iterations = saved(folder)
+    if not iterations and not (folder / TRACKER).is_file():
+        match = _SAVED.fullmatch(folder.name)
+        if iteration is not None and not (
+            match and _parse(iteration) == _parse(match[1] or RELEASE)
+        ):
+            raise UsageError(
+                f"{folder} is a single iteration. With --iteration, name the run's folder."
+            )
+        return folder
+
+    choices = f"Saved iterations: {some(reversed(iterations), 10) or 'none'}."
+    if iteration is not None:
+        if (chosen := _parse(iteration)) not in iterations:
+            raise UsageError(f"{folder} has no iteration {iteration}. {choices}")
+    elif (folder / TRACKER).is_file():
+        chosen = _parse((folder / TRACKER).read_all(1024).decode("utf-8-sig", "replace"))
+        if chosen not in iterations:
+            raise DamagedError(
+                folder / TRACKER,
+                f"it names the iteration {chosen!r}, which is not there",
+                f"{choices} Choose one with --iteration.",
+            )
+    elif len(iterations) == 1:
+        (chosen,) = iterations
+    else:  # the newest may be half written
+        raise UsageError(f"{folder} has no {TRACKER}. {choices} Choose one with --iteration.")
+    return iterations[chosen]
+
+
+def _parse(iteration: int | str) -> int | str:
+    text = str(iteration).strip().lower().removeprefix("iter_")
+    return int(text) if text.isdecimal() and len(text) < 20 else text

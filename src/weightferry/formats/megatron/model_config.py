@@ -1,0 +1,122 @@
+"""megatron-core's model config, as Megatron-Bridge keeps it in `run_config.yaml`."""
+
+import re
+from typing import Any
+
+from weightferry.containers.documents import Document
+from weightferry.errors import DamagedError
+from weightferry.formats.interface import Padding
+from weightferry.formats.megatron import settings
+from weightferry.formats.megatron.rope import RopeKeys, positions
+from weightferry.model import Architecture
+from weightferry.model.architecture import Size
+from weightferry.model.settings import Carry, Derived, Features, Switch, Table, Values
+from weightferry.model.stated import Stated
+from weightferry.tensors import DType
+
+RUN_CONFIG = "run_config.yaml"
+PROVIDER = "megatron.bridge.models.gpt_provider.GPTModelProvider"
+
+# Other classes, such as Gemma's, change the function in code and not in settings.
+_PLAIN_CLASSES = re.compile(
+    r"(Bridge)?GPT|(Code)?Llama(?!4)|Mistral|Mixtral|Qwen(2|3(?!Next|5|VL))"
+)
+_FUNCTIONS = {
+    "silu": "torch.nn.functional.silu",
+    "gelu": "torch.nn.functional.gelu",
+    "relu": "torch.nn.functional.relu",
+    "relu2": "megatron.core.activations.squared_relu",
+}
+_ACTIVATIONS = {path.rpartition(".")[2]: name for name, path in _FUNCTIONS.items()} | {
+    "openai_gelu": "gelu_tanh",
+    "fast_gelu": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def named(path: str) -> Values:
+    """A function or dtype, as these files refer to one."""
+    return {"_target_": path, "_call_": False}
+
+
+def name_of(value: Any) -> str:
+    """The last part of the name of a function, class or dtype."""
+    path = value.get("_target_") if isinstance(value, dict) else value
+    return path.rpartition(".")[2] if isinstance(path, str) else ""
+
+
+def _read_activation(stated: Stated, features: Features) -> Values:
+    function = stated.raw("activation_func") or "gelu"
+    if (activation := _ACTIVATIONS.get(name_of(function))) is None:
+        stated.object_to("activation_func", function)
+    elif activation == "gelu" and stated.get("bias_activation_fusion", bool):
+        activation = "gelu_tanh"  # which is what the fused kernel computes
+    return {"hidden_act": activation or "silu"}
+
+
+def _write_activation(a: Architecture) -> Values:
+    if a.hidden_act == "gelu_tanh":
+        return {"activation_func": named(_FUNCTIONS["gelu"]), "bias_activation_fusion": True}
+    unfused = {} if a.hidden_act == "silu" else {"bias_activation_fusion": False}
+    return {"activation_func": named(_FUNCTIONS[a.hidden_act]), **unfused}
+
+
+TRANSFORMER = Table(
+    settings.SHAPE,
+    Carry("num_query_groups", "num_key_value_heads", default=lambda f: f["num_attention_heads"]),
+    Carry("gated_linear_unit", "gated_mlp", default=lambda f: False),
+    Derived(_read_activation, _write_activation),
+    Carry("softmax_scale", "attention_scale"),
+    settings.ATTENTION,
+    Carry("num_moe_experts", "num_experts"),
+    settings.EXPERTS,
+    settings.UNSUPPORTED,
+)
+
+TABLE = Table(
+    TRANSFORMER,
+    Carry("seq_length", "max_position_embeddings"),
+    Carry("share_embeddings_and_output_weights", "tie_word_embeddings", default=lambda f: True),
+    positions(
+        RopeKeys(
+            "seq_len_interpolation_factor",
+            "rope_scaling",
+            "yarn_rotary_scaling_factor",
+            "yarn_mscale",
+        )
+    ),
+    Switch("transformations", []),
+)
+
+
+def saved_in(document: Document, where: object) -> Values:
+    """The model's settings, which newer releases keep partly under `transformer`."""
+    model = document.get("model")
+    if not isinstance(model, dict) or not isinstance(inner := model.get("transformer", {}), dict):
+        raise DamagedError(where, "it has no `model` section")
+    values = inner | model
+    return values | {"num_moe_experts": values.get("num_moe_experts") or 0}
+
+
+def object_to_special_classes(stated: Stated) -> None:
+    if not _PLAIN_CLASSES.match(name_of(stated.raw("_target_")) or "GPT"):
+        stated.object_to("_target_", stated.raw("_target_"))
+
+
+def padding(stated: Stated, tp: int) -> Padding:
+    size = stated.get("vocab_size", Size, 0)
+    multiple = stated.get("make_vocab_size_divisible_by", Size, 128)
+    return Padding((multiple, multiple * tp), at_least=size, exact=bool(size))
+
+
+def written(a: Architecture, dtype: DType) -> Values:
+    values = TABLE.write(a) | {
+        "num_moe_experts": a.num_experts or None,
+        "vocab_size": a.vocab_size,
+        "params_dtype": named(f"torch.{dtype}"),
+        "bf16": dtype is DType.bfloat16,
+        "fp16": dtype is DType.float16,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+    }
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,95 @@
+"""Divides the assembled tensors into `mp_rank_*` files."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+from weightferry.containers import torch_file
+from weightferry.formats.megatron import legacy, names, parallel
+from weightferry.formats.megatron.names import EMBEDDING, HEAD, Name
+from weightferry.formats.megatron.parallel import Layout
+from weightferry.formats.megatron.rank_reader import FILE
+from weightferry.model import Architecture
+from weightferry.plan import OutputFile
+from weightferry.tensors import Tensor
+
+
+def lay_out(
+    tensors: Mapping[str, Tensor],
+    a: Architecture,
+    layout: Layout,
+    folder: str,
+    header: Mapping[str, Any],
+    *,
+    legacy_model: bool,
+    engine: bool,
+) -> list[OutputFile]:
+    """`header` has what every file holds beside its model."""
+    files = []
+    chunks = _divide(tensors, a, layout)
+    for stage in range(layout.pp):
+        for tp, ep in layout.ranks():
+            content = dict(header)
+            for virtual in range(layout.vp):
+                mine = chunks[stage, virtual, tp, ep]
+                content["model" if layout.vp == 1 else f"model{virtual}"] = (
+                    legacy.state_dict(mine, engine=engine, tied=a.tie_word_embeddings)
+                    if legacy_model
+                    else _core_state_dict(mine, engine=engine)
+                )
+            name = f"{folder}{layout.folder(tp, stage, ep)}/{FILE}"
+            files.append(torch_file.lay_out(name, content, team=f"stage {stage}, experts {ep}"))
+    return files
+
+
+def _divide(
+    tensors: Mapping[str, Tensor], a: Architecture, layout: Layout
+) -> dict[tuple[int, int, int, int], dict[str, Tensor]]:
+    """The tensors of each (stage, virtual stage, tensor rank, expert rank), numbered from 0."""
+    per_stage = layout.layers_per_stage(a.num_hidden_layers)
+    assert per_stage
+    order = layout.chunks()
+    depths = [per_stage[stage] // layout.vp for stage, _ in order]
+    homes = {
+        first + local: (chunk, local)
+        for chunk, first, depth in zip(order, accumulate(depths, initial=0), depths, strict=False)
+        for local in range(depth)
+    }
+    if a.tie_word_embeddings and layout.pp > 1:  # the last stage needs its own copy
+        tensors = {**tensors, HEAD: tensors[EMBEDDING]}
+
+    by_expert_rank = defaultdict(list)
+    for tp, ep in layout.ranks():
+        by_expert_rank[ep].append((tp, ep))
+    chunks: dict[tuple[int, int, int, int], dict[str, Tensor]] = defaultdict(dict)
+    for text, tensor in tensors.items():
+        name, holders, count = Name.parse(text), list(layout.ranks()), layout.tp
+        chunk = order[0] if text.startswith("embedding.") else order[-1]
+        if name.layer is not None:
+            chunk, local = homes[name.layer]
+            name = name._replace(layer=local)
+        if name.expert is not None:
+            ep, local = divmod(name.expert, a.num_experts // layout.ep)
+            name, holders, count = name._replace(expert=local), by_expert_rank[ep], layout.etp
+        shards = parallel.split(text, tensor, count, gated=a.gated_mlp)
+        for tp, ep in holders:
+            chunks[(*chunk, tp, ep)][str(name)] = shards[tp % count]
+    return chunks
+
+
+def _core_state_dict(tensors: dict[str, Tensor], *, engine: bool) -> dict[str, Tensor | None]:
+    state: dict[str, Tensor | None] = {}
+    for text, tensor in tensors.items():
+        name = Name.parse(names.to_engine(text, tensors) if engine else text)
+        key, suffix = str(name), ""
+        if name.expert is not None and engine:  # one grouped module holds all the experts
+            key, suffix = str(name._replace(expert=None)), str(name.expert)
+        elif name.expert is not None:
+            key = key.replace(".experts.", ".experts.local_experts.")
+        state[key + suffix] = tensor
+        for module in names.modules_with_extra_state(key, engine=engine):
+            state[f"{module}._extra_state"] = None
+    if "decoder.final_layernorm.weight" in tensors:
+        state["output_layer._extra_state"] = None
+    return state

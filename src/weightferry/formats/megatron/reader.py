@@ -1,0 +1,139 @@
+"""Reads one iteration of a Megatron checkpoint, of whichever kind it is."""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from weightferry.containers import dcp
+from weightferry.containers.documents import read_json, read_yaml
+from weightferry.containers.torch_file import TorchFile
+from weightferry.errors import DamagedError, RefusedError
+from weightferry.formats import side_files
+from weightferry.formats.interface import Padding, ReadOptions, Source
+from weightferry.formats.megatron import arguments, global_keys, model_config, rank_reader
+from weightferry.formats.megatron.parallel import Layout
+from weightferry.model import Architecture, Findings, Model
+from weightferry.model.comparing import real_differences
+from weightferry.model.stated import Stated, show
+from weightferry.storage import Location
+
+BACKENDS = "metadata.json"
+COMMON = "common.pt"
+SIDE_FILES = "tokenizer"  # where Megatron-Bridge keeps them too
+
+
+class _Settings(NamedTuple):
+    architecture: Architecture  # but for vocab_size, which only the weights tell
+    layout: Layout
+    padding: Padding
+
+
+def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
+    format_name, legacy_model = "megatron", False
+    if ranks := list(filter(rank_reader.FOLDER.fullmatch, folder.names())):
+        first = TorchFile.open(folder / ranks[0] / rank_reader.FILE)
+        container, legacy_model = "a file for each rank", rank_reader.is_legacy(first)
+        format_name = "megatron-legacy" if legacy_model else "megatron-torch"
+        found = _read_settings(first.content, first.file, folder, options, findings)
+        assembled = rank_reader.read_megatron_ranks(
+            folder, first, found.layout, found.architecture, findings
+        )
+    else:
+        container = backend_of(folder)
+        index = dcp.DistributedCheckpoint(folder) if container == "torch_dist" else None
+        found = _read_settings(*_common_state(folder, index), folder, options, findings)
+        if index:
+            assembled = global_keys.read_torch_dist(index, folder, findings)
+        else:
+            assembled = global_keys.read_zarr(folder, findings)
+
+    architecture = replace(found.architecture, vocab_size=assembled.vocabulary_rows())
+    for doubt in arguments.doubts(architecture, legacy_model=legacy_model):
+        findings.note(doubt)
+    weights = assembled.weights(architecture, findings)
+    return Source(
+        model=Model(architecture, weights, side_files.collect(folder / SIDE_FILES)),
+        format=format_name,
+        folder=folder,
+        container=container,
+        parallelism=found.layout.sizes(experts=architecture.num_experts > 0),
+        padding=found.padding,
+    )
+
+
+def backend_of(folder: Location) -> str:
+    if (folder / BACKENDS).is_file():
+        backend = read_json(folder / BACKENDS).get("sharded_backend")
+        if backend in ("torch_dist", "zarr"):
+            return str(backend)
+        kind = show(backend)
+    elif (folder / dcp.INDEX).is_file() and not (folder / COMMON).is_file():
+        keys = dcp.DistributedCheckpoint(folder).keys
+        if not any(key.startswith("model") for key in keys):
+            raise _half_written(folder)
+        kind = "fsdp_dtensor" if any(k.startswith("model.module.") for k in keys) else "torch_dcp"
+    else:
+        raise _half_written(folder)
+    raise RefusedError(
+        f"{folder} is in Megatron's {kind} format, which weightferry does not read. "
+        "Load it in Megatron and save it with --ckpt-format torch_dist."
+    )
+
+
+def _half_written(folder: Location) -> DamagedError:
+    return DamagedError(
+        folder,
+        f"it has no mp_rank folders and no {BACKENDS}, which Megatron writes last, so it may be "
+        "half written (or be fsdp_dtensor, which weightferry does not read)",
+        "Choose another one with --iteration.",
+    )
+
+
+def _common_state(
+    folder: Location, index: dcp.DistributedCheckpoint | None
+) -> tuple[Any, Location]:
+    """Up to Megatron 0.18 a file of its own; since then an object among the weights."""
+    if (folder / COMMON).is_file():
+        return TorchFile.open(folder / COMMON).content, folder / COMMON
+    if index and global_keys.COMMON_STATE in index.keys:
+        state = index.object(global_keys.COMMON_STATE)
+        return state[0] if isinstance(state, list) and state else state, folder
+    return None, folder
+
+
+def _read_settings(
+    content: Any, where: Location, folder: Location, options: ReadOptions, findings: Findings
+) -> _Settings:
+    args, run_config = arguments.saved_in(content, where), folder / model_config.RUN_CONFIG
+    if args is None and not run_config.is_file():
+        raise DamagedError(
+            folder,
+            f"it has neither saved args nor a {model_config.RUN_CONFIG}, so nothing describes it",
+            f"Restore {COMMON} or that file.",
+        )
+
+    def configured() -> Stated:
+        values = model_config.saved_in(read_yaml(run_config), run_config)
+        return Stated(values, run_config, findings, options.corrections)
+
+    if args is None:
+        stated = configured()
+        model_config.object_to_special_classes(stated)
+        architecture = model_config.TABLE.architecture(stated, vocab_size=1)
+        layout = arguments.layout(stated)
+        return _Settings(architecture, layout, model_config.padding(stated, layout.tp))
+
+    stated = Stated(args, f"args in {where}", findings, options.corrections)
+    architecture, layout = (
+        arguments.TABLE.architecture(stated, vocab_size=1),
+        arguments.layout(stated),
+    )
+    # We write both descriptions, for Megatron-LM and for Bridge. A user may edit only one.
+    if run_config.is_file() and (other := configured()).raw("_target_") == model_config.PROVIDER:
+        theirs = model_config.TABLE.architecture(other, vocab_size=1)
+        for name in () if options.corrections.values else real_differences(architecture, theirs):
+            findings.refusals.append(
+                f"{name} is {show(getattr(architecture, name))} by the {stated.where} but "
+                f"{show(getattr(theirs, name))} by {run_config}. Say which with --set {name}=VALUE."
+            )
+    return _Settings(architecture, layout, arguments.padding(stated, layout.tp))

@@ -1,0 +1,166 @@
+"""The settings that Megatron's `args` and its model config spell alike.
+
+A setting that is in no table here has no effect on what the model computes.
+"""
+
+from weightferry.model import Architecture
+from weightferry.model.architecture import Layers, Size
+from weightferry.model.settings import (
+    NEGATED,
+    Carry,
+    Derived,
+    Features,
+    Spelling,
+    Switch,
+    Table,
+    Values,
+)
+from weightferry.model.stated import Stated
+
+
+def _read_biases(stated: Stated, features: Features) -> Values:
+    everywhere = stated.get("add_bias_linear", bool, True)
+    qkv = stated.get("add_qkv_bias", bool, False) or everywhere
+    return {"qkv_bias": qkv, "attention_out_bias": everywhere, "mlp_bias": everywhere}
+
+
+def _write_biases(a: Architecture) -> Values:
+    return {"add_bias_linear": a.attention_out_bias or a.mlp_bias, "add_qkv_bias": a.qkv_bias}
+
+
+def _layers_marked(
+    stated: Stated, features: Features, key: str, mark: int, *, period_marks: int
+) -> Layers:
+    """Megatron gives a pattern as a list of 0 and 1, or as N: `period_marks` at every Nth layer."""
+    if isinstance(stated.raw(key), list | tuple):
+        pattern = features.per_layer(key, int) or []
+        return tuple(layer for layer, entry in enumerate(pattern) if entry == mark)
+    period = stated.get(key, Size)
+    return features.layers(lambda i: period and ((i + 1) % period == 0) == (mark == period_marks))
+
+
+def _pattern(a: Architecture, layers: Layers, mark: int) -> list[int]:
+    return [mark if layer in layers else 1 - mark for layer in range(a.num_hidden_layers)]
+
+
+def _read_window(stated: Stated, features: Features) -> Values:
+    before, after = stated.get("window_size", tuple[int, int], (-1, 0))
+    if after > 0:
+        stated.object_to("window_size", (before, after))
+    if before < 0:
+        return {}
+    full = _layers_marked(stated, features, "window_attn_skip_freq", 0, period_marks=0)
+    return {"sliding_window": before + 1, "full_attention_layers": full}
+
+
+def _write_window(a: Architecture) -> Values:
+    if not a.sliding_window:
+        return {}
+    pattern = _pattern(a, a.full_attention_layers, 0) if a.full_attention_layers else None
+    return {"window_size": (a.sliding_window - 1, 0), "window_attn_skip_freq": pattern}
+
+
+def _read_dense_layers(stated: Stated, features: Features) -> Values:
+    if isinstance(stated.raw("moe_layer_freq"), list | tuple):
+        return {
+            "dense_layers": _layers_marked(stated, features, "moe_layer_freq", 0, period_marks=1)
+        }
+    period = stated.get("moe_layer_freq", Size, 1)  # unlike the others, it starts at layer 0
+    return {"dense_layers": features.layers(lambda i: i % period)}
+
+
+def _read_router(stated: Stated, features: Features) -> Values:
+    if "sinkhorn" in str(balancing := stated.raw("moe_router_load_balancing_type")):
+        stated.object_to("moe_router_load_balancing_type", balancing)
+    if features["router_score"] == "sigmoid":  # which moe_router_pre_softmax does not affect
+        return {"norm_topk_prob": features["num_experts_per_tok"] > 1}
+    return {}
+
+
+SHAPE = Table(
+    Carry("num_layers", "num_hidden_layers", also=["encoder_num_layers"]),
+    Carry("hidden_size"),
+    Carry("ffn_hidden_size", "intermediate_size", default=lambda f: 4 * f["hidden_size"]),
+    Carry("num_attention_heads"),
+    Carry(
+        "kv_channels", "head_dim", default=lambda f: f["hidden_size"] // f["num_attention_heads"]
+    ),
+    Derived(_read_biases, _write_biases),
+    Carry(
+        "normalization",
+        "norm",
+        default=lambda f: "layer",
+        spelling=Spelling(str, {"RMSNorm": "rms", "LayerNorm": "layer"}),
+    ),
+    Carry("layernorm_epsilon", "norm_eps", also=["norm_epsilon"]),
+    Carry("layernorm_zero_centered_gamma", "zero_centered_norms", also=["apply_layernorm_1p"]),
+    Carry("rotary_base", "rope_theta", also=["rope_base"]),
+    Carry("rotary_percent", "partial_rotary_factor"),
+)
+
+ATTENTION = Table(
+    Carry("qk_layernorm", "qk_norm"),
+    Carry("rotary_interleaved", "rope_interleaved"),
+    Derived(_read_window, _write_window),
+    Derived(
+        lambda stated, f: {
+            "layers_without_rope": _layers_marked(stated, f, "no_rope_freq", 1, period_marks=1)
+        },
+        lambda a: (
+            {"no_rope_freq": _pattern(a, a.layers_without_rope, 1)} if a.layers_without_rope else {}
+        ),
+    ),
+)
+
+EXPERTS = Table(
+    Carry("moe_ffn_hidden_size", "moe_intermediate_size", default=lambda f: f["intermediate_size"]),
+    Derived(
+        _read_dense_layers,
+        lambda a: {"moe_layer_freq": _pattern(a, a.dense_layers, 0) if a.dense_layers else 1},
+    ),
+    Carry("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"),
+    Carry("moe_shared_expert_gate", "shared_expert_gate"),
+    Carry("moe_router_topk", "num_experts_per_tok", default=lambda f: 2),
+    Carry(
+        "moe_router_score_function",
+        "router_score",
+        spelling=Spelling(str, {"softmax": "softmax", "sigmoid": "sigmoid"}),
+    ),
+    Carry("moe_router_pre_softmax", "norm_topk_prob", spelling=NEGATED),
+    Derived(_read_router, lambda a: {}),
+    Carry("moe_router_topk_scaling_factor", "routed_scaling_factor"),
+    Switch("moe_router_enable_expert_bias", False),
+    Switch("moe_router_group_topk"),
+    Switch("moe_apply_probs_on_input", False),
+    Switch("moe_router_topk_limited_devices"),
+    Switch("moe_router_force_load_balancing", False),
+    Switch("moe_router_force_biased"),
+    Switch("moe_mlp_glu_interleave_size"),
+    Switch("moe_shared_expert_glu_interleave_size"),
+    Switch("moe_latent_size"),
+    Switch("moe_num_hash_layers", 0),
+    Switch("moe_shortcut_connection", False),
+    Switch("moe_extended_tp", False),
+    when="num_experts",
+)
+
+UNSUPPORTED = Table(
+    Switch("multi_latent_attention", False),
+    Switch("mtp_num_layers", 0),
+    Switch("qk_l2_norm", False),
+    Switch("attention_output_gate", False),
+    Switch("attn_logit_softcapping"),
+    Switch("softmax_type", "vanilla"),
+    Switch("experimental_attention_variant"),
+    Switch("linear_attention_freq"),
+    Switch("linear_attention_type"),
+    Switch("apply_residual_connection_post_layernorm", False),
+    Switch("glu_linear_offset", 0),
+    Switch("activation_func_clamp_value"),
+    Switch("activation_func_tanh_clamp_scale"),
+    Switch("use_mup", False),
+    Switch("enable_mhc_connections", False),
+    Switch("wide_residual"),
+    Switch("is_hybrid_model", False),
+    Switch("heterogeneous_block_specs", False),
+)

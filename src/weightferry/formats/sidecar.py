@@ -1,0 +1,83 @@
+"""`weightferry.json`: what the format beside it has no place for, so a round trip restores it."""
+
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from weightferry.containers.documents import json_bytes, read_json
+from weightferry.errors import DamagedError
+from weightferry.model import Architecture, Model
+from weightferry.model.architecture import FEATURES
+from weightferry.model.comparing import differences, real_differences
+from weightferry.model.restating import BIASES, losses
+from weightferry.storage import Location
+
+NAME = "weightferry.json"
+FORMAT_VERSION = 1
+
+_WAY_OUT = "Restore it, or delete it and pass --base with the original model."
+
+
+class Change(msgspec.Struct):
+    original: Any
+    written: Any
+
+
+class Sidecar(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    family: str | None = None
+    hf_config: dict[str, Any] = {}
+    features: dict[str, Change] = {}  # those that differ as written, and always vocab_size
+
+    @classmethod
+    def of(cls, model: Model, written: Architecture) -> "Sidecar":
+        ours = model.architecture
+        # What was worked into the weights is no loss, and setting it again would apply it twice.
+        worked_in = set(real_differences(ours, written)) - {*losses(ours, written), *BIASES}
+        names = set(differences(ours, written)) - worked_in | {"vocab_size"}
+        before, after = _plain(ours), _plain(written)
+        features = {name: Change(before[name], after[name]) for name in sorted(names)}
+        return cls(family=model.family, hf_config=model.hf_config, features=features)
+
+    def vocab_size_within(self, rows: int) -> int | None:
+        """The true size of the vocabulary, if the embedding still has the rows that we wrote."""
+        change = self.features.get("vocab_size")
+        if change and change.written == rows and change.original in range(1, rows + 1):
+            return int(change.original)
+        return None
+
+    def original(self, current: Architecture, where: object, keep: Collection[str]) -> Architecture:
+        """Restore each feature that is still as it was written. One that has changed stays."""
+        values = _plain(current)
+        for name, change in self.features.items():
+            if name in FEATURES and name not in keep and values[name] == change.written:
+                values[name] = change.original
+        try:
+            return msgspec.convert(values, Architecture)
+        except msgspec.ValidationError as error:
+            raise DamagedError(where, f"its settings do not fit ({error})", _WAY_OUT) from None
+
+    def to_bytes(self) -> bytes:
+        return json_bytes(msgspec.to_builtins(self))
+
+
+def _plain(architecture: Architecture) -> dict[str, Any]:
+    values: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(architecture))
+    return values
+
+
+def read(folder: Location) -> Sidecar | None:
+    if not (file := folder / NAME).is_file():
+        return None
+    document = read_json(file)
+    if (version := document.get("format_version")) != FORMAT_VERSION:
+        raise DamagedError(
+            file,
+            f"it has format_version {version!r}, and this release reads {FORMAT_VERSION}",
+            "Upgrade weightferry.",
+        )
+    try:
+        return msgspec.convert(document, Sidecar)
+    except msgspec.ValidationError as error:
+        raise DamagedError(file, f"it is malformed ({error})", _WAY_OUT) from None

@@ -1,0 +1,105 @@
+"""What a conversion needs to know of a tokenizer: its size and its special ids."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from weightferry.containers.documents import MOST_JSON_BYTES, parsing
+from weightferry.errors import DamagedError
+from weightferry.tensors import Tensor
+
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class _Added(msgspec.Struct):
+    content: str
+    id: int = 0
+
+
+class _Vocabulary(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]  # Unigram has the list
+
+
+class _TokenizerJson(msgspec.Struct):
+    model: _Vocabulary
+    added_tokens: list[_Added] = []
+
+
+class _TokenizerConfig(msgspec.Struct):
+    added_tokens_decoder: dict[int, _Added] = {}
+    bos_token: str | _Added | None = None
+    eos_token: str | _Added | None = None
+    pad_token: str | _Added | None = None
+
+
+class Tokenizer:
+    """Reads the side files of a model, and only when asked."""
+
+    def __init__(self, files: Mapping[str, Tensor]) -> None:
+        self._files = files
+
+    @property
+    def size(self) -> int | None:
+        """None where the files have a vocabulary that we cannot read, or none."""
+        return max(self._ids.values()) + 1 if self._base_ids else None
+
+    def id_of(self, token: str) -> int | None:
+        return self._added_ids[token] if token in self._added_ids else self._ids.get(token)
+
+    def special_ids(self) -> dict[str, int]:
+        tokens = {}
+        if "tokenizer.json" not in self._files and self._sentencepiece:
+            tokens = {"bos_token_id": "<s>", "eos_token_id": "</s>"}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            config = self._load(name, _TokenizerConfig)
+            for key in SPECIAL_IDS:
+                if token := getattr(config, key.removesuffix("_id"), None):
+                    tokens[key] = token if isinstance(token, str) else token.content
+        ids = {key: self.id_of(token) for key, token in tokens.items()}
+        return {key: number for key, number in ids.items() if number is not None}
+
+    @cached_property
+    def _added_ids(self) -> dict[str, int]:
+        ids: dict[str, int] = self._load("added_tokens.json", dict[str, int]) or {}
+        if config := self._load("tokenizer_config.json", _TokenizerConfig):
+            ids |= {token.content: number for number, token in config.added_tokens_decoder.items()}
+        return ids
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return self._base_ids | self._added_ids
+
+    @cached_property
+    def _base_ids(self) -> dict[str, int]:
+        if whole := self._load("tokenizer.json", _TokenizerJson):
+            vocab = whole.model.vocab
+            ids = vocab if isinstance(vocab, dict) else {e[0]: i for i, e in enumerate(vocab)}
+            return ids | {token.content: token.id for token in whole.added_tokens}
+        return self._load("vocab.json", dict[str, int]) or self._sentencepiece
+
+    @cached_property
+    def _sentencepiece(self) -> dict[str, int]:
+        if not (data := self._read("tokenizer.model")):
+            return {}
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            model = SentencePieceProcessor(model_proto=data)
+        except RuntimeError:  # Llama 3 keeps a tiktoken table under this name
+            return {}
+        return {model.id_to_piece(number): number for number in range(model.get_piece_size())}
+
+    def _load(self, name: str, kind: Any) -> Any:
+        if (data := self._read(name)) is None:
+            return None
+        with parsing(name, "tokenizer file"):
+            return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
+
+    def _read(self, name: str) -> bytes | None:
+        if name not in self._files:
+            return None
+        if self._files[name].nbytes > MOST_JSON_BYTES:
+            raise DamagedError(name, "it is past the limit of 128 MiB", "Check the tokenizer.")
+        return self._files[name].read().tobytes()

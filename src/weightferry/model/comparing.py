@@ -1,0 +1,63 @@
+"""Which differences between two architectures make two models compute different things."""
+
+from typing import Any
+
+from msgspec.structs import asdict, fields, replace
+
+from weightferry.model.architecture import FEATURES, Architecture
+from weightferry.model.rope import YarnScaling
+
+_ROPE = (
+    "rope_theta",
+    "rope_scaling",
+    "partial_rotary_factor",
+    "rope_interleaved",
+    "layers_without_rope",
+)
+_EXPERTS = FEATURES[FEATURES.index("num_experts") :]
+
+
+def differences(first: Architecture, second: Architecture) -> list[str]:
+    return [name for name in FEATURES if getattr(first, name) != getattr(second, name)]
+
+
+def real_differences(first: Architecture, second: Architecture) -> list[str]:
+    """Those that show within the length that both declare."""
+    length = min(first.max_position_embeddings, second.max_position_embeddings)
+    ours, theirs = _in_effect(first, length), _in_effect(second, length)
+    return [name for name in FEATURES if ours[name] != theirs[name]]
+
+
+def _in_effect(a: Architecture, length: int) -> dict[str, Any]:
+    """The features in one spelling, with those that have no effect at their defaults."""
+    idle = []
+    if a.positions == "rope":
+        idle.append("max_position_embeddings")
+    else:
+        idle += _ROPE
+    layers = range(a.num_hidden_layers)
+    if (a.sliding_window or length) >= length or len(a.full_attention_layers) == len(layers):
+        idle += "sliding_window", "full_attention_layers"
+    if not any(map(a.has_experts, layers)):
+        idle += _EXPERTS
+    elif not a.dense_layers:
+        idle.append("intermediate_size")
+    if not a.shared_expert_intermediate_size:
+        idle.append("shared_expert_gate")
+
+    values = asdict(a) | {f.name: f.default for f in fields(a) if f.name in idle}
+    values["attention_scale"] = _rounded(a.attention_scale or a.head_dim**-0.5)
+    values["embedding_scale"] = _rounded(a.embedding_scale)
+    if (scaling := values["rope_scaling"]) and isinstance(scaling, YarnScaling):
+        amplitude = _rounded(scaling.amplitude)
+        values["rope_scaling"] = replace(
+            scaling, attention_factor=amplitude, mscale=None, mscale_all_dim=None
+        )
+    elif scaling and scaling.factor == 1:
+        values["rope_scaling"] = None
+    return values
+
+
+def _rounded(number: float) -> float:
+    """Two formulas for one number differ in the last digits of a double."""
+    return float(f"{number:.9g}")

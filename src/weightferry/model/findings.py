@@ -1,0 +1,40 @@
+"""What a conversion learns on its way and must tell the user, or stop for."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from weightferry.errors import RefusedError
+from weightferry.plan import Check
+
+
+@dataclass
+class Findings:
+    drop: Collection[str] = ()  # the user's word on tensors
+    accept: Collection[str] = ()  # and on settings
+    notes: list[str] = field(default_factory=list)
+    left_behind: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def leave_behind(self, what: str) -> None:
+        if what not in self.left_behind:
+            self.left_behind.append(what)
+
+    def drops(self, name: str) -> bool:
+        return any(name == glob or fnmatchcase(name, glob) for glob in self.drop)
+
+    def object_to(self, setting: str, reason: str) -> None:
+        if setting in self.accept:
+            self.note(f"Accepted {setting}: {reason}")
+        else:
+            self.refusals.append(f"{reason} To convert anyway, pass --accept {setting}.")
+
+    def stop_if_refused(self) -> None:
+        """Refusals are collected, so that one run names them all and `inspect` can list them."""
+        if self.refusals:
+            raise RefusedError("\n".join(dict.fromkeys(self.refusals)))

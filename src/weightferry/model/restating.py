@@ -1,0 +1,112 @@
+"""The same function under another architecture: what a target needs changed in the weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from weightferry.errors import RefusedError, some
+from weightferry.model import Model
+from weightferry.model.architecture import Architecture
+from weightferry.model.comparing import real_differences
+from weightferry.model.findings import Findings
+from weightferry.model.weights import Weight, shapes
+from weightferry.tensors import Tensor, Zeros, concat
+from weightferry.tensors.arithmetic import offset, scale
+
+BIASES = ("qkv_bias", "attention_out_bias", "mlp_bias")
+
+# For each feature that the weights can make up for: from which architectures to which.
+_CAN_RESTATE: dict[str, Callable[[Architecture, Architecture], bool]] = {
+    "rope_interleaved": lambda old, new: True,
+    "zero_centered_norms": lambda old, new: True,
+    "vocab_size": lambda old, new: new.vocab_size > old.vocab_size,
+    "tie_word_embeddings": lambda old, new: not new.tie_word_embeddings,
+    "embedding_scale": lambda old, new: new.embedding_scale == 1 and not new.tie_word_embeddings,
+    "logit_scale": lambda old, new: new.logit_scale == 1 and not new.tie_word_embeddings,
+    "attention_scale": lambda old, new: new.attention_scale is None and not old.qk_norm,
+    "qkv_bias": lambda old, new: new.qkv_bias,
+    "attention_out_bias": lambda old, new: new.attention_out_bias,
+    "mlp_bias": lambda old, new: new.mlp_bias,
+}
+
+
+def losses(old: Architecture, new: Architecture) -> list[str]:
+    """The features in which `new` computes something else, whatever is done to the weights."""
+    return [
+        name
+        for name in real_differences(old, new)
+        if not (name in _CAN_RESTATE and _CAN_RESTATE[name](old, new))
+    ]
+
+
+def restate(model: Model, new: Architecture, findings: Findings) -> Model:
+    """Give a model the architecture `new`. The caller answers for its `losses`."""
+    old = model.architecture
+    if new == old:
+        return model
+    changed = set(real_differences(old, new)) - set(losses(old, new))
+    weights = dict(model.weights)
+
+    def change(roles: tuple[str, ...], how: Callable[[Tensor], Tensor]) -> None:
+        weights.update({w: how(tensor) for w, tensor in weights.items() if w.role in roles})
+
+    if "tie_word_embeddings" in changed:
+        weights[Weight("head")] = weights[Weight("embedding")]
+    if new.vocab_size != old.vocab_size:
+        change(("embedding", "head"), lambda tensor: _with_rows(tensor, new.vocab_size))
+    if "rope_interleaved" in changed:
+        change(("q", "k", "q_norm", "k_norm"), lambda tensor: _swap_rope_layout(tensor, old))
+
+    factors = {
+        "embedding_scale": ("embedding", old.embedding_scale),
+        "logit_scale": ("head", old.logit_scale),
+        "attention_scale": ("k", (old.attention_scale or 0) * old.head_dim**0.5),
+    }
+    for name, (role, factor) in factors.items():
+        if name in changed:
+            weights |= {w: scale(tensor, factor) for w, tensor in weights.items() if w.role == role}
+            findings.note(f"Changed the {role} weights: {name} is multiplied in, which can round.")
+    if "zero_centered_norms" in changed:
+        amount = 1.0 if old.zero_centered_norms else -1.0
+        weights |= {w: offset(tensor, amount) for w, tensor in weights.items() if w.is_norm_gain}
+        findings.note(
+            f"Changed the norm weights by {amount:+g}, since only one side stores them centred on "
+            "zero. In 16 bits that can round; --dtype float32 avoids it."
+        )
+    return replace(model, architecture=new, weights=_complete(weights, new, findings))
+
+
+def _complete(
+    weights: dict[Weight, Tensor], architecture: Architecture, findings: Findings
+) -> dict[Weight, Tensor]:
+    complete: dict[Weight, Tensor] = {}
+    for weight, shape in shapes(architecture).items():
+        tensor = weights.pop(weight, None)
+        if tensor is None and weight.part == "bias":
+            tensor = Zeros(shape, complete[weight._replace(part="weight")].dtype)
+            findings.note("The target has biases that the source lacks. They are written as zeros.")
+        if tensor is None or tensor.shape != shape:
+            raise RefusedError(
+                f"The target needs a weight that the source does not have: {weight} of shape "
+                f"{list(shape)}. No flag makes one up; choose another target."
+            )
+        complete[weight] = tensor
+    if weights:
+        findings.leave_behind(f"weights that the target has no place for: {some(weights)}")
+    return complete
+
+
+def _with_rows(tensor: Tensor, rows: int) -> Tensor:
+    if rows <= tensor.shape[0]:
+        return tensor.narrow(0, 0, rows)
+    return concat([tensor, Zeros((rows - tensor.shape[0], *tensor.shape[1:]), tensor.dtype)])
+
+
+def _swap_rope_layout(tensor: Tensor, old: Architecture) -> Tensor:
+    """Reorder the rotated rows of each head, from neighbouring pairs to halves or back."""
+    rest, rotated = tensor.shape[1:], old.rotary_dim
+    count = tensor.shape[0] // old.head_dim
+    heads = tensor.reshape((count, old.head_dim, *rest))
+    turning, still = heads.split(1, [rotated, old.head_dim - rotated])
+    grid = (rotated // 2, 2) if old.rope_interleaved else (2, rotated // 2)
+    swapped = turning.reshape((count, *grid, *rest)).permute(0, 2, 1, *range(3, 3 + len(rest)))
+    return concat([swapped.reshape(turning.shape), still], axis=1).reshape(tensor.shape)

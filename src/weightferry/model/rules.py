@@ -1,0 +1,216 @@
+"""How stored tensors relate to the neutral weights. A table of rules runs both ways.
+
+    Rule("layers.{layer}.linear_qkv.*", "q", "k", "v", via=[Fuse(groups=key_value_heads)])
+
+`*` stands for `weight` and for `bias`. Expert weights under a name without `{expert}` are stacked.
+Where several rules have a role, the first is written, and the first that is present is read.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from weightferry.errors import DamagedError, RefusedError, some
+from weightferry.model.architecture import Architecture
+from weightferry.model.inventory import Inventory
+from weightferry.model.weights import Weight, shapes
+from weightferry.tensors import DType, Shape, Tensor, Zeros, concat, stack
+from weightferry.tensors.dtypes import FLOATS
+
+
+class Step(ABC):
+    """A rearrangement with its inverse."""
+
+    @abstractmethod
+    def apply(self, tensors: list[Tensor], architecture: Architecture) -> list[Tensor]: ...
+
+    @abstractmethod
+    def undo(
+        self, tensors: list[Tensor], before: list[Shape], architecture: Architecture
+    ) -> list[Tensor]:
+        """`before` has the shapes that went into `apply`."""
+
+
+@dataclass(frozen=True)
+class Fuse(Step):
+    """Join by rows. With `groups`, each group of the result has its share of every input."""
+
+    groups: Callable[[Architecture], int] = lambda architecture: 1
+
+    def apply(self, tensors: list[Tensor], architecture: Architecture) -> list[Tensor]:
+        return [fuse(tensors, self.groups(architecture))]
+
+    def undo(
+        self, tensors: list[Tensor], before: list[Shape], architecture: Architecture
+    ) -> list[Tensor]:
+        return unfuse(tensors[0], [shape[0] for shape in before], self.groups(architecture))
+
+
+class Transpose(Step):
+    """Store matrices as [in, out]."""
+
+    def apply(self, tensors: list[Tensor], architecture: Architecture) -> list[Tensor]:
+        return [tensor.permute(1, 0) if len(tensor.shape) == 2 else tensor for tensor in tensors]
+
+    def undo(
+        self, tensors: list[Tensor], before: list[Shape], architecture: Architecture
+    ) -> list[Tensor]:
+        return self.apply(tensors, architecture)
+
+
+def key_value_heads(architecture: Architecture) -> int:
+    return architecture.num_key_value_heads
+
+
+def fuse(tensors: Sequence[Tensor], groups: int) -> Tensor:
+    if groups == 1:
+        return concat(tensors)
+    grouped = concat([_in_groups(tensor, groups) for tensor in tensors], axis=1)
+    return _ungrouped(grouped)
+
+
+def unfuse(tensor: Tensor, rows: Sequence[int], groups: int) -> list[Tensor]:
+    if groups == 1:
+        return tensor.split(0, rows)
+    parts = _in_groups(tensor, groups).split(1, [count // groups for count in rows])
+    return [_ungrouped(part) for part in parts]
+
+
+def _in_groups(tensor: Tensor, groups: int) -> Tensor:
+    return tensor.reshape((groups, tensor.shape[0] // groups, *tensor.shape[1:]))
+
+
+def _ungrouped(tensor: Tensor) -> Tensor:
+    return tensor.reshape((tensor.shape[0] * tensor.shape[1], *tensor.shape[2:]))
+
+
+def require_one_dtype(name: str, tensors: Iterable[Tensor]) -> None:
+    if len(dtypes := {str(tensor.dtype) for tensor in tensors}) > 1:
+        raise RefusedError(
+            f"{name} would join tensors of {' and '.join(sorted(dtypes))}. "
+            "Choose one type with --dtype."
+        )
+
+
+class Rule:
+    def __init__(
+        self, name: str, *roles: str, via: Sequence[Step] = (), expert_axis: int = 0
+    ) -> None:
+        self.name = name
+        self.roles = roles
+        self.steps = via
+        self.expert_axis = expert_axis
+
+    def renamed(self, name: str) -> "Rule":
+        return Rule(name, *self.roles, via=self.steps, expert_axis=self.expert_axis)
+
+    def _stacks(self, weight: Weight) -> bool:
+        return weight.expert is not None and "{expert}" not in self.name
+
+    def _store(self, tensors: list[Tensor], architecture: Architecture) -> list[list[Tensor]]:
+        """The tensors before each step, and after the last."""
+        stages = [tensors]
+        for step in self.steps:
+            stages.append(step.apply(stages[-1], architecture))
+        return stages
+
+
+def under(prefix: str, *rules: Rule) -> list[Rule]:
+    return [rule.renamed(prefix + rule.name) for rule in rules]
+
+
+# The weights in one stored tensor: a list for each stacked expert, or else just one list.
+_Contents = list[list[Weight]]
+
+
+def _bind(
+    rules: Iterable[Rule], weights: Mapping[Weight, object]
+) -> Iterator[tuple[Rule, str, _Contents]]:
+    by_role = defaultdict(list)
+    for weight in weights:
+        by_role[weight.role].append(weight)
+    for rule in rules:
+        contents = defaultdict(list)
+        for last in by_role[rule.roles[-1]]:
+            if last.part == "weight" or "*" in rule.name:
+                name = rule.name.format(layer=last.layer, expert=last.expert)
+                fused = (Weight(role, *last[1:]) for role in rule.roles)
+                contents[name.replace("*", last.part)].append([w for w in fused if w in weights])
+        for name, members in contents.items():
+            yield rule, name, members
+
+
+def write_weights(
+    rules: Iterable[Rule], weights: Mapping[Weight, Tensor], architecture: Architecture
+) -> dict[str, Tensor]:
+    """The stored tensors, in the order of the weights."""
+    unwritten = {weight: place for place, weight in enumerate(weights)}
+    written = []
+    for rule, name, contents in _bind(rules, weights):
+        if contents[0][0] in unwritten:
+            held = [weight for member in contents for weight in member]
+            require_one_dtype(name, map(weights.__getitem__, held))
+            parts = [
+                rule._store([weights[weight] for weight in member], architecture)[-1][0]
+                for member in contents
+            ]
+            tensor = stack(parts, rule.expert_axis) if rule._stacks(held[0]) else parts[0]
+            written.append((min(list(map(unwritten.pop, held))), name, tensor))
+    assert not unwritten, f"no rule stores {some(unwritten)}"
+    return {name: tensor for _, name, tensor in sorted(written)}
+
+
+def read_weights(
+    rules: Iterable[Rule], inventory: Inventory, architecture: Architecture
+) -> dict[Weight, Tensor]:
+    expected = shapes(architecture)
+    found: dict[Weight, Tensor] = {}
+    first_names: dict[Weight, str] = {}
+    known_stages: dict[tuple[Rule, str], list[list[Shape]]] = {}
+    for rule, name, contents in _bind(rules, expected):
+        first = contents[0][0]
+        if first in found or name not in inventory:
+            for member in contents:
+                first_names.update({w: name for w in member if w not in first_names})
+            continue
+        if (rule, first.part) not in known_stages:  # a role has one shape in every layer
+            blanks: list[Tensor] = [Zeros(expected[w], DType.float32) for w in contents[0]]
+            stages = rule._store(blanks, architecture)
+            known_stages[rule, first.part] = [[t.shape for t in stage] for stage in stages]
+        *befores, (shape,) = known_stages[rule, first.part]
+
+        axis, stacked = rule.expert_axis, rule._stacks(first)
+        whole = (*shape[:axis], len(contents), *shape[axis:]) if stacked else shape
+        tensor = _take(inventory, name, whole)
+        for member, part in zip(
+            contents, tensor.unstack(axis) if stacked else [tensor], strict=True
+        ):
+            tensors = [part]
+            for step, before in zip(reversed(rule.steps), reversed(befores), strict=True):
+                tensors = step.undo(tensors, before, architecture)
+            found.update(zip(member, tensors, strict=True))
+
+    if missing := dict.fromkeys(first_names.get(w, w) for w in expected if w not in found):
+        raise DamagedError(
+            inventory.where,
+            f"its settings call for tensors that it lacks: {some(missing)}",
+            "Look for a missing shard, or correct a setting with --set.",
+        )
+    return {weight: found[weight] for weight in expected}
+
+
+def _take(inventory: Inventory, name: str, shape: Shape) -> Tensor:
+    tensor, shown = inventory.take(name), inventory.stored_name(name)
+    if tensor.dtype not in FLOATS:
+        raise RefusedError(
+            f"{inventory.where}: {shown} is {tensor.dtype}, quantised in a way that weightferry "
+            "cannot decode. Convert the unquantised checkpoint instead."
+        )
+    if tensor.shape != shape:
+        raise DamagedError(
+            inventory.where,
+            f"{shown} has the shape {list(tensor.shape)}, but its settings imply {list(shape)}",
+            "Check that the settings belong to these weights, or correct one with --set.",
+        )
+    return tensor

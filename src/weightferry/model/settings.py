@@ -1,0 +1,195 @@
+"""How a format's settings relate to the features. A table of settings runs both ways.
+
+    Carry("num_layers", "num_hidden_layers")     the same fact under another name
+    Fixed(qk_norm=True)                          true of the family, and stored nowhere
+    Switch("attention_output_gate", False)       changes the function; any other value stops the run
+    Derived(read, write)                         several keys or features that go together
+
+Writing an architecture and reading it back shows what a format cannot hold, so no table needs a
+list of what it lacks.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from weightferry.errors import DamagedError
+from weightferry.model.architecture import Architecture, Layers
+from weightferry.model.stated import Stated, show
+
+Values = dict[str, Any]
+
+
+class Features(Values):
+    """The features read so far. Those that the user set are there from the start, and stay."""
+
+    def __init__(self, stated: Stated) -> None:
+        super().__init__()
+        self._stated = stated
+        for name, value in stated.corrections.features.items():
+            self[name] = stated.typed(name, value, _feature_types()[name])
+
+    def __missing__(self, name: str) -> Any:
+        field = next(f for f in msgspec.structs.fields(Architecture) if f.name == name)
+        if field.required:
+            raise DamagedError(
+                self._stated.where, f"it does not state {name}", f"Pass --set {name}=VALUE."
+            )
+        return field.default
+
+    def learn(self, values: Mapping[str, Any]) -> None:
+        corrected = self._stated.corrections.features
+        self.update({name: value for name, value in values.items() if name not in corrected})
+
+    def layers(self, chosen: Callable[[int], object]) -> Layers:
+        return tuple(filter(chosen, range(self["num_hidden_layers"])))
+
+    def per_layer(self, key: str, kind: type) -> list[Any] | None:
+        """A stated list with an entry for each layer."""
+        values: list[Any] | None = self._stated.get(key, list[kind])  # type: ignore[valid-type]
+        if values and len(values) != self["num_hidden_layers"]:
+            raise DamagedError(
+                self._stated.where,
+                f"{key} has {len(values)} entries for {self['num_hidden_layers']} layers",
+                f"Correct it with --set {key}=VALUE.",
+            )
+        return values
+
+
+@cache
+def _feature_types() -> Values:
+    return {field.name: field.type for field in msgspec.structs.fields(Architecture)}
+
+
+class Setting(ABC):
+    @abstractmethod
+    def read(self, stated: Stated, features: Features) -> Mapping[str, Any]:
+        """The features that this setting gives."""
+
+    def write(self, architecture: Architecture) -> Values:
+        return {}
+
+
+class Spelling(NamedTuple):
+    """How a format spells a feature's values. Where several mean the same, the first is written."""
+
+    kind: type
+    meanings: Mapping[Any, Any]
+
+
+NEGATED = Spelling(bool, {True: False, False: True})
+
+
+@dataclass(frozen=True)
+class Carry(Setting):
+    key: str
+    feature: str = ""  # if not the same as the key
+    default: Callable[[Features], Any] | None = None  # if not the architecture's own
+    spelling: Spelling | None = None
+    also: Sequence[str] = ()  # the key's names in other releases and forks
+
+    def read(self, stated: Stated, features: Features) -> Values:
+        name, keys = self.feature or self.key, (self.key, *self.also)
+        kind = self.spelling.kind if self.spelling else _feature_types()[name]
+        present = [key for key in keys if key in stated]
+        if name in stated.corrections.features:
+            return {}
+        if not present:
+            return {name: self.default(features)} if self.default else {}
+        present = [key for key in present if key in stated.corrections.values] or present
+        value, *others = (stated.get(key, kind) for key in present)
+        if any(other != value for other in others):
+            both = " but ".join(f"{key} is {show(stated.raw(key))}" for key in present)
+            raise DamagedError(stated.where, both, f"Say which holds with --set {name}=VALUE.")
+        if not self.spelling:
+            return {name: value}
+        meanings = {_folded(word): meaning for word, meaning in self.spelling.meanings.items()}
+        if _folded(value) not in meanings:
+            stated.object_to(present[0], value)
+            return {}
+        return {name: meanings[_folded(value)]}
+
+    def write(self, architecture: Architecture) -> Values:
+        value = getattr(architecture, self.feature or self.key)
+        if self.spelling:
+            words = [word for word, meaning in self.spelling.meanings.items() if meaning == value]
+            value = (words or list(self.spelling.meanings))[0]
+        return {self.key: value}
+
+
+def _folded(word: Any) -> Any:
+    return word.lower() if isinstance(word, str) else word
+
+
+class Fixed(Setting):
+    def __init__(self, **features: Any) -> None:
+        self._features = features
+
+    def read(self, stated: Stated, features: Features) -> Values:
+        return self._features
+
+
+class Switch(Setting):
+    def __init__(self, key: str, *harmless: Any) -> None:
+        self._key = key
+        self._harmless = (None, *harmless)
+
+    def read(self, stated: Stated, features: Features) -> Values:
+        if (value := stated.raw(self._key)) not in self._harmless:
+            stated.object_to(self._key, value)
+        return {}
+
+
+@dataclass(frozen=True)
+class Derived(Setting):
+    reader: Callable[[Stated, Features], Mapping[str, Any]]
+    writer: Callable[[Architecture], Values]
+
+    def read(self, stated: Stated, features: Features) -> Mapping[str, Any]:
+        return self.reader(stated, features)
+
+    def write(self, architecture: Architecture) -> Values:
+        return self.writer(architecture)
+
+
+class Table(Setting):
+    """Settings in the order in which they are read. With `when`, only if that feature is on."""
+
+    def __init__(self, *settings: Setting, when: str | None = None) -> None:
+        self._settings: Iterable[Setting] = settings
+        self._when = when
+
+    def read(self, stated: Stated, features: Features) -> Values:
+        if self._when is None or features[self._when]:
+            for setting in self._settings:
+                features.learn(setting.read(stated, features))
+        return {}
+
+    def write(self, architecture: Architecture) -> Values:
+        values: Values = {}
+        if self._when is None or getattr(architecture, self._when):
+            for setting in self._settings:
+                values |= setting.write(architecture)
+        return values
+
+    def architecture(self, stated: Stated, **known: Any) -> Architecture:
+        """`known` has features that the weights state better than the settings do."""
+        features = Features(stated)
+        self.read(stated, features)
+        features.learn(known)
+        values = {
+            name: stated.typed(name, features[name], kind)
+            for name, kind in _feature_types().items()
+        }
+        try:
+            return Architecture(**values)
+        except ValueError as error:
+            raise DamagedError(stated.where, str(error), "Correct it with --set.") from None
+
+    def read_back(self, architecture: Architecture, **known: Any) -> Architecture:
+        """What a reader would make of this architecture, once written."""
+        return self.architecture(Stated(self.write(architecture), "the output"), **known)

@@ -1,0 +1,95 @@
+"""A source's settings as it states them, with the user's corrections, read with types."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, overload
+
+import msgspec
+
+from weightferry.errors import DamagedError
+from weightferry.model.architecture import FEATURES
+from weightferry.model.findings import Findings
+
+T = TypeVar("T")
+
+_OTHER_NAMES = {"rms_norm_eps": "norm_eps", "num_local_experts": "num_experts"}
+
+
+class Corrections:
+    """The pairs of `--set`. A key names a feature, or a setting in the source's own spelling."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        self.values = dict(values or {})
+        renamed = {_OTHER_NAMES.get(key, key): value for key, value in self.values.items()}
+        self.features = {name: value for name, value in renamed.items() if name in FEATURES}
+        self.known: set[str] = {*FEATURES, *_OTHER_NAMES}  # grows as the source's table is read
+
+    def unknown(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if key not in self.known}
+
+
+class Stated:
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        where: object,
+        findings: Findings | None = None,
+        corrections: Corrections | None = None,
+    ) -> None:
+        self.where = where
+        self.findings = findings or Findings()
+        self.corrections = corrections or Corrections()
+        self.asked: set[str] = set()
+        self._values = {**values, **self.corrections.values}
+
+    def __contains__(self, key: str) -> bool:
+        return self.raw(key) is not None
+
+    def has_key(self, key: str) -> bool:
+        """Even with a null value: which keys exist tells releases apart."""
+        return key in self._values
+
+    def raw(self, key: str) -> Any:
+        self.asked.add(key)
+        self.corrections.known.add(key)
+        return self._values.get(key)
+
+    @overload
+    def get(self, key: str, kind: type[T]) -> T | None: ...
+    @overload
+    def get(self, key: str, kind: type[T], default: T) -> T: ...
+    @overload
+    def get(self, key: str, kind: object, default: Any = None) -> Any: ...
+    def get(self, key: str, kind: object, default: Any = None) -> Any:
+        """`default` stands in for an absent or null value."""
+        value = self.raw(key)
+        return default if value is None else self.typed(key, value, kind)
+
+    def typed(self, key: str, value: Any, kind: object) -> Any:
+        try:
+            return msgspec.convert(value, kind, strict=False)  # so the text "1e-5" is a number
+        except msgspec.ValidationError as error:
+            where = "--set" if key in self.corrections.values else self.where
+            raise DamagedError(
+                where,
+                f"{key} is {show(value)}, which is not valid ({error})",
+                f"Give the right value with --set {key}=VALUE.",
+            ) from None
+
+    def object_to(self, key: str, value: Any, *, accept_as: str | None = None) -> None:
+        self.findings.object_to(
+            accept_as or key,
+            f"{self.where} has {key} = {show(value)}, which changes what the model computes "
+            "and which weightferry cannot carry.",
+        )
+
+
+def show(value: Any) -> str:
+    """A setting's value, short enough for a message."""
+    import reprlib
+
+    if isinstance(value, msgspec.Struct):
+        return msgspec.json.encode(value).decode()
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    shortener.maxlevel, shortener.maxdict = 3, 8
+    return shortener.repr(list(value) if isinstance(value, tuple) else value)

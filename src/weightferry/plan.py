@@ -1,0 +1,62 @@
+"""The plan: every output file with every offset known, and the checks that need data.
+
+Formats build it from headers alone. The engine runs it and knows nothing else.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from weightferry.tensors import Tensor
+from weightferry.units import round_up
+
+
+class Extent(NamedTuple):
+    """Bytes that we made, or a tensor in row-major order, at an offset of an output file."""
+
+    offset: int
+    size: int
+    content: bytes | Tensor
+    label: str = ""
+    crc_at: tuple[int, ...] = ()  # later offsets of the file that receive this extent's CRC-32
+
+
+class OutputFile:
+    """Extents in order of offset, with zeros between them."""
+
+    def __init__(self, name: str, content: bytes | Tensor = b"", *, team: str = "") -> None:
+        self.name = name
+        # Files of one team take columns of the same source rows, so they are written in step.
+        self.team = team or name
+        self.extents: list[Extent] = []
+        self.size = 0
+        self.append(content, name)
+
+    def append(
+        self, content: bytes | Tensor, label: str = "", crc_at: tuple[int, ...] = ()
+    ) -> None:
+        if isinstance(content, Tensor):
+            assert self.size % content.dtype.itemsize == 0, "a slab may not split an element"
+        if size := len(content) if isinstance(content, bytes) else content.nbytes:
+            self.extents.append(Extent(self.size, size, content, label, crc_at))
+            self.size += size
+
+    def align(self, multiple: int) -> None:
+        self.size = round_up(self.size, multiple)
+
+
+class Check(NamedTuple):
+    """Two tensors of one shape that must hold the same values."""
+
+    first: Tensor
+    second: Tensor
+    complaint: str
+
+
+@dataclass
+class Plan:
+    files: list[OutputFile]  # the last one makes the checkpoint loadable
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)

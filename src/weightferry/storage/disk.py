@@ -1,0 +1,70 @@
+"""Writing one file as fast as the disk allows, on Linux and macOS."""
+
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_BLOCK = 4096
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
+_O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+
+
+@contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def create(path: Path, size: int) -> None:
+    """Make a file of its final size: writes that extend a file wait for each other."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
+        os.ftruncate(descriptor, size)
+        if sys.platform == "linux" and size:
+            import ctypes
+
+            # Not os.posix_fallocate: on NFS 3 and Lustre, glibc emulates that by writing to every
+            # block. This is only a hint, so its result is not needed.
+            ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def write(path: Path, offset: int, data: memoryview) -> None:
+    """Write whole blocks past the page cache where the file system allows, and the rest into it."""
+    direct = len(data) - len(data) % _BLOCK
+    if _O_DIRECT and direct:
+        with _where_supported():
+            _write_all(path, _O_DIRECT, offset, data[:direct])
+            offset, data = offset + direct, data[direct:]
+    if data:
+        _write_all(path, 0, offset, data)
+
+
+def _write_all(path: Path, flags: int, offset: int, data: memoryview) -> None:
+    with opened(path, os.O_WRONLY | flags) as descriptor:
+        while data:
+            count = os.pwrite(descriptor, data, offset)
+            offset, data = offset + count, data[count:]
+
+
+def flush(path: Path) -> None:
+    """Make a file's bytes, or a folder's entries, survive a power loss."""
+    with opened(path, os.O_RDONLY) as descriptor, _where_supported():
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync stops at the drive's cache
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

@@ -1,0 +1,85 @@
+"""The one interface through which every source byte is read."""
+
+from abc import ABC, abstractmethod
+from pathlib import PurePosixPath
+from typing import Self
+
+from weightferry.errors import DamagedError
+from weightferry.units import format_size
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Location(ABC):
+    """A file or folder of a source. `str()` gives the address that messages show."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> Self: ...
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Self:
+        """The entry with a name that we chose. Use `inside` for a name that a file supplied."""
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def is_dir(self) -> bool: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The entries of this folder, sorted."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill all of `buffer` from `offset`. Any thread may call this."""
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def inside(self, relative: str, named_by: "Location") -> Self:
+        """The entry at a path taken from the file `named_by`, which may not lead out of here."""
+        path = PurePosixPath(relative)
+        if path.is_absolute() or ".." in path.parts or "\0" in relative or not path.parts:
+            raise DamagedError(
+                named_by,
+                f"it names the path {relative!r}, which is outside the checkpoint",
+                "Do not trust this file.",
+            )
+        return self / str(path)
+
+    def require(self, offset: int, length: int) -> None:
+        """Refuse a range that the file does not have."""
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise DamagedError(
+                self, f"truncated: it has {self.size:,} bytes where {offset + length:,} are needed"
+            )
+
+    def read(self, offset: int, length: int) -> bytes:
+        self.require(offset, length)
+        buffer = bytearray(length)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_all(self, limit: int) -> bytes:
+        if self.size > limit:
+            raise DamagedError(
+                self,
+                f"it is {format_size(self.size)}, past the limit of {format_size(limit)}",
+                "Check that this is the right file.",
+            )
+        self.refuse_lfs_pointer()
+        return self.read(0, self.size)
+
+    def refuse_lfs_pointer(self) -> None:
+        if len(_LFS_POINTER) < self.size < 1024 and self.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise DamagedError(self, "this is a Git LFS pointer, not the data", "Run: git lfs pull")

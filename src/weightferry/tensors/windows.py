@@ -1,0 +1,184 @@
+"""Large source ranges that are read once and shared by every slab that needs a part of them.
+
+A slab of a transposed matrix needs a few columns of every source row, and so does a slab of one
+tensor-parallel shard. Its neighbours need the other columns. The first slab to ask opens a window
+on the whole rows, the threads that want it load it together, and it closes when used up.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from weightferry.tensors.checksums import Region
+from weightferry.tensors.dtypes import Bits
+from weightferry.units import MIB
+
+ReadRange = Callable[[int, memoryview], None]
+
+_LOAD_STEP = 4 * MIB
+# Beyond this much, a new window first waits for older ones to be used up.
+_COMFORTABLE = 128 * MIB
+
+
+class Rows(NamedTuple):
+    """Bytes `left` to `right` of rows `start` to `stop`. Row 0 is at `origin` in the file."""
+
+    region: Region
+    origin: int
+    pitch: int
+    start: int
+    stop: int
+    left: int
+    right: int
+
+    @property
+    def width(self) -> int:
+        return self.right - self.left
+
+    @property
+    def nbytes(self) -> int:
+        return (self.stop - self.start) * self.width
+
+    def has_columns_of(self, other: "Rows") -> bool:
+        return self[:3] == other[:3] and self.left <= other.left and other.right <= self.right
+
+
+class Window:
+    def __init__(self, rows: Rows, buffer: Bits) -> None:
+        self.rows = rows
+        self.buffer = buffer
+        self.borrowers = 0
+        self.last_turn = 0
+        self.untaken = rows.nbytes
+        self._step = max(1, _LOAD_STEP // rows.width)
+        self._unclaimed = list(reversed(range(rows.start, rows.stop, self._step)))
+        self._unloaded = len(self._unclaimed)
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+
+    def load(self, read: ReadRange) -> None:
+        """Read the parts that no other thread has claimed, then wait for theirs."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unclaimed or self._error or not self._unloaded)
+                if self._error:
+                    raise self._error
+                if not self._unloaded:
+                    return
+                first = self._unclaimed.pop()
+            try:
+                self._read_rows(first, min(first + self._step, self.rows.stop), read)
+            except BaseException as error:
+                self._error = error
+            with self._changed:
+                self._unloaded -= 1
+                self._changed.notify_all()
+
+    def _read_rows(self, start: int, stop: int, read: ReadRange) -> None:
+        rows = self.rows
+        region_end = rows.region.offset + rows.region.size  # a view's last row may be short
+        step = stop - start if rows.width == rows.pitch else 1
+        for row in range(start, stop, step):
+            offset = rows.origin + row * rows.pitch + rows.left
+            place = (row - rows.start) * rows.width
+            length = min(step * rows.width, region_end - offset)
+            read(offset, self.buffer[place : place + length].data)
+
+    def count_taken(self, nbytes: int) -> None:
+        with self._changed:
+            self.untaken -= nbytes
+
+
+class Windows:
+    """The windows of one job, which together never hold more than `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._open: list[Window] = []
+        self._spare: list[Bits] = []  # fresh memory costs as much to fault in as to fill
+        self._turns = count(1)
+        self._active: set[int] = set()
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def turn(self) -> Iterator[int]:
+        """Numbers a piece of work. A window that recent turns passed over is not needed again."""
+        with self._changed:
+            turn = next(self._turns)
+            self._active.add(turn)
+        try:
+            yield turn
+        finally:
+            with self._changed:
+                self._active.remove(turn)
+                self._changed.notify_all()
+
+    @contextmanager
+    def borrow(self, wanted: Rows, turn: int, read: ReadRange) -> Iterator[Window]:
+        """A loaded window with the first of the wanted rows, and as many more as it has."""
+        with self._changed:
+            while not (window := self._find(wanted) or self._try_to_open(wanted, turn)):
+                self._changed.wait()
+            window.borrowers += 1
+            window.last_turn = max(window.last_turn, turn)
+        try:
+            window.load(read)
+            yield window
+        finally:
+            with self._changed:
+                window.borrowers -= 1
+                self._changed.notify_all()
+
+    def _find(self, wanted: Rows) -> Window | None:
+        for window in self._open:
+            rows = window.rows
+            if rows.has_columns_of(wanted) and rows.start <= wanted.start < rows.stop:
+                return window
+        return None
+
+    def _try_to_open(self, wanted: Rows, turn: int) -> Window | None:
+        rows = self._widen(wanted)
+        oldest = min(self._active, default=turn)
+        idle = sorted((w for w in self._open if not w.borrowers), key=lambda w: w.last_turn)
+        for window in list(idle):
+            if window.untaken <= 0 or window.last_turn < oldest - 1:
+                idle.remove(window)
+                self._close(window)
+        if self._held() + rows.nbytes > min(_COMFORTABLE, self._limit) and self._open:
+            if turn > oldest:
+                return None
+            while idle and self._held() + rows.nbytes > self._limit:
+                self._close(idle.pop(0))
+            if self._open and self._held() + rows.nbytes > self._limit:
+                return None
+        self._open.append(Window(rows, self._buffer(rows.nbytes)))
+        return self._open[-1]
+
+    def _widen(self, wanted: Rows) -> Rows:
+        """Whole rows if they fit, else a stripe; up to where an open window takes over."""
+        starts = (w.rows.start for w in self._open if w.rows.has_columns_of(wanted))
+        stop = min([wanted.stop, *(start for start in starts if start > wanted.start)])
+        whole = wanted._replace(stop=stop, left=0, right=wanted.pitch)
+        if whole.nbytes <= self._limit:
+            return whole
+        width = max(wanted.width, self._limit // 2 // (stop - wanted.start))
+        return wanted._replace(stop=stop, right=min(wanted.pitch, wanted.left + width))
+
+    def _held(self) -> int:
+        return sum(len(window.buffer) for window in self._open)
+
+    def _close(self, window: Window) -> None:
+        self._open.remove(window)
+        self._spare.append(window.buffer)
+
+    def _buffer(self, nbytes: int) -> Bits:
+        room = min(2 * nbytes, self._limit - self._held())
+        for index, spare in enumerate(self._spare):
+            if nbytes <= len(spare) <= room:
+                return self._spare.pop(index)
+        self._spare.clear()
+        return np.empty(nbytes, np.uint8)
