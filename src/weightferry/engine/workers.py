@@ -1,9 +1,7 @@
 """A few threads that take tasks in order and stop at the first failure."""
 
-import mmap
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -11,12 +9,10 @@ import numpy as np
 from weightferry.tensors import Reader
 from weightferry.tensors.checksums import ChecksumLedger
 from weightferry.tensors.dtypes import Bits
+from weightferry.tensors.memory import allocate
 from weightferry.tensors.windows import Windows
-from weightferry.units import MIB
 
 Task = TypeVar("Task")
-
-_HUGE_PAGE = 2 * MIB
 
 
 class Worker:
@@ -27,14 +23,8 @@ class Worker:
         self._buffer: Bits = np.empty(0, np.uint8)
 
     def buffer(self, size: int) -> Bits:
-        """Aligned memory, on huge pages: a direct write pins every page that it sends."""
         if len(self._buffer) < size:
-            memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            if size >= _HUGE_PAGE:
-                with suppress(AttributeError, OSError):  # Linux only, and it can be compiled out
-                    memory.madvise(mmap.MADV_HUGEPAGE)
-            whole = np.frombuffer(memory, np.uint8)
-            self._buffer = whole[-whole.ctypes.data % _HUGE_PAGE :][:size]
+            self._buffer = allocate(size)
         return self._buffer[:size]
 
 

@@ -11,10 +11,9 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
 from weightferry.tensors.checksums import Region
 from weightferry.tensors.dtypes import Bits
+from weightferry.tensors.memory import allocate
 from weightferry.units import MIB
 
 ReadRange = Callable[[int, memoryview], None]
@@ -100,6 +99,7 @@ class Windows:
         self._limit = limit
         self._open: list[Window] = []
         self._spare: list[Bits] = []  # fresh memory costs as much to fault in as to fill
+        self._most_needed = 0
         self._turns = count(1)
         self._active: set[int] = set()
         self._changed = threading.Condition()
@@ -176,9 +176,12 @@ class Windows:
         self._spare.append(window.buffer)
 
     def _buffer(self, nbytes: int) -> Bits:
-        room = min(2 * nbytes, self._limit - self._held())
+        """Open and spare buffers together stay within the most that windows have needed."""
+        self._most_needed = max(self._most_needed, self._held() + nbytes)
+        room = self._most_needed - self._held()
         for index, spare in enumerate(self._spare):
-            if nbytes <= len(spare) <= room:
+            if nbytes <= len(spare) <= min(2 * nbytes, room):
                 return self._spare.pop(index)
-        self._spare.clear()
-        return np.empty(nbytes, np.uint8)
+        while self._spare and sum(map(len, self._spare)) + nbytes > room:
+            del self._spare[0]
+        return allocate(nbytes)

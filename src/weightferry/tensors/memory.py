@@ -1,0 +1,24 @@
+"""Large buffers, straight from the operating system."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+
+from weightferry.tensors.dtypes import Bits
+from weightferry.units import MIB
+
+_HUGE_PAGE = 2 * MIB
+
+
+def allocate(size: int) -> Bits:
+    """Aligned bytes that go back when dropped, which malloc's per-thread arenas would not ensure.
+
+    They are on huge pages: a direct write pins every page that it sends.
+    """
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if size >= _HUGE_PAGE:
+        with suppress(AttributeError, OSError):  # Linux only, and it can be compiled out
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(memory, np.uint8)
+    return whole[-whole.ctypes.data % _HUGE_PAGE :][:size]
