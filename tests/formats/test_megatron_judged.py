@@ -1,0 +1,127 @@
+"""Real Megatron-LM builds the model from the flags that we print, and loads what we wrote."""
+
+import shlex
+
+import pytest
+import torch
+from judges import RejectedError
+from support import models
+
+import weightferry
+from weightferry.formats.megatron import names
+from weightferry.model.rules import Fuse, Rule
+
+TOLERANCE = 1e-5
+
+
+def flags_of(report):
+    return report.how_to_load.removeprefix("pretrain_gpt.py")
+
+
+def error_in(judge, report, reference, ranks=1, extra=""):
+    found = judge("logits", flags=f"{flags_of(report)} {extra}", ids=models.IDS, ranks=ranks)
+    return models.error(found, models.logits(reference))
+
+
+@pytest.mark.parametrize("recipe", models.RECIPES)
+def test_torch_dist_gives_the_logits_of_transformers(recipe, saved, out, megatron):
+    report = weightferry.convert(saved(recipe), out, "megatron")
+    assert error_in(megatron, report, saved(recipe)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "layout"),
+    [
+        ("llama_tied", 4, "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"),
+        ("qwen3_moe_mixed", 4, "--expert-model-parallel-size 2 --pipeline-model-parallel-size 2"),
+    ],
+)
+def test_torch_dist_loads_at_any_parallelism(recipe, ranks, layout, saved, out, megatron):
+    report = weightferry.convert(saved(recipe), out, "megatron", max_shard_size="20kB")
+    assert error_in(megatron, report, saved(recipe), ranks, layout) < TOLERANCE
+
+
+def test_torch_dist_loads_without_transformer_engine(saved, out, megatron_local):
+    report = weightferry.convert(saved("llama"), out, "megatron")
+    assert error_in(megatron_local, report, saved("llama")) < TOLERANCE
+
+
+def test_the_saved_args_restore_the_model(saved, out, megatron):
+    weightferry.convert(saved("qwen2"), out, "megatron")
+    flags = f"--load {shlex.quote(str(out))} --use-checkpoint-args --norm-epsilon 3e-4"
+    found = megatron("logits", flags=flags, ids=models.IDS)
+    assert models.error(found, models.logits(saved("qwen2"))) < TOLERANCE
+
+
+LAYOUTS = [
+    ("llama", 1, {}),
+    ("llama_biases", 4, {"tp": 2, "pp": 2}),
+    ("llama", 4, {"tp": 4}),  # more ranks than key-value heads
+    ("llama_tied", 2, {"pp": 2, "vp": 2}),
+    ("qwen3", 3, {"pp": 3, "first_stage_layers": 1, "last_stage_layers": 2}),
+    ("mixtral", 4, {"ep": 2, "pp": 2}),
+    ("qwen2_moe", 3, {"ep": 3}),
+    ("qwen3_moe_mixed", 4, {"tp": 2, "ep": 2}),
+    ("mixtral", 2, {"tp": 2, "ep": 2, "etp": 1}),
+]
+
+
+@pytest.mark.parametrize("implementation", ["transformer_engine", "local"])
+@pytest.mark.parametrize(("recipe", "ranks", "layout"), LAYOUTS)
+def test_rank_files_give_the_logits_of_transformers(
+    recipe, ranks, layout, implementation, saved, out, request
+):
+    judge = request.getfixturevalue("megatron_local" if implementation == "local" else "megatron")
+    report = weightferry.convert(
+        saved(recipe), out, "megatron-torch", transformer_impl=implementation, **layout
+    )
+    assert error_in(judge, report, saved(recipe), ranks) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("recipe", "to", "ranks", "layout"),
+    [
+        ("llama_yarn", "megatron", 4, {"tp": 2, "pp": 2}),
+        ("mistral", "megatron-torch", 4, {"tp": 2, "pp": 2, "vp": 2}),
+        ("qwen2_moe", "megatron", 2, {"ep": 2}),
+        ("qwen3_moe_mixed", "megatron-torch", 4, {"tp": 2, "ep": 2}),
+    ],
+)
+def test_what_megatron_saves_again_comes_back_whole(
+    recipe, to, ranks, layout, saved, tmp_path, megatron
+):
+    report = weightferry.convert(saved(recipe), tmp_path / "start", to, **layout)
+    flags = f"{flags_of(report)} --save {tmp_path / 'run'} --save-interval 1"
+    megatron("resave", flags=flags, ranks=ranks)
+    weightferry.convert(tmp_path / "run", tmp_path / "back", base=saved(recipe))
+    models.assert_same_weights(tmp_path / "back", saved(recipe))
+    assert models.settings(tmp_path / "back") == models.settings(saved(recipe))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        Rule("decoder.layers.{layer}.mlp.linear_fc1.*", "up", "gate", via=[Fuse()]),
+        Rule("decoder.layers.{layer}.self_attention.linear_qkv.*", "q", "k", "v", via=[Fuse()]),
+    ],
+    ids=["gate and up swapped", "QKV not grouped"],
+)
+def test_the_judge_catches_a_planted_mapping_fault(wrong, saved, out, megatron, monkeypatch):
+    monkeypatch.setattr(names, "RULES", [wrong, *names.RULES])
+    report = weightferry.convert(saved("llama"), out, "megatron")
+    assert error_in(megatron, report, saved("llama")) > 0.01
+
+
+def test_the_judge_catches_the_wrong_key_names(saved, out, megatron):
+    report = weightferry.convert(saved("llama"), out, "megatron-torch", transformer_impl="local")
+    with pytest.raises(RejectedError, match="layer_norm_weight"):
+        error_in(megatron, report, saved("llama"), extra="--transformer-impl transformer_engine")
+
+
+def test_bridge_exports_our_output(saved, tmp_path, bridge):
+    source = saved("llama_3")
+    weightferry.convert(source, tmp_path / "ours", "megatron")
+    bridge("to_hf", source=tmp_path / "ours", destination=tmp_path / "theirs", twin=source)
+    ours, theirs = models.weights(source), models.weights(tmp_path / "theirs")
+    assert ours.keys() == theirs.keys()
+    assert all(torch.equal(ours[name].float(), theirs[name].float()) for name in ours)

@@ -1,0 +1,163 @@
+"""Plain PyTorch in place of Transformer Engine's six base layers, which need a GPU.
+
+They have its parameter names and `_extra_state` entries. Megatron's wrappers around them are the
+real ones, and those decide every key and every shard of a checkpoint.
+"""
+
+import contextlib
+import importlib.machinery
+import importlib.metadata
+import pickle
+import sys
+import types
+
+import torch
+import torch.distributed as dist
+from torch.nn import functional
+
+from judges.on_cpu import Placeholder, unused_class
+
+
+def _parameter(shape, options):
+    return torch.nn.Parameter(torch.zeros(shape, dtype=options.get("params_dtype")))
+
+
+def _norm(x, weight, bias, eps, zero_centered):
+    gain = weight.float() + zero_centered
+    if bias is None:
+        return functional.rms_norm(x.float(), x.shape[-1:], gain, eps).to(x.dtype)
+    return functional.layer_norm(x.float(), x.shape[-1:], gain, bias.float(), eps).to(x.dtype)
+
+
+class _Module(torch.nn.Module):
+    fp8 = fp8_calibration = primary_weights_in_fp8 = False
+    fp8_meta = types.MappingProxyType({"fp8_checkpoint": False})
+
+    def get_extra_state(self):
+        return torch.empty(0, dtype=torch.uint8)
+
+    def set_extra_state(self, state):
+        if state is not None and state.numel() and pickle.loads(state.numpy().tobytes()):
+            raise RuntimeError("FP8 state is beyond this stand-in")
+
+    def init_fp8_metadata(self, num_gemms=1):
+        pass
+
+
+class Linear(_Module):
+    def __init__(self, in_features, out_features, bias=True, return_bias=False, **options):
+        super().__init__()
+        self.parallel_mode, self.tp_group = options.get("parallel_mode"), options.get("tp_group")
+        self.tp_size = options.get("tp_size", 1)
+        self.in_features = in_features // (self.tp_size if self.parallel_mode == "row" else 1)
+        self.out_features = out_features // (self.tp_size if self.parallel_mode == "column" else 1)
+        self.use_bias, self.return_bias = bias, return_bias
+        self._make_parameters(options)
+
+    def _make_parameters(self, options):
+        self.weight = _parameter((self.out_features, self.in_features), options)
+        self.bias = _parameter(self.out_features, options) if self.use_bias else None
+
+    def forward(self, x, **options):
+        y = functional.linear(x, self.weight)
+        if self.parallel_mode == "row" and self.tp_size > 1:
+            dist.all_reduce(y, group=self.tp_group)
+        if self.return_bias:
+            return y, self.bias
+        return y if self.bias is None else y + self.bias
+
+
+class LayerNormLinear(Linear):
+    def _make_parameters(self, options):
+        self.eps, self.zero_centered_gamma = options["eps"], options["zero_centered_gamma"]
+        self.layer_norm_weight = _parameter(self.in_features, options)
+        has_bias = options["normalization"] != "RMSNorm"
+        self.layer_norm_bias = _parameter(self.in_features, options) if has_bias else None
+        Linear._make_parameters(self, options)
+
+    def forward(self, x, **options):
+        weights = self.layer_norm_weight, self.layer_norm_bias
+        return Linear.forward(self, _norm(x, *weights, self.eps, self.zero_centered_gamma))
+
+
+class GroupedLinear(Linear):
+    def _make_parameters(self, options):
+        assert not self.use_bias, "biases of experts are beyond this stand-in"
+        self.num_gemms = options["num_gemms"]
+        for expert in range(self.num_gemms):
+            weight = _parameter((self.out_features, self.in_features), options)
+            setattr(self, f"weight{expert}", weight)
+
+    def forward(self, x, m_splits, **options):
+        parts = enumerate(x.split([int(count) for count in m_splits]))
+        return torch.cat(
+            [functional.linear(part, getattr(self, f"weight{e}")) for e, part in parts]
+        )
+
+
+class RMSNorm(_Module):
+    def __init__(self, hidden_size=None, eps=1e-5, zero_centered_gamma=False, **options):
+        super().__init__()
+        size = hidden_size or options["normalized_shape"]
+        self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
+        self.weight = _parameter(size, options)
+        self.bias = _parameter(size, options) if isinstance(self, LayerNorm) else None
+
+    def forward(self, x):
+        return _norm(x, self.weight, self.bias, self.eps, self.zero_centered_gamma)
+
+
+class LayerNorm(RMSNorm):
+    pass
+
+
+class DotProductAttention(_Module):
+    def __init__(self, attn_mask_type="causal", softmax_scale=None, window_size=None, **options):
+        super().__init__()
+        self.mask_type, self.scale, self.window = attn_mask_type, softmax_scale, window_size
+
+    def forward(self, query, key, value, attention_mask=None, attn_mask_type=None, **options):
+        q, k, v = (
+            t.permute(1, 2, 0, 3) for t in (query, key, value)
+        )  # from [seq, batch, head, dim]
+        allowed = None
+        if "causal" in (attn_mask_type or self.mask_type):
+            allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
+            if self.window and self.window[0] >= 0:
+                allowed = allowed.triu(-self.window[0])
+        out = functional.scaled_dot_product_attention(
+            q, k, v, allowed, scale=self.scale, enable_gqa=True
+        )
+        return out.permute(2, 0, 1, 3).flatten(2)
+
+
+def _add_module(suffix, kind=types.ModuleType, **members):
+    name = f"transformer_engine{suffix}"
+    module = sys.modules[name] = kind(name)
+    vars(module).update(members, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None))
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+
+
+def install(version="2.7.0"):
+    layers = Linear, LayerNormLinear, GroupedLinear, RMSNorm, LayerNorm, DotProductAttention
+    unused = {name: unused_class(name) for name in ("TransformerLayer", "fp8_autocast")}
+    _add_module("", __version__=version)
+    _add_module(".pytorch", **{layer.__name__: layer for layer in layers}, **unused)
+    for suffix in (".common", ".common.recipe"):
+        _add_module(suffix, Placeholder)
+    for name in (
+        *("ops", "distributed", "router", "fp8", "graph", "permutation"),
+        *("tensor", "float8_tensor", "tensor.float8_tensor"),
+    ):
+        _add_module(f".pytorch.{name}", Placeholder)
+    no_offload = contextlib.nullcontext(), None
+    _add_module(".pytorch.cpu_offload", get_cpu_offload_context=lambda *args, **kwargs: no_offload)
+    _add_module(".pytorch.attention", apply_rotary_pos_emb=None)
+    _add_module(".pytorch.attention.rope", Placeholder)
+
+    real_version = importlib.metadata.version
+    importlib.metadata.version = lambda name: (
+        version if name.replace("_", "-") == "transformer-engine" else real_version(name)
+    )

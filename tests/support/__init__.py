@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, the sample checkpoints, and ways to compare."""

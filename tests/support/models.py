@@ -1,0 +1,154 @@
+"""Tiny random models, built and saved by transformers itself."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+IDS = [3, 41, 7, 90, 12, 12, 65, 8, 77, 30, 5, 99, 18, 54, 2, 61]
+
+# No two sizes are equal, so that a swapped pair cannot pass.
+SIZES = {
+    "vocab_size": 101,
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 3e-4,
+    "rope_theta": 5000.0,
+    "bos_token_id": 1,
+    "eos_token_id": [2, 5],
+    "pad_token_id": None,
+}
+# More than ten experts, so that sorting their names as text cannot pass.
+_EXPERTS = {"num_experts": 12, "moe_intermediate_size": 20, "num_experts_per_tok": 3}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+RECIPES = {
+    "llama": ("llama", {}),
+    "llama_square": ("llama", {"num_key_value_heads": 8, "head_dim": 6, "intermediate_size": 48}),
+    "llama_tied": ("llama", {"tie_word_embeddings": True}),
+    "llama_biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama_attention_bias": ("llama", {"attention_bias": True}),
+    "llama_linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "llama_3": (
+        "llama",
+        {"rope_scaling": LLAMA3, "rope_theta": 5e5, "max_position_embeddings": 16384},
+    ),
+    "llama_yarn": ("llama", {"rope_scaling": YARN}),
+    "llama_yarn_tuned": (
+        "llama",
+        {"rope_scaling": YARN | {"attention_factor": 1.3, "beta_fast": 8.0, "beta_slow": 2.0}},
+    ),
+    "mistral": ("mistral", {"sliding_window": 5}),
+    "mixtral": ("mixtral", {"num_local_experts": 12, "num_experts_per_tok": 3}),
+    "qwen2": ("qwen2", {}),
+    "qwen2_windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    ),
+    "qwen2_moe": ("qwen2_moe", _EXPERTS | {"shared_expert_intermediate_size": 28}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe_mixed": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0, 3]}),
+}
+
+
+def build(model_type, dtype=torch.bfloat16, **settings):
+    settings = json.loads(json.dumps(SIZES | settings))  # transformers edits what it is given
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    random = torch.Generator().manual_seed(0)
+    for name, parameter in sorted(model.state_dict().items()):
+        spread = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.3
+        is_gain = parameter.dim() == 1 and name.endswith("weight")
+        parameter.copy_(torch.randn(parameter.shape, generator=random) * spread + is_gain)
+    return model.to(dtype).eval()
+
+
+def save(folder, recipe="llama", *, dtype=torch.bfloat16, **settings):
+    model_type, base = RECIPES.get(recipe, (recipe, {}))
+    build(model_type, dtype, **base | settings).save_pretrained(folder)
+    save_tokenizer(folder)
+    return Path(folder)
+
+
+def save_tokenizer(folder, size=SIZES["vocab_size"], **special):
+    words = ["<unk>", "<s>", "</s>", "<pad>", *(f"w{number}" for number in range(4, size))]
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {"bos_token": "<s>", "eos_token": "</s>"} | special
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+@torch.no_grad()
+def logits(folder, ids=IDS):
+    """By transformers 5, in float32, from a load that uses every tensor and misses none."""
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(info.values()), info
+    return model.eval()(torch.as_tensor(ids).reshape(1, -1)).logits[0].numpy()
+
+
+def error(found, reference):
+    """The largest difference, as a share of the largest logit. Padding columns are left out."""
+    found = np.asarray(found)[..., : reference.shape[-1]]
+    return np.abs(found - reference).max() / np.abs(reference).max()
+
+
+def weights(folder):
+    shards = map(load_file, sorted(Path(folder).glob("*.safetensors")))
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+
+def assert_same_weights(first, second):
+    first, second = weights(first), weights(second)
+    assert first.keys() == second.keys()
+    for name, tensor in first.items():
+        assert (tensor.dtype, tensor.shape) == (second[name].dtype, second[name].shape), name
+        assert torch.equal(tensor.view(torch.uint8), second[name].view(torch.uint8)), name
+
+
+def config(folder):
+    return json.loads((Path(folder) / "config.json").read_text())
+
+
+def settings(folder):
+    """As transformers understands them, with every default filled in."""
+    loaded = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    return {key: value for key, value in loaded.items() if key != "_name_or_path"}
+
+
+def edit_config(folder, *removed, **changes):
+    kept = {key: value for key, value in config(folder).items() if key not in removed}
+    (Path(folder) / "config.json").write_text(json.dumps(kept | changes))
+
+
+def edit_weights(folder, changes):
+    """None removes a tensor."""
+    edited = weights(folder) | changes
+    kept = {name: tensor.clone() for name, tensor in edited.items() if tensor is not None}
+    save_file(kept, Path(folder) / "model.safetensors", {"format": "pt"})
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
