@@ -1,0 +1,60 @@
+"""Measures one command. This process stays small, since a child starts with its parent's RSS."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    peak_mib: float
+    bytes_read: int  # by read calls, from the page cache or the disk; 0 on macOS
+    reads: int
+
+
+def measure(*command):
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    errors = process.stderr.read()
+    counters = {}
+    if sys.platform == "linux":
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        lines = Path(f"/proc/{process.pid}/io").read_text().splitlines()
+        counters = {name: int(value) for name, value in (line.split(": ") for line in lines)}
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - started
+    if status:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{errors.decode()[-3000:]}")
+    peak = usage.ru_maxrss / (1024 if sys.platform == "linux" else 1024**2)
+    return Measurement(seconds, peak, counters.get("rchar", 0), counters.get("syscr", 0))
+
+
+def median(measurements):
+    """The run with the median time, but the highest peak of all."""
+    middle = sorted(measurements)[len(measurements) // 2]
+    return middle._replace(peak_mib=max(run.peak_mib for run in measurements))
+
+
+def files_in(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in files_in(folder))
+
+
+def prepare(source, destination, *, cold):
+    """Nothing left to flush, and the source wholly in the page cache, or wholly out of it."""
+    shutil.rmtree(destination, ignore_errors=True)
+    os.sync()
+    buffer = bytearray(1 << 22)
+    for path in files_in(source):
+        with path.open("rb", buffering=0) as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.readinto(buffer):
+                pass

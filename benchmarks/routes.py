@@ -1,0 +1,48 @@
+"""What is measured: the models, and each route with its targets."""
+
+from typing import NamedTuple
+
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+}
+
+# All in bfloat16, and about 3 GB.
+MODELS = {
+    "llama": _LLAMA,
+    # Nearly all of it is 5120 x 16384 matrices.
+    "wide": _LLAMA
+    | {
+        "vocab_size": 2048,
+        "hidden_size": 5120,
+        "intermediate_size": 16384,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 40,
+    },
+}
+
+
+class Route(NamedTuple):
+    """A Hugging Face model converted to a format, and the result converted back."""
+
+    name: str
+    model: str
+    options: str
+    most_ratio: float = 1.0
+    most_mib: int = 256
+    peer: str | None = None
+
+
+ROUTES = [
+    Route("megatron", "llama", "--to megatron", most_ratio=0.7, peer="bridge"),
+    Route("legacy", "llama", "--to megatron-legacy --tp 8 --pp 2"),
+    Route("ranks", "llama", "--to megatron-torch --tp 8 --pp 2"),
+    Route("columns", "wide", "--to megatron-torch --tp 8", most_mib=512),
+]
