@@ -13,7 +13,13 @@ from weightferry.storage.target import Target
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 
 
-def execute(plan: Plan, target: Target, budget: Budget, progress: Progress | None = None) -> None:
+def execute(
+    plan: Plan,
+    target: Target,
+    budget: Budget,
+    progress: Progress | None = None,
+    verify: Callable[[], None] | None = None,
+) -> None:
     crew = Crew(budget.threads, budget.window_bytes)
     try:
         target.begin({file.name: file.size for file in plan.files})
@@ -21,6 +27,8 @@ def execute(plan: Plan, target: Target, budget: Budget, progress: Progress | Non
         _write(plan, target, crew, progress or (lambda done, total: None))
         crew.checksums.finish()
         crew.run(lambda file, _: target.finish(file.name), plan.files)
+        if verify:
+            verify()
         target.commit()
     except BaseException:
         target.abandon()

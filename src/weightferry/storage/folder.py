@@ -10,6 +10,7 @@ from pathlib import Path
 
 from weightferry.errors import StorageError, UsageError, some
 from weightferry.storage import disk
+from weightferry.storage.local import LocalPath
 from weightferry.storage.target import Target
 from weightferry.units import MIB
 
@@ -106,6 +107,9 @@ class FolderTarget(Target):
     def finish(self, name: str) -> None:
         with self._writing(name):
             disk.flush(self._new / name)
+
+    def staged(self) -> LocalPath:
+        return LocalPath(self._new)
 
     def commit(self) -> None:
         with self._writing():
