@@ -14,9 +14,27 @@ _LLAMA = {
     "rms_norm_eps": 1e-5,
 }
 
+_LLAMA4 = _LLAMA | {
+    "model_type": "llama4_text",
+    "intermediate_size": 3072,
+    "intermediate_size_mlp": 8192,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_local_experts": 16,
+}
+
 # All in bfloat16, and about 3 GB.
 MODELS = {
     "llama": _LLAMA,
+    "llama4": _LLAMA4,
+    # One layer of Maverick, with 12 of its 128 experts.
+    "maverick": _LLAMA4
+    | {"vocab_size": 2048, "hidden_size": 5120, "intermediate_size": 8192, "num_hidden_layers": 1}
+    | {"num_attention_heads": 40, "num_local_experts": 12},
+    # 9,216 matrices of 330 kB.
+    "experts": _LLAMA
+    | {"model_type": "qwen3_moe", "vocab_size": 2048, "hidden_size": 640, "num_hidden_layers": 24}
+    | {"num_attention_heads": 8, "num_experts": 128, "moe_intermediate_size": 256},
     # Nearly all of it is 5120 x 16384 matrices.
     "wide": _LLAMA
     | {
@@ -44,5 +62,8 @@ ROUTES = [
     Route("megatron", "llama", "--to megatron", most_ratio=0.7, peer="bridge"),
     Route("legacy", "llama", "--to megatron-legacy --tp 8 --pp 2"),
     Route("ranks", "llama", "--to megatron-torch --tp 8 --pp 2"),
+    Route("experts", "experts", "--to megatron"),
+    Route("nemo", "llama4", "--to nemo", peer="nemo"),
+    Route("transposes", "maverick", "--to nemo", most_mib=512),
     Route("columns", "wide", "--to megatron-torch --tp 8", most_mib=512),
 ]

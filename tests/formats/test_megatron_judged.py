@@ -62,6 +62,8 @@ LAYOUTS = [
     ("mixtral", 4, {"ep": 2, "pp": 2}),
     ("qwen2_moe", 3, {"ep": 3}),
     ("qwen3_moe_mixed", 4, {"tp": 2, "ep": 2}),
+    ("deepseek_v3", 4, {"tp": 2, "pp": 2}),
+    ("glm4_moe", 2, {"ep": 2}),
     ("mixtral", 2, {"tp": 2, "ep": 2, "etp": 1}),
 ]
 
@@ -84,6 +86,8 @@ def test_rank_files_give_the_logits_of_transformers(
         ("llama_yarn", "megatron", 4, {"tp": 2, "pp": 2}),
         ("mistral", "megatron-torch", 4, {"tp": 2, "pp": 2, "vp": 2}),
         ("qwen2_moe", "megatron", 2, {"ep": 2}),
+        ("deepseek_v3", "megatron", 2, {"ep": 2}),
+        ("glm4_moe", "megatron-torch", 2, {"ep": 2}),
         ("qwen3_moe_mixed", "megatron-torch", 4, {"tp": 2, "ep": 2}),
     ],
 )

@@ -29,6 +29,41 @@ SIZES = {
 }
 # More than ten experts, so that sorting their names as text cannot pass.
 _EXPERTS = {"num_experts": 12, "moe_intermediate_size": 20, "num_experts_per_tok": 3}
+_LLAMA4 = {
+    "num_local_experts": 12,
+    "intermediate_size": 20,
+    "intermediate_size_mlp": 88,
+    "max_position_embeddings": 16384,
+}
+_ROUTED = {
+    "n_routed_experts": 12,
+    "moe_intermediate_size": 20,
+    "num_experts_per_tok": 4,
+    "n_group": 3,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 0,
+}
+_LATENT = _ROUTED | {
+    "num_key_value_heads": 8,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 18,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 14,
+    "head_dim": 6,
+}
+_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 128,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "image_size": 24,
+    "patch_size": 6,
+    **dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 56),
+}
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 32.0,
@@ -64,14 +99,46 @@ RECIPES = {
     "qwen2_moe": ("qwen2_moe", _EXPERTS | {"shared_expert_intermediate_size": 28}),
     "qwen3": ("qwen3", {}),
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
+    "maverick_text": (
+        "llama4_text",
+        _LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _LATENT | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "deepseek_v3_direct": (
+        "deepseek_v3",
+        _LATENT | {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 1e-6},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        _ROUTED | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
+    ),
     "qwen3_moe_mixed": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0, 3]}),
+}
+# These need more than megatron-core's own model.
+LLAMA4_RECIPES = {
+    "scout_text": ("llama4_text", _LLAMA4),
+    "scout": (
+        "llama4",
+        _LLAMA4 | {"rope_scaling": LLAMA3 | {"factor": 16.0, "high_freq_factor": 1.0}},
+    ),
+    "maverick": ("llama4", RECIPES["maverick_text"][1]),
 }
 
 
 def build(model_type, dtype=torch.bfloat16, **settings):
     settings = json.loads(json.dumps(SIZES | settings))  # transformers edits what it is given
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if model_type == "llama4":
+        images = {"boi_token_index": 97, "eoi_token_index": 98, "image_token_index": 100}
+        config = transformers.Llama4Config(
+            text_config=settings, vision_config=dict(_VISION), **images
+        )
+        model = transformers.Llama4ForConditionalGeneration(config)
+    else:
+        config = transformers.AutoConfig.for_model(model_type, **settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     random = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.state_dict().items()):
         spread = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.3
@@ -81,7 +148,7 @@ def build(model_type, dtype=torch.bfloat16, **settings):
 
 
 def save(folder, recipe="llama", *, dtype=torch.bfloat16, **settings):
-    model_type, base = RECIPES.get(recipe, (recipe, {}))
+    model_type, base = (RECIPES | LLAMA4_RECIPES).get(recipe, (recipe, {}))
     build(model_type, dtype, **base | settings).save_pretrained(folder)
     save_tokenizer(folder)
     return Path(folder)
@@ -95,17 +162,41 @@ def save_tokenizer(folder, size=SIZES["vocab_size"], **special):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     tokenizer.save_pretrained(folder)
+    # transformers 5 records a class that 4, and so NeMo, does not have.
+    file = Path(folder) / "tokenizer_config.json"
+    file.write_text(file.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     return Path(folder)
+
+
+def load(folder):
+    """By transformers 5, in float32, using every tensor and missing none."""
+    multimodal = "vision_config" in config(folder)
+    cls = (
+        transformers.AutoModelForImageTextToText
+        if multimodal
+        else transformers.AutoModelForCausalLM
+    )
+    model, info = cls.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(info.values()), info
+    return model.eval()
 
 
 @torch.no_grad()
 def logits(folder, ids=IDS):
-    """By transformers 5, in float32, from a load that uses every tensor and misses none."""
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(info.values()), info
-    return model.eval()(torch.as_tensor(ids).reshape(1, -1)).logits[0].numpy()
+    return load(folder)(torch.as_tensor(ids).reshape(1, -1)).logits[0].numpy()
+
+
+def pixels(size=24):
+    return torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def image_features(folder):
+    model = load(folder)
+    tower = model.vision_model(pixels(model.config.vision_config.image_size))
+    return model.multi_modal_projector(tower.last_hidden_state).numpy()
 
 
 def error(found, reference):

@@ -1,7 +1,6 @@
 """`--base`: the Hugging Face model that a training run started from."""
 
 from weightferry import formats
-from weightferry.containers.documents import read_json
 from weightferry.errors import RefusedError, UsageError
 from weightferry.formats.interface import Source, WriteOptions
 from weightferry.formats.sidecar import Sidecar
@@ -30,7 +29,7 @@ def read_base(base: Location, source: Source, findings: Findings) -> tuple[Sidec
 
     if not (file := base / config.NAME).is_file():
         raise UsageError(f"--base {base} has no {config.NAME}. Name a Hugging Face model.")
-    document = read_json(file)
+    document = config.load(file)
     document.pop("quantization_config", None)  # the run's weights have their own type
     family, architecture = config.read(document, file, findings)
     kept = {key: value for key, value in document.items() if key not in config.DTYPE_KEYS}

@@ -42,7 +42,7 @@ def complete(
     if tokenizer:
         model = _with_tokenizer(model, tokenizer)
     elif not model.hf_config:
-        model = replace(model, hf_config=Tokenizer(model.files).special_ids())
+        model = replace(model, hf_config=_special_ids(model, model.files))
 
     size = vocabulary.true_size(
         model,
@@ -87,7 +87,7 @@ def _with_tokenizer(model: Model, folder: Location) -> Model:
             f"--tokenizer {folder} holds no tokenizer. Name the folder with its files, such as "
             "tokenizer.json or tokenizer.model."
         )
-    ids: dict[str, object] = dict.fromkeys(SPECIAL_IDS) | Tokenizer(files).special_ids()
+    ids: dict[str, object] = dict.fromkeys(SPECIAL_IDS) | _special_ids(model, files)
     # A config may list several stop tokens, of which a tokenizer names only one.
     if (
         isinstance(stops := model.hf_config.get("eos_token_id"), list)
@@ -95,6 +95,10 @@ def _with_tokenizer(model: Model, folder: Location) -> Model:
     ):
         del ids["eos_token_id"]
     return replace(_with_files(model, files), hf_config=model.hf_config | ids)
+
+
+def _special_ids(model: Model, files: dict[str, Tensor]) -> dict[str, object]:
+    return Tokenizer(files).special_ids(images=model.architecture.vision is not None)
 
 
 def _with_files(model: Model, files: dict[str, Tensor]) -> Model:

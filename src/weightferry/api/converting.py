@@ -136,6 +136,7 @@ def _plan(
     findings: Findings,
 ) -> tuple[Plan, str]:
     writer: Format = entry.load()
+    writer.raise_objections(model, findings)
     fitted = fitting.fit(model, writer.nearest(model, options), entry.name, dtype, findings)
     findings.stop_if_refused()
     output = writer.lay_out(fitted, options, destination, findings)

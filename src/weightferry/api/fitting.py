@@ -14,6 +14,13 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16"), DType.float16),
     **dict.fromkeys(("float32", "fp32"), DType.float32),
 }
+# Losses that --accept is not the word for.
+_WAYS_OUT = {
+    "has_head": "The source has no output head, and {target} needs one. If its head was tied to "
+    "the embedding, pass --set tie_word_embeddings=true.",
+    "vision": "{target} cannot hold this model's vision tower. To convert the language model "
+    "alone, pass --text-only.",
+}
 
 
 def fit(
@@ -22,16 +29,19 @@ def fit(
     """`held` is the target's nearest architecture."""
     ours = model.architecture
     for name in losses(ours, held):
-        if name == "has_head":
-            findings.refusals.append(
-                f"The source has no output head, and {target} needs one. If its head was tied to "
-                "the embedding, pass --set tie_word_embeddings=true."
+        if name in _WAYS_OUT:
+            findings.refusals.append(_WAYS_OUT[name].format(target=target))
+        elif name not in findings.objected_to:
+            findings.object_to(
+                name,
+                f"The model has {name} = {show(getattr(ours, name))}, and the nearest that "
+                f"{target} can hold is {show(getattr(held, name))}, which computes something else.",
             )
-            continue
-        findings.object_to(
-            name,
-            f"The model has {name} = {show(getattr(ours, name))}, and the nearest that {target} "
-            f"can hold is {show(getattr(held, name))}, which computes something else.",
+    if held.max_position_embeddings < ours.max_position_embeddings:
+        findings.note(
+            f"The length is written as {held.max_position_embeddings:,}, not "
+            f"{ours.max_position_embeddings:,}: beyond that, {target} does not chunk attention and "
+            "raise its temperature as the model does. Converting back restores the full length."
         )
     findings.stop_if_refused()
     model = restate(model, held, findings)
@@ -44,6 +54,9 @@ def _cast(model: Model, name: str, findings: Findings) -> Model:
     if others := [str(other) for other in model.parameters_by_dtype() if other is not dtype]:
         exact = dtype is DType.float32 and "float64" not in others
         findings.note(f"{'Widened' if exact else 'Rounded'} {' and '.join(others)} to {dtype}.")
-    weights = {weight: cast(tensor, dtype) for weight, tensor in model.weights.items()}
+    # Router biases differ by less than 16 bits can tell apart.
+    weights = {
+        w: t if w.role == "router_bias" else cast(t, dtype) for w, t in model.weights.items()
+    }
     recorded = {key: str(dtype) for key in ("torch_dtype", "dtype") if key in model.hf_config}
     return replace(model, weights=weights, hf_config=model.hf_config | recorded)

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+import msgspec
+
 from weightferry import formats
 from weightferry.api import completing
 from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.tokenizer import SPECIAL_IDS
 from weightferry.model import Findings, Model
+from weightferry.model.restating import restate
 from weightferry.model.stated import Corrections
 from weightferry.storage import Address, LocalPath, Location, locate
 
@@ -23,6 +26,7 @@ class SourceOptions(TypedDict, total=False):
     tokenizer: Address | None
     base: Address | None
     vocab_size: int | None
+    text_only: bool
     drop: Collection[str]
     accept: Collection[str]
     set: Mapping[str, Any] | None
@@ -76,12 +80,23 @@ def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:
         tokenizer=tokenizer,
         vocab_size=vocab_size if asked is None else asked,
     )
+    if options.get("text_only"):
+        model = _without_vision(model, findings)
     source = replace(source, model=_with_plain_keys(model, corrections))
     return Reading(source, findings, [place for place in (location, base, tokenizer) if place])
 
 
 def _several(words: Collection[str] | None) -> Collection[str]:
     return [words] if isinstance(words, str) else words or ()
+
+
+def _without_vision(model: Model, findings: Findings) -> Model:
+    if not model.architecture.vision:
+        return model
+    findings.leave_behind("the vision tower and its processor files")
+    text = restate(model, msgspec.structs.replace(model.architecture, vision=None), Findings())
+    files = {name: file for name, file in model.files.items() if "processor_config" not in name}
+    return replace(text, files=files)
 
 
 def _with_plain_keys(model: Model, corrections: Corrections) -> Model:

@@ -52,6 +52,7 @@ source_options = group(
     click.option(
         "--vocab-size", type=int, metavar="N", help="Cut the padded vocabulary to N rows."
     ),
+    click.option("--text-only", is_flag=True, help="Leave a vision tower out."),
     click.option(
         "--drop", multiple=True, metavar="GLOB", help="Leave out unused tensors that match."
     ),

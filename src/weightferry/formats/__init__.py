@@ -47,6 +47,12 @@ ENTRIES = (
         "megatron.format:LEGACY",
     ),
     Entry(
+        "nemo",
+        "A NeMo 2 folder. Also reads NeMo 1 .nemo archives.",
+        "nemo.format:NEMO",
+        ("context", "weights", "*.nemo", "model_config.yaml"),
+    ),
+    Entry(
         "hf",
         "Hugging Face safetensors. Also reads pytorch_model.bin.",
         "hf.format:HUGGING_FACE",

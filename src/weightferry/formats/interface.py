@@ -76,6 +76,9 @@ class Format(ABC):
     def nearest(self, model: Model, options: WriteOptions) -> Architecture:
         """The architecture that the format would hold if asked to store this model's."""
 
+    def raise_objections(self, model: Model, findings: Findings) -> None:  # noqa: B027
+        """Object to what the format would record and its framework then ignore."""
+
     @abstractmethod
     def lay_out(
         self, model: Model, options: WriteOptions, destination: str, findings: Findings

@@ -11,6 +11,7 @@ from weightferry.model import Architecture, Model
 from weightferry.model.architecture import FEATURES
 from weightferry.model.comparing import differences, real_differences
 from weightferry.model.restating import BIASES, losses
+from weightferry.model.weights import shapes
 from weightferry.storage import Location
 
 NAME = "weightferry.json"
@@ -36,6 +37,7 @@ class Sidecar(msgspec.Struct, kw_only=True):
         # What was worked into the weights is no loss, and setting it again would apply it twice.
         worked_in = set(real_differences(ours, written)) - {*losses(ours, written), *BIASES}
         names = set(differences(ours, written)) - worked_in | {"vocab_size"}
+        names -= {name for name in losses(ours, written) if _has_weights(name, ours, written)}
         before, after = _plain(ours), _plain(written)
         features = {name: Change(before[name], after[name]) for name in sorted(names)}
         return cls(family=model.family, hf_config=model.hf_config, features=features)
@@ -60,6 +62,15 @@ class Sidecar(msgspec.Struct, kw_only=True):
 
     def to_bytes(self) -> bytes:
         return json_bytes(msgspec.to_builtins(self))
+
+
+def _has_weights(name: str, ours: Architecture, written: Architecture) -> bool:
+    """Whether weights were left behind with this feature, so that it cannot come back."""
+    try:
+        restored = msgspec.structs.replace(written, **{name: getattr(ours, name)})
+    except ValueError:
+        return True
+    return not shapes(restored).items() <= shapes(written).items()
 
 
 def _plain(architecture: Architecture) -> dict[str, Any]:

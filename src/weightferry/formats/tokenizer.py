@@ -11,6 +11,11 @@ from weightferry.errors import DamagedError
 from weightferry.tensors import Tensor
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+IMAGE_TOKENS = {
+    "boi_token_index": "<|image_start|>",
+    "eoi_token_index": "<|image_end|>",
+    "image_token_index": "<|patch|>",
+}
 
 
 class _Added(msgspec.Struct):
@@ -48,16 +53,19 @@ class Tokenizer:
     def id_of(self, token: str) -> int | None:
         return self._added_ids[token] if token in self._added_ids else self._ids.get(token)
 
-    def special_ids(self) -> dict[str, int]:
-        tokens = {}
+    def special_ids(self, *, images: bool) -> dict[str, Any]:
+        """As a config names them. A generation config knows best: it can list stop tokens."""
+        tokens = dict(IMAGE_TOKENS) if images else {}
         if "tokenizer.json" not in self._files and self._sentencepiece:
-            tokens = {"bos_token_id": "<s>", "eos_token_id": "</s>"}
+            tokens |= {"bos_token_id": "<s>", "eos_token_id": "</s>"}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             config = self._load(name, _TokenizerConfig)
             for key in SPECIAL_IDS:
                 if token := getattr(config, key.removesuffix("_id"), None):
                     tokens[key] = token if isinstance(token, str) else token.content
-        ids = {key: self.id_of(token) for key, token in tokens.items()}
+        ids: dict[str, Any] = {key: self.id_of(token) for key, token in tokens.items()}
+        generation = self._load("generation_config.json", dict[str, Any]) or {}
+        ids |= {key: generation[key] for key in SPECIAL_IDS if generation.get(key) is not None}
         return {key: number for key, number in ids.items() if number is not None}
 
     @cached_property

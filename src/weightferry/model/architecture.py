@@ -21,6 +21,25 @@ Layers = tuple[int, ...]  # layer numbers from 0, ascending
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
+class Vision(Struct, frozen=True, kw_only=True):
+    """A vision transformer with 2-D RoPE, whose patches are merged and projected into tokens."""
+
+    hidden_size: Size
+    num_hidden_layers: Depth
+    num_attention_heads: Size
+    intermediate_size: Size
+    image_size: Size
+    patch_size: Size
+    vision_output_dim: Size
+    num_channels: Size = 3
+    pixel_shuffle_ratio: Annotated[float, Meta(ge=0.01, le=1)] = 0.5
+    rope_theta: Positive = 10000.0
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError("hidden_size is no multiple of num_attention_heads")
+
+
 class Architecture(Struct, frozen=True, kw_only=True):
     vocab_size: Size
     hidden_size: Size
@@ -31,6 +50,9 @@ class Architecture(Struct, frozen=True, kw_only=True):
     embedding_scale: Positive = 1.0
     logit_scale: Positive = 1.0
     final_logit_softcapping: Positive | None = None
+    # Multi-token prediction. These layers are numbered on from the last, and are of its kind.
+    num_nextn_predict_layers: Annotated[int, Meta(ge=0, le=64)] = 0
+    vision: Vision | None = None
 
     # Attention
     num_attention_heads: Size
@@ -43,6 +65,18 @@ class Architecture(Struct, frozen=True, kw_only=True):
     attn_logit_softcapping: Positive | None = None
     sliding_window: Size | None = None  # tokens seen, the current one included
     full_attention_layers: Layers = ()  # those that ignore the window
+    qk_l2_norm_layers: Layers = ()  # those that norm queries and keys without weights
+    attention_chunk_size: Size | None = None  # layers with RoPE see only their own chunk
+    attn_temperature_floor: Size | None = None  # where layers without RoPE begin to scale queries
+    attn_temperature_scale: float = 0.1
+
+    # Latent attention. The last `qk_rope_head_dim` of a head's `head_dim` rows are rotated.
+    latent_attention: bool = False
+    q_lora_rank: Size | None = None
+    kv_lora_rank: Size | None = None
+    qk_rope_head_dim: Size | None = None
+    v_head_dim: Size | None = None
+    latent_norm_eps: float | None = None
 
     # Positions
     positions: Literal["rope", "learned"] = "rope"
@@ -74,6 +108,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
     router_score: Literal["softmax", "sigmoid"] = "softmax"
     norm_topk_prob: bool = True  # the chosen experts' scores sum to one
     routed_scaling_factor: Positive = 1.0
+    router_bias: bool = False  # added to the scores for choosing only
+    router_scales_input: bool = False  # of an expert, and not its output
+    n_group: Size = 1  # experts are chosen from the best `topk_group` of these groups,
+    topk_group: Size = 1
+    experts_scored_per_group: Count = 2  # ranked by the sum of this many of their scores
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
@@ -81,6 +120,9 @@ class Architecture(Struct, frozen=True, kw_only=True):
                 f"num_attention_heads ({self.num_attention_heads}) is no multiple of "
                 f"num_key_value_heads ({self.num_key_value_heads})"
             )
+        latent = self.kv_lora_rank, self.qk_rope_head_dim, self.v_head_dim
+        if self.latent_attention and (None in latent or self.rotary_dim >= self.head_dim):
+            raise ValueError("latent attention lacks kv_lora_rank, qk_rope_head_dim or v_head_dim")
         if self.positions == "rope" and self.rotary_dim % 2:
             raise ValueError(f"RoPE cannot rotate {self.rotary_dim} rows of a head, an odd number")
         if self.num_experts * self.num_hidden_layers > MOST_EXPERTS:
@@ -92,10 +134,24 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def rotary_dim(self) -> int:
-        return int(self.head_dim * self.partial_rotary_factor)
+        return self.qk_rope_head_dim or int(self.head_dim * self.partial_rotary_factor)
+
+    @property
+    def prediction_layers(self) -> range:
+        return range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
+
+    @property
+    def plain_attention_length(self) -> int | None:
+        """Up to this many tokens, attention in chunks and its temperature make no difference."""
+        limits = [self.attention_chunk_size] if self.attention_chunk_size else []
+        if self.attn_temperature_floor and self.layers_without_rope:
+            limits.append(self.attn_temperature_floor - 1)
+        return min(limits, default=None)
 
     def has_experts(self, layer: int) -> bool:
-        return self.num_experts > 0 and layer not in self.dense_layers
+        return (
+            self.num_experts > 0 and min(layer, self.num_hidden_layers - 1) not in self.dense_layers
+        )
 
 
 FEATURES: tuple[str, ...] = Architecture.__struct_fields__

@@ -38,6 +38,12 @@ def _in_effect(a: Architecture, length: int) -> dict[str, Any]:
     layers = range(a.num_hidden_layers)
     if (a.sliding_window or length) >= length or len(a.full_attention_layers) == len(layers):
         idle += "sliding_window", "full_attention_layers"
+    if (a.attention_chunk_size or length) >= length:
+        idle.append("attention_chunk_size")
+    if (a.attn_temperature_floor or length + 1) > length or not a.layers_without_rope:
+        idle += "attn_temperature_floor", "attn_temperature_scale"
+    if a.topk_group >= a.n_group:
+        idle += "n_group", "topk_group", "experts_scored_per_group"
     if not any(map(a.has_experts, layers)):
         idle += _EXPERTS
     elif not a.dense_layers:
@@ -50,8 +56,9 @@ def _in_effect(a: Architecture, length: int) -> dict[str, Any]:
     values["embedding_scale"] = _rounded(a.embedding_scale)
     if (scaling := values["rope_scaling"]) and isinstance(scaling, YarnScaling):
         amplitude = _rounded(scaling.amplitude)
+        all_dim = scaling.mscale_all_dim if a.latent_attention else None
         values["rope_scaling"] = replace(
-            scaling, attention_factor=amplitude, mscale=None, mscale_all_dim=None
+            scaling, attention_factor=amplitude, mscale=None, mscale_all_dim=all_dim or None
         )
     elif scaling and scaling.factor == 1:
         values["rope_scaling"] = None

@@ -1,6 +1,6 @@
 """The same function under another architecture: what a target needs changed in the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from weightferry.errors import RefusedError, some
@@ -22,7 +22,10 @@ _CAN_RESTATE: dict[str, Callable[[Architecture, Architecture], bool]] = {
     "tie_word_embeddings": lambda old, new: not new.tie_word_embeddings,
     "embedding_scale": lambda old, new: new.embedding_scale == 1 and not new.tie_word_embeddings,
     "logit_scale": lambda old, new: new.logit_scale == 1 and not new.tie_word_embeddings,
-    "attention_scale": lambda old, new: new.attention_scale is None and not old.qk_norm,
+    "attention_scale": lambda old, new: (
+        new.attention_scale is None
+        and not (old.qk_norm or old.qk_l2_norm_layers or old.latent_attention)
+    ),
     "qkv_bias": lambda old, new: new.qkv_bias,
     "attention_out_bias": lambda old, new: new.attention_out_bias,
     "mlp_bias": lambda old, new: new.mlp_bias,
@@ -36,6 +39,16 @@ def losses(old: Architecture, new: Architecture) -> list[str]:
         for name in real_differences(old, new)
         if not (name in _CAN_RESTATE and _CAN_RESTATE[name](old, new))
     ]
+
+
+def closest(ours: Architecture, candidates: Mapping[str, Architecture], named: str | None) -> str:
+    """The one that loses least; then the one named; then the one that changes least; the first."""
+
+    def cost(name: str) -> tuple[int, bool, int]:
+        theirs = candidates[name]
+        return len(losses(ours, theirs)), name != named, len(real_differences(ours, theirs))
+
+    return min(candidates, key=cost)
 
 
 def restate(model: Model, new: Architecture, findings: Findings) -> Model:
@@ -54,7 +67,9 @@ def restate(model: Model, new: Architecture, findings: Findings) -> Model:
     if new.vocab_size != old.vocab_size:
         change(("embedding", "head"), lambda tensor: _with_rows(tensor, new.vocab_size))
     if "rope_interleaved" in changed:
-        change(("q", "k", "q_norm", "k_norm"), lambda tensor: _swap_rope_layout(tensor, old))
+        in_heads = "q", "k", "q_norm", "k_norm", "q_up"
+        change(in_heads, lambda tensor: _swap_rope_layout(tensor, old, old.head_dim))
+        change(("kv_down",), lambda tensor: _swap_rope_layout(tensor, old, tensor.shape[0]))
 
     factors = {
         "embedding_scale": ("embedding", old.embedding_scale),
@@ -101,12 +116,12 @@ def _with_rows(tensor: Tensor, rows: int) -> Tensor:
     return concat([tensor, Zeros((rows - tensor.shape[0], *tensor.shape[1:]), tensor.dtype)])
 
 
-def _swap_rope_layout(tensor: Tensor, old: Architecture) -> Tensor:
+def _swap_rope_layout(tensor: Tensor, old: Architecture, head_rows: int) -> Tensor:
     """Reorder the rotated rows of each head, from neighbouring pairs to halves or back."""
     rest, rotated = tensor.shape[1:], old.rotary_dim
-    count = tensor.shape[0] // old.head_dim
-    heads = tensor.reshape((count, old.head_dim, *rest))
-    turning, still = heads.split(1, [rotated, old.head_dim - rotated])
+    count, before = tensor.shape[0] // head_rows, head_rows - rotated if old.latent_attention else 0
+    heads = tensor.reshape((count, head_rows, *rest))
+    first, turning, last = heads.split(1, [before, rotated, head_rows - before - rotated])
     grid = (rotated // 2, 2) if old.rope_interleaved else (2, rotated // 2)
     swapped = turning.reshape((count, *grid, *rest)).permute(0, 2, 1, *range(3, 3 + len(rest)))
-    return concat([swapped.reshape(turning.shape), still], axis=1).reshape(tensor.shape)
+    return concat([first, swapped.reshape(turning.shape), last], axis=1).reshape(tensor.shape)

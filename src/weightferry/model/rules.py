@@ -59,6 +59,21 @@ class Transpose(Step):
         return self.apply(tensors, architecture)
 
 
+@dataclass(frozen=True)
+class AddAxes(Step):
+    """Store with this many leading axes of size one."""
+
+    count: int
+
+    def apply(self, tensors: list[Tensor], architecture: Architecture) -> list[Tensor]:
+        return [tensor.reshape((1,) * self.count + tensor.shape) for tensor in tensors]
+
+    def undo(
+        self, tensors: list[Tensor], before: list[Shape], architecture: Architecture
+    ) -> list[Tensor]:
+        return [tensor.reshape(shape) for tensor, shape in zip(tensors, before, strict=True)]
+
+
 def key_value_heads(architecture: Architecture) -> int:
     return architecture.num_key_value_heads
 

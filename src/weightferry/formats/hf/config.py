@@ -3,20 +3,25 @@
 from contextlib import suppress
 from typing import Any
 
-from weightferry.containers.documents import Document
+from weightferry.containers.documents import Document, read_json
 from weightferry.errors import DamagedError, RefusedError, UsageError, suggestion
+from weightferry.formats.hf import spelling
 from weightferry.formats.hf.families import by_model_type
 from weightferry.formats.hf.family import Family
 from weightferry.formats.tokenizer import SPECIAL_IDS
 from weightferry.model import Architecture, Findings, Model
-from weightferry.model.comparing import real_differences
-from weightferry.model.restating import losses
+from weightferry.model.restating import closest
 from weightferry.model.stated import Corrections, Stated, show
+from weightferry.storage import Location
 
 NAME = "config.json"
 DTYPE_KEYS = ("torch_dtype", "dtype")
-# transformers 5 saves these; 4 reads only the names that we write in their place.
-_NEWER_KEYS = ("rope_parameters", "num_local_experts")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def load(file: Location) -> Document:
+    """The config with the language model's settings at the top, as `Model.hf_config` holds it."""
+    return spelling.flat(read_json(file))
 
 
 def read(
@@ -62,34 +67,31 @@ def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture
     if not held:
         raise RefusedError(f"This model does not fit the family {asked}. Leave --model out.")
 
-    def cost(name: str) -> tuple[int, bool, int]:
-        theirs = held[name]
-        return len(losses(ours, theirs)), name != model.family, len(real_differences(ours, theirs))
-
-    best = min(held, key=cost)
+    best = closest(ours, held, model.family)
     return families[best], held[best]
 
 
 def write(model: Model, family: Family) -> Document:
     """The source's own config wherever it still holds, in a form that transformers 4 and 5 read."""
-    architecture, original = model.architecture, model.hf_config
-    written = family.table.write(architecture)
-    config = {key: value for key, value in original.items() if key not in _NEWER_KEYS}
-    if original.get("model_type") != family.model_type:
+    architecture, written = model.architecture, family.table.write(model.architecture)
+    config = spelling.older(model.hf_config)
+    known = _keys_of(config)
+    unknown = {key: value for key, value in config.items() if key not in known}
+    if config.get("model_type") != family.model_type:
+        unknown.pop("auto_map", None)
         # Without these nulls, transformers would assume Llama's ids 1 and 2.
-        kept = {k: v for k, v in config.items() if k not in _keys_of(original) | {"auto_map"}}
-        config = dict.fromkeys(SPECIAL_IDS) | kept | written
+        config = dict.fromkeys(SPECIAL_IDS) | unknown | written
     elif not _describes(config, architecture):
-        minimal = config | {k: v for k, v in written.items() if k in config or k.startswith("rope")}
-        fresh = {k: v for k, v in config.items() if k not in _keys_of(original)} | written
-        config = minimal if _describes(minimal, architecture) else fresh
-    config |= {key: written[key] for key in ("model_type", "num_local_experts") if key in written}
+        config |= {key: value for key, value in written.items() if key in config}
+        if not _describes(config, architecture):
+            config = unknown | written
+    # transformers 5 saves the number of experts under a name that 4 knows for some families only.
+    config.pop("num_local_experts", None)
+    config |= {key: written[key] for key in _EXPERT_COUNTS if key in written}
     if config.get("architectures") != [family.bare_class]:
         config["architectures"] = written["architectures"]
-    if "rope_parameters" in original:
-        config |= {key: value for key, value in written.items() if key.startswith("rope")}
     config["torch_dtype"] = config.get("torch_dtype") or config.get("dtype") or str(model.dtype)
-    return config
+    return spelling.nested(config, family.text_type)
 
 
 def _describes(config: Document, architecture: Architecture) -> bool:

@@ -22,6 +22,10 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = "model."  # of the tensor names, which the bare class leaves out
     buffers: Sequence[str] = ("*.inv_freq",)  # stored by old releases, and not weights
+    # Each prediction layer stores these again: the name, and the role that it is a copy of.
+    prediction_copies: Mapping[str, str] = field(default_factory=dict)
+    # The `model_type` of the nested `text_config`, if the language model's settings are in one.
+    text_type: str | None = None
     # Whether the class accepts these sizes, where its config would hold them but it would not load.
     admits: Callable[[Architecture], bool] = lambda architecture: True
 

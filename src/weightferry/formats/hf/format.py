@@ -1,11 +1,14 @@
 """Reads and writes a Hugging Face folder."""
 
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from weightferry.containers.documents import json_bytes, read_json
+from msgspec.structs import replace
+
+from weightferry.containers.documents import Document, json_bytes
 from weightferry.errors import DamagedError, some
 from weightferry.formats import side_files, sidecar
-from weightferry.formats.hf import config, shards
+from weightferry.formats.hf import config, shards, spelling
 from weightferry.formats.hf.family import Family
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
 from weightferry.model import Architecture, Findings, Model, Weight
@@ -16,6 +19,7 @@ from weightferry.storage import Location
 from weightferry.tensors import Tensor
 
 _HEAD = "lm_head.weight"
+_NO_COPIES = spelling.PRIVATE + "no_prediction_copies"
 
 
 class HuggingFace(Format):
@@ -26,7 +30,7 @@ class HuggingFace(Format):
         where = folder / config.NAME
         if not where.is_file():
             raise DamagedError(folder, "it has no config.json", "Put the model's config there.")
-        document = read_json(where)
+        document = config.load(where)
         family, architecture = config.read(document, where, findings, options.corrections)
 
         names_a_file = location.is_file() and location.name != config.NAME
@@ -36,6 +40,7 @@ class HuggingFace(Format):
         if stored_names and _HEAD not in tensors:
             bare = document | {"architectures": [family.bare_class]}
             architecture = config.read(bare, where, corrections=options.corrections)[1]
+        architecture, document = _check_prediction_layers(architecture, document, tensors, findings)
         weights = _read_weights(
             Inventory(folder, tensors, findings, stored_names), family, architecture
         )
@@ -66,6 +71,8 @@ class HuggingFace(Format):
             OutputFile(config.NAME, json_bytes(document)),
         ]
         auto_class = "AutoModel" if _is_bare(document, family) else "AutoModelForCausalLM"
+        if model.architecture.vision:
+            auto_class = family.causal_class
         return Output(files, f"transformers.{auto_class}.from_pretrained({destination!r})")
 
 
@@ -73,6 +80,8 @@ def as_stored(model: Model, family: Family) -> tuple[dict[str, object], dict[str
     """The config and the tensors, as a folder of this family has them."""
     document = config.write(model, family)
     tensors = write_weights(family.rules, model.weights, model.architecture)
+    if not model.hf_config.get(_NO_COPIES):
+        tensors |= dict(_copies(family, model.architecture, model.weights))
     if _is_bare(document, family):
         tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
     return document, tensors
@@ -109,8 +118,34 @@ def _read_weights(
     weights = read_weights(rules, inventory, architecture)
     if architecture.tie_word_embeddings:
         inventory.take_tied_head(head.name.replace("*", "weight"), weights[Weight("embedding")])
+    for name, original in _copies(family, architecture, weights):
+        inventory.take_copy(name, original, "prediction layers share the embedding and the head")
     inventory.close()
     return weights
+
+
+def _copies(
+    family: Family, architecture: Architecture, weights: dict[Weight, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    for layer in architecture.prediction_layers:
+        for name, role in family.prediction_copies.items():
+            yield name.format(layer=layer), weights.get(Weight(role), weights[Weight("embedding")])
+
+
+def _check_prediction_layers(
+    a: Architecture, document: Document, tensors: dict[str, Tensor], findings: Findings
+) -> tuple[Architecture, Document]:
+    if not a.num_nextn_predict_layers:
+        return a, document
+    stored = [name for name in tensors if f".layers.{a.num_hidden_layers}." in name]
+    if not stored:
+        findings.note(
+            "The config declares multi-token prediction layers, but the checkpoint has none, as "
+            "when transformers saved it. The output has none either."
+        )
+        return replace(a, num_nextn_predict_layers=0), document
+    has_copies = any("embed_tokens" in name for name in stored)
+    return a, document if has_copies else document | {_NO_COPIES: True}
 
 
 HUGGING_FACE = HuggingFace()

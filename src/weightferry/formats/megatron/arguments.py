@@ -10,10 +10,10 @@ from weightferry.errors import DamagedError
 from weightferry.formats.interface import Padding
 from weightferry.formats.megatron import settings
 from weightferry.formats.megatron.parallel import MOST_RANKS, Layout
-from weightferry.formats.megatron.rope import RopeKeys, positions
+from weightferry.formats.megatron.rope import RopeKeys, YarnKeys, positions
 from weightferry.model import Architecture
 from weightferry.model.architecture import Size
-from weightferry.model.rope import Llama3Scaling
+from weightferry.model.rope import Llama3Scaling, YarnScaling
 from weightferry.model.settings import NEGATED, Carry, Derived, Features, Switch, Table, Values
 from weightferry.model.stated import Stated
 from weightferry.tensors import DType
@@ -66,8 +66,7 @@ _COMMON = Table(
         RopeKeys(
             "rotary_seq_len_interpolation_factor",
             "use_rope_scaling",
-            "rotary_scaling_factor",
-            "mscale",
+            YarnKeys("rotary_scaling_factor", "mscale"),
         )
     ),
 )
@@ -75,6 +74,8 @@ _COMMON = Table(
 TABLE = Table(
     _COMMON,
     settings.ATTENTION,
+    settings.LATENT,
+    settings.PREDICTION,
     Carry("num_experts"),
     settings.EXPERTS,
     settings.UNSUPPORTED,
@@ -155,6 +156,17 @@ def doubts(a: Architecture, *, legacy_model: bool) -> list[str]:
             f"The RoPE scaling factor is {a.rope_scaling.factor:g}. The stock pretrain_gpt.py of "
             "Megatron 0.11 to 0.19 records --rope-scaling-factor but trains with 8."
         )
+    if (
+        a.latent_attention
+        and isinstance(yarn := a.rope_scaling, YarnScaling)
+        and (yarn.beta_fast, yarn.beta_slow) != (32, 1)
+    ):
+        found.append(
+            f"YaRN has beta_fast {yarn.beta_fast:g} and beta_slow {yarn.beta_slow:g}. "
+            "Megatron-Bridge reads them from run_config.yaml. pretrain_gpt.py has no flags for "
+            "them with latent attention, "
+            "and uses 32 and 1 unless your script sets them in `args`."
+        )
     if legacy_model and a.positions == "rope" and a.rope_theta != 10000:
         found.append(
             f"The RoPE base is {a.rope_theta:,.0f}. Upstream's legacy model records --rotary-base "
@@ -190,6 +202,7 @@ _FLAGS_WHEN_OFF = {
 _DEFAULTS = {
     "rotary_percent": 1,
     "rotary_base": 10000,
+    "original_max_position_embeddings": 4096,
     "moe_layer_freq": 1,
     "moe_router_score_function": "softmax",
     "moe_router_topk_scaling_factor": 1,
@@ -201,6 +214,8 @@ def flags(values: Values) -> str:
     words = []
     for key, value in values.items():
         flag = "--" + _FLAGS.get(key, key).replace("_", "-")
+        if key in ("beta_fast", "beta_slow"):  # there are no such flags; see `doubts`
+            continue
         if key in _FLAGS_WHEN_OFF:
             words += [] if value else [_FLAGS_WHEN_OFF[key]]
         elif value is True:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from weightferry.errors import DamagedError
-from weightferry.formats.megatron.names import EMBEDDING, HEAD, RULES
+from weightferry.formats.megatron.names import EMBEDDING, HEAD, RULES, as_in_rules
 from weightferry.model import Architecture, Findings, Weight
 from weightferry.model.inventory import Inventory
 from weightferry.model.rules import Rule, read_weights
@@ -36,7 +36,12 @@ class Assembled:
     def weights(
         self, architecture: Architecture, findings: Findings, rules: Sequence[Rule] = RULES
     ) -> dict[Weight, Tensor]:
-        inventory = Inventory(self.where, self.tensors, findings, self.keys)
+        tensors, keys = self.tensors, self.keys
+        if architecture.num_nextn_predict_layers:
+            renamed = {name: as_in_rules(name, architecture) for name in tensors}
+            tensors = {renamed[name]: tensor for name, tensor in tensors.items()}
+            keys = {renamed[name]: key for name, key in keys.items()}
+        inventory = Inventory(self.where, tensors, findings, keys)
         weights = read_weights(rules, inventory, architecture)
         if architecture.tie_word_embeddings:
             inventory.take_tied_head(HEAD, weights[Weight("embedding")])

@@ -4,8 +4,7 @@ import shlex
 from abc import abstractmethod
 from typing import Any
 
-from weightferry.containers import torch_file
-from weightferry.containers.documents import json_bytes, yaml_bytes
+from weightferry.containers.documents import yaml_bytes
 from weightferry.errors import UsageError
 from weightferry.formats import side_files, sidecar
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
@@ -19,8 +18,8 @@ from weightferry.formats.megatron import (
     reader,
 )
 from weightferry.formats.megatron.parallel import Layout
+from weightferry.formats.megatron.settings import within_plain_length
 from weightferry.model import Architecture, Findings, Model
-from weightferry.model.rules import write_weights
 from weightferry.model.settings import Values
 from weightferry.model.stated import Stated
 from weightferry.plan import OutputFile
@@ -43,7 +42,9 @@ class _Megatron(Format):
         return reader.read(iterations.find(location, options.iteration), options, findings)
 
     def nearest(self, model: Model, options: WriteOptions) -> Architecture:
-        stated = Stated(self._model_arguments(model.architecture), "the output")
+        stated = Stated(
+            self._model_arguments(within_plain_length(model.architecture)), "the output"
+        )
         rows = self._vocabulary_rows(model.architecture, Layout.chosen(options))
         return arguments.TABLE.architecture(stated, vocab_size=rows)
 
@@ -67,7 +68,7 @@ class _Megatron(Format):
             "checkpoint_version": 3.0,
             "iteration": 0,
         }
-        tensors = write_weights(names.RULES, model.weights, a)
+        tensors = names.assembled_tensors(model)
         files = [
             *self._weight_files(tensors, model, header, options),
             *side_files.lay_out(model.files, f"{_FOLDER}{reader.SIDE_FILES}/"),
@@ -121,17 +122,16 @@ class TorchDist(_Megatron):
         options: WriteOptions,
     ) -> list[OutputFile]:
         a = model.architecture
-        config = {"_target_": model_config.PROVIDER, **model_config.written(a, model.dtype)}
+        config = {"_target_": model_config.provider(a), **model_config.written(a, model.dtype)}
         return [
             *global_keys.lay_out(
                 tensors,
                 _FOLDER,
-                per_layer={"decoder.layers.": bool(a.num_experts and a.dense_layers)},
+                header,
+                per_layer=[names.DECODER] if a.dense_layers else [],
                 most_file_bytes=options.shard_bytes,
             ),
-            OutputFile(_FOLDER + reader.COMMON, torch_file.without_tensors(header)),
             OutputFile(_FOLDER + model_config.RUN_CONFIG, yaml_bytes({"model": config})),
-            OutputFile(_FOLDER + reader.BACKENDS, json_bytes(global_keys.BACKENDS)),
         ]
 
 

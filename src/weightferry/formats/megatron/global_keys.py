@@ -1,51 +1,91 @@
 """The keys of torch_dist and zarr, in which layers and experts may be extra leading axes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
-from weightferry.containers import dcp, zarr
-from weightferry.errors import DamagedError
+from weightferry.containers import dcp, torch_file, zarr
+from weightferry.containers.documents import json_bytes, read_json
+from weightferry.errors import DamagedError, RefusedError
 from weightferry.formats.megatron import names
 from weightferry.formats.megatron.assembled import Assembled
 from weightferry.formats.megatron.names import Name
 from weightferry.model import Findings
 from weightferry.model.architecture import MOST_EXPERTS
 from weightferry.model.rules import require_one_dtype
+from weightferry.model.stated import show
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
 from weightferry.tensors import Shape, Tensor, concat
 
+COMMON = "common.pt"
 COMMON_STATE = "common_state/shard_0_1"
-BACKENDS = {
+BACKENDS_FILE = "metadata.json"
+_BACKENDS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
     "common_backend": "torch",
     "common_backend_version": 1,
 }
 
+Rename = Callable[[str], str]  # takes a framework's prefix off a key
+
 _EXPERTS = ".experts.experts."
 _SINGLETON_HALF = re.compile(r"(.*\.(?:weight|bias))_([wv])")
 
 
+def backend_of(folder: Location) -> str:
+    if (folder / BACKENDS_FILE).is_file():
+        backend = read_json(folder / BACKENDS_FILE).get("sharded_backend")
+        if backend in ("torch_dist", "zarr"):
+            return str(backend)
+        kind = show(backend)
+    elif (folder / dcp.INDEX).is_file() and not (folder / COMMON).is_file():
+        keys = dcp.DistributedCheckpoint(folder).keys
+        if not any(key.startswith("model") for key in keys):
+            raise _half_written(folder)
+        kind = "fsdp_dtensor" if any(k.startswith("model.module.") for k in keys) else "torch_dcp"
+    else:
+        raise _half_written(folder)
+    raise RefusedError(
+        f"{folder} is in Megatron's {kind} format, which weightferry does not read. "
+        "Load it in Megatron and save it with --ckpt-format torch_dist."
+    )
+
+
+def _half_written(folder: Location) -> DamagedError:
+    return DamagedError(
+        folder,
+        f"it has no mp_rank folders and no {BACKENDS_FILE}, which Megatron writes last, "
+        "so it may be half written (or be fsdp_dtensor, which weightferry does not read)",
+        "Choose another one with --iteration.",
+    )
+
+
+def read(folder: Location, findings: Findings, strip: Rename) -> Assembled:
+    if backend_of(folder) == "zarr":
+        return read_zarr(folder, findings, strip)
+    return read_torch_dist(dcp.DistributedCheckpoint(folder), folder, findings, strip)
+
+
 def read_torch_dist(
-    checkpoint: dcp.DistributedCheckpoint, where: Location, findings: Findings, prefix: str = ""
+    checkpoint: dcp.DistributedCheckpoint, where: Location, findings: Findings, strip: Rename = str
 ) -> Assembled:
     keys = _weight_keys([key for key in checkpoint.keys if key != COMMON_STATE], findings)
     tensors = {}
     for key in keys:
         if checkpoint.is_tensor(key):
             tensors[key] = checkpoint.tensor(key)
-        elif key.startswith(prefix + "decoder.") or key in (names.EMBEDDING, names.HEAD):
+        elif names.is_known(strip(key)) or names.DECODER in key:
             raise DamagedError(where, f"{key} is a pickled object where a tensor belongs")
         else:
             findings.leave_behind(f"the object {key.partition('/')[0]}")
-    return assemble(tensors, where, prefix)
+    return assemble(tensors, where, strip)
 
 
-def read_zarr(folder: Location, findings: Findings, prefix: str = "") -> Assembled:
+def read_zarr(folder: Location, findings: Findings, strip: Rename = str) -> Assembled:
     keys = [name for name in folder.names() if "." in name or name.endswith("_state")]
     keys = _weight_keys([key for key in keys if (folder / key).is_dir()], findings)
-    return assemble({key: zarr.read(folder / key) for key in keys}, folder, prefix)
+    return assemble({key: zarr.read(folder / key) for key in keys}, folder, strip)
 
 
 def _weight_keys(keys: list[str], findings: Findings) -> list[str]:
@@ -55,10 +95,10 @@ def _weight_keys(keys: list[str], findings: Findings) -> list[str]:
     return [key for key, group in groups.items() if group is None]
 
 
-def assemble(tensors: Mapping[str, Tensor], where: Location, prefix: str = "") -> Assembled:
+def assemble(tensors: Mapping[str, Tensor], where: Location, strip: Rename) -> Assembled:
     assembled = Assembled(where)
     for key, tensor in tensors.items():
-        text = names.from_engine(key.removeprefix(prefix)).replace(_EXPERTS, ".experts.")
+        text = names.from_engine(strip(key)).replace(_EXPERTS, ".experts.")
         if half := _SINGLETON_HALF.fullmatch(text):  # gate rows, and up rows
             gate, up = (tensors.get(key[:-1] + letter) for letter in "wv")
             if gate and up and (gate.shape, gate.dtype) == (up.shape, up.dtype) and gate.shape:
@@ -89,14 +129,15 @@ def _unstack(tensor: Tensor, key: str, where: Location, times: int = 1) -> dict[
 def lay_out(
     tensors: Mapping[str, Tensor],
     folder: str,
+    common: Mapping[str, object],
     *,
-    per_layer: Mapping[str, bool],
+    per_layer: Collection[str],
     most_file_bytes: int,
     prefix: str = "",
 ) -> list[OutputFile]:
     """A torch_dist checkpoint with one chunk for each layer and expert.
 
-    `per_layer` tells for a stack of layers whether the model that will load it numbers its keys.
+    `per_layer` has the stacks of layers whose keys the model that will load them numbers.
     """
     parsed = {
         Name.parse(names.to_engine(text, tensors)): tensor for text, tensor in tensors.items()
@@ -108,7 +149,7 @@ def lay_out(
     for name, tensor in parsed.items():
         index: Shape = ()
         sizes: Shape = ()
-        if name.layer is not None and not per_layer.get(name.stack):
+        if name.layer is not None and not name.stack.endswith((*per_layer, names.PREDICTION)):
             index, sizes, name = (name.layer,), (depth[name.stack],), name._replace(layer=None)
         if name.expert is not None:
             index, sizes, name = (
@@ -116,7 +157,9 @@ def lay_out(
                 (*sizes, experts),
                 name._replace(expert=None),
             )
-        key = prefix + str(name).replace(".experts.", _EXPERTS)
+        key = prefix + names.in_wrapper(str(name), "transformer_layer").replace(
+            ".experts.", _EXPERTS
+        )
         require_one_dtype(key, (by_key.setdefault(key, tensor), tensor))
         chunk = tensor.reshape((1,) * len(index) + tensor.shape)
         pieces.append(dcp.Piece(key, sizes + tensor.shape, index + (0,) * len(tensor.shape), chunk))
@@ -125,4 +168,9 @@ def lay_out(
         for module in names.modules_with_extra_state(key, engine=True):
             # Every Transformer Engine release accepts None, and Megatron ignores a surplus entry.
             objects[f"{module}._extra_state/shard_{shard}"] = [None]
-    return dcp.lay_out(folder, pieces, objects, most_file_bytes)
+    return [
+        *dcp.lay_out(folder, pieces, objects, most_file_bytes),
+        # Not the newer `common_state` object: every release reads this file.
+        OutputFile(folder + COMMON, torch_file.without_tensors(common)),
+        OutputFile(folder + BACKENDS_FILE, json_bytes(_BACKENDS)),
+    ]

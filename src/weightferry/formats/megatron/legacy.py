@@ -37,7 +37,7 @@ _OTHERS = [
     (".post_attention_layernorm.", ".post_attention_norm."),
     (".norm_qkv.", ".layernorm_qkv."),
     (".norm_mlp.", ".layernorm_mlp."),
-    (".self_attention.query.", ".self_attention.linear_q."),
+    (".self_attention.query.", ".self_attention.linear_q_proj."),
     (".self_attention.key_value.", ".self_attention.linear_kv."),
     (TIED_HEAD, HEAD),
 ]

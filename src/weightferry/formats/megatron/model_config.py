@@ -7,7 +7,7 @@ from weightferry.containers.documents import Document
 from weightferry.errors import DamagedError
 from weightferry.formats.interface import Padding
 from weightferry.formats.megatron import settings
-from weightferry.formats.megatron.rope import RopeKeys, positions
+from weightferry.formats.megatron.rope import RopeKeys, YarnKeys, positions
 from weightferry.model import Architecture
 from weightferry.model.architecture import Size
 from weightferry.model.settings import Carry, Derived, Features, Switch, Table, Values
@@ -15,12 +15,13 @@ from weightferry.model.stated import Stated
 from weightferry.tensors import DType
 
 RUN_CONFIG = "run_config.yaml"
-PROVIDER = "megatron.bridge.models.gpt_provider.GPTModelProvider"
 
 # Other classes, such as Gemma's, change the function in code and not in settings.
 _PLAIN_CLASSES = re.compile(
-    r"(Bridge)?GPT|(Code)?Llama(?!4)|Mistral|Mixtral|Qwen(2|3(?!Next|5|VL))"
+    r"(Bridge)?(GPT(?!OSS)|MLA)|DeepSeek|Kimi|GLM|(Code)?Llama(?!4)|Mistral|Mixtral|Qwen(2|3(?!Next|5|VL))"
 )
+# Older classes lack these fields, and take a config that leaves them out.
+_LATER = ("attention_latent_norm_epsilon", "window_attn_skip_freq")
 _FUNCTIONS = {
     "silu": "torch.nn.functional.silu",
     "gelu": "torch.nn.functional.gelu",
@@ -61,7 +62,7 @@ def _write_activation(a: Architecture) -> Values:
     return {"activation_func": named(_FUNCTIONS[a.hidden_act]), **unfused}
 
 
-TRANSFORMER = Table(
+TABLE = Table(
     settings.SHAPE,
     Carry("num_query_groups", "num_key_value_heads", default=lambda f: f["num_attention_heads"]),
     Carry("gated_linear_unit", "gated_mlp", default=lambda f: False),
@@ -71,22 +72,24 @@ TRANSFORMER = Table(
     Carry("num_moe_experts", "num_experts"),
     settings.EXPERTS,
     settings.UNSUPPORTED,
-)
-
-TABLE = Table(
-    TRANSFORMER,
     Carry("seq_length", "max_position_embeddings"),
     Carry("share_embeddings_and_output_weights", "tie_word_embeddings", default=lambda f: True),
     positions(
         RopeKeys(
             "seq_len_interpolation_factor",
             "rope_scaling",
-            "yarn_rotary_scaling_factor",
-            "yarn_mscale",
+            YarnKeys("yarn_rotary_scaling_factor", "yarn_mscale"),
         )
     ),
+    settings.LATENT,
+    settings.PREDICTION,
     Switch("transformations", []),
 )
+
+
+def provider(a: Architecture) -> str:
+    name = "mla_provider.MLA" if a.latent_attention else "gpt_provider.GPT"
+    return f"megatron.bridge.models.{name}ModelProvider"
 
 
 def saved_in(document: Document, where: object) -> Values:
@@ -119,4 +122,5 @@ def written(a: Architecture, dtype: DType) -> Values:
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
-    return {key: value for key, value in values.items() if value is not None}
+    # A class may have another default than None, so None is written too.
+    return {key: value for key, value in values.items() if value is not None or key not in _LATER}

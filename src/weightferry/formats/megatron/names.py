@@ -4,10 +4,14 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from weightferry.model.rules import Fuse, Rule, key_value_heads, under
+from weightferry.model import Architecture, Model
+from weightferry.model.rules import Fuse, Rule, key_value_heads, under, write_weights
+from weightferry.tensors import Tensor
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
+DECODER = "decoder.layers."
+PREDICTION = "mtp.layers."  # in `RULES`, these are numbered on from the decoder's last
 
 
 def _mlp(prefix: str, role: str) -> list[Rule]:
@@ -24,8 +28,14 @@ RULES = [
         "decoder.layers.{layer}.",
         Rule("input_layernorm.*", "attention_norm"),
         Rule("self_attention.linear_qkv.*", "q", "k", "v", via=[Fuse(key_value_heads)]),
-        # Some forks of the legacy model keep the query apart.
-        Rule("self_attention.linear_q.*", "q"),
+        Rule("self_attention.linear_q_proj.*", "q"),
+        Rule("self_attention.linear_q_down_proj.*", "q_down"),
+        Rule("self_attention.q_layernorm.*", "q_latent_norm"),
+        Rule("self_attention.linear_q_up_proj.*", "q_up"),
+        Rule("self_attention.linear_kv_down_proj.*", "kv_down"),
+        Rule("self_attention.kv_layernorm.*", "kv_latent_norm"),
+        Rule("self_attention.linear_kv_up_proj.*", "kv_up"),
+        # Some forks of the legacy model keep the query apart from these two.
         Rule("self_attention.linear_kv.*", "k", "v", via=[Fuse(key_value_heads)]),
         Rule("self_attention.q_layernorm.*", "q_norm"),
         Rule("self_attention.k_layernorm.*", "k_norm"),
@@ -33,9 +43,14 @@ RULES = [
         Rule("pre_mlp_layernorm.*", "mlp_norm"),
         *_mlp("mlp.", ""),
         Rule("mlp.router.*", "router"),
+        Rule("mlp.router.expert_bias", "router_bias"),
         *_mlp("mlp.experts.{expert}.", "expert_"),
         *_mlp("mlp.shared_experts.", "shared_"),
         Rule("mlp.shared_experts.gate_weight", "shared_router"),
+        Rule("enorm.*", "next_embedding_norm"),
+        Rule("hnorm.*", "next_hidden_norm"),
+        Rule("eh_proj.*", "next_projection"),
+        Rule("final_layernorm.*", "next_final_norm"),
     ),
     Rule("decoder.final_layernorm.*", "final_norm"),
     Rule(HEAD, "head"),
@@ -49,16 +64,18 @@ _TEMPLATES = {
 
 
 def is_known(name: str) -> bool:
-    return re.sub(r"\.\d+\.", ".0.", name) in _TEMPLATES
+    return re.sub(r"\.\d+\.", ".0.", name.replace(PREDICTION, DECODER)) in _TEMPLATES
 
 
-_NUMBERED = re.compile(r"(.*?decoder\.layers\.)(?:(\d+)\.)?(?:(mlp\.experts\.)(?:(\d+)\.)?)?(.+)")
+_NUMBERED = re.compile(
+    r"(.*?(?:decoder|mtp)\.layers\.)(?:(\d+)\.)?(?:(mlp\.experts\.)(?:(\d+)\.)?)?(.+)"
+)
 
 
 class Name(NamedTuple):
     """An assembled name in its parts. Outside the layers, only `rest` is not empty."""
 
-    stack: str  # up to and including "decoder.layers."
+    stack: str  # up to and including "layers."
     layer: int | None
     in_experts: bool
     expert: int | None
@@ -77,6 +94,30 @@ class Name(NamedTuple):
         return f"{self.stack}{layer}{'mlp.experts.' * self.in_experts}{expert}{self.rest}"
 
 
+def assembled_tensors(model: Model, rules: Sequence[Rule] | None = None) -> dict[str, Tensor]:
+    a, tensors = model.architecture, {}
+    for text, tensor in write_weights(rules or RULES, model.weights, a).items():
+        name = Name.parse(text)
+        if name.stack == DECODER and name.layer is not None and name.layer in a.prediction_layers:
+            text = str(name._replace(stack=PREDICTION, layer=name.layer - a.num_hidden_layers))
+        tensors[text] = tensor
+    return tensors
+
+
+def as_in_rules(text: str, a: Architecture) -> str:
+    if text.startswith(PREDICTION) and (name := Name.parse(text)).layer is not None:
+        return str(name._replace(stack=DECODER, layer=name.layer + a.num_hidden_layers))
+    return text
+
+
+_WRAPPED = re.compile(r"(mtp\.layers\.\d+\.)(?=self_attention|mlp|input_layer|pre_mlp)")
+
+
+def in_wrapper(text: str, wrapper: str) -> str:
+    """A prediction layer holds an ordinary layer under one more name."""
+    return _WRAPPED.sub(rf"\1{wrapper}.", text) if PREDICTION in text else text
+
+
 def respell(name: str, spellings: Iterable[tuple[str, str]]) -> str:
     for old, new in spellings:
         name = name.replace(old, new)
@@ -91,11 +132,16 @@ def reverse(spellings: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
 _FUSED_NORMS = (
     ("input_layernorm.", "self_attention.linear_qkv."),
     ("pre_mlp_layernorm.", "mlp.linear_fc1."),
+    ("q_layernorm.", "linear_q_up_proj."),
+    ("kv_layernorm.", "linear_kv_up_proj."),
 )
 _TO_LOCAL = [(f".{linear}layer_norm_", f".{norm}") for norm, linear in _FUSED_NORMS]
 
 
 def from_engine(name: str) -> str:
+    """A stored name as an assembled one, whichever implementation saved it."""
+    if PREDICTION in name:
+        name = respell(name, [(".transformer_layer.", "."), (".mtp_model_layer.", ".")])
     return respell(name, _TO_LOCAL) if "layer_norm_" in name else name
 
 
@@ -108,8 +154,8 @@ def to_engine(name: str, all_names: Collection[str]) -> str:
     return name
 
 
-_LINEAR = re.compile(r"(.*\.linear_\w+)\.weight")
-_FREE_NORM = re.compile(r"(.*norm)\.weight")
+_LINEAR = re.compile(r"(.*\.(?:linear_\w+|eh_proj|_linear|vision_projection\.encoder))\.weight")
+_FREE_NORM = re.compile(r"(.*(?:norm|ln_pre|ln_post))\.weight")
 
 
 def modules_with_extra_state(name: str, *, engine: bool) -> list[str]:

@@ -14,17 +14,21 @@ from weightferry.tensors import Tensor, concat
 
 MOST_RANKS = 65536
 
-_BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_(qkv|q|kv|fc1))\.(weight|bias)$")
+_BY_ROWS = re.compile(
+    r"(word_embeddings|output_layer|eh_proj|linear_(qkv|q_proj|kv|\w+_up_proj|fc1))\.(weight|bias)$"
+)
 _BY_COLUMNS = re.compile(r"linear_(proj|fc2)\.weight$")
 
 
-def split_axis(name: str) -> int | None:
+def split_axis(name: str, *, engine: bool) -> int | None:
     """The axis along which tensor-parallel ranks divide a tensor. None: each has a copy."""
+    if name.endswith("_down_proj.weight"):
+        return None if engine else 0
     return 0 if _BY_ROWS.search(name) else 1 if _BY_COLUMNS.search(name) else None
 
 
-def split(name: str, tensor: Tensor, ranks: int, *, gated: bool) -> list[Tensor]:
-    if (axis := split_axis(name)) is None or ranks == 1:
+def split(name: str, tensor: Tensor, ranks: int, *, gated: bool, engine: bool) -> list[Tensor]:
+    if (axis := split_axis(name, engine=engine)) is None or ranks == 1:
         return [tensor] * ranks
     if gated and "linear_fc1" in name:  # each rank holds its gate rows, then its up rows
         gate, up = (half.chunk(0, ranks) for half in tensor.chunk(0, 2))
@@ -109,11 +113,15 @@ class Layout:
         groups, layers = a.num_key_value_heads, a.num_hidden_layers
         dense = not a.num_experts or a.dense_layers
         widths = [a.intermediate_size if dense else 0, a.shared_expert_intermediate_size or 0]
-        fused_rows = (a.num_attention_heads + 2 * groups) * a.head_dim
+        rows = [(a.num_attention_heads + 2 * groups) * a.head_dim]
+        if a.kv_lora_rank:
+            rows = [a.q_lora_rank or 0, a.kv_lora_rank + a.rotary_dim]
+        if a.num_nextn_predict_layers:
+            rows.append(a.hidden_size)
 
         def tp_fits(tp: int) -> bool:
             groups_fit = groups % tp == 0 or (tp % groups == 0 and not whole_groups)
-            sizes = a.num_attention_heads, fused_rows, *widths
+            sizes = a.num_attention_heads, *rows, *widths
             return groups_fit and all(size % tp == 0 for size in sizes)
 
         heads = f"{a.num_attention_heads} heads in {groups} groups"

@@ -130,7 +130,7 @@ def join_ranks(
                 if of_stage != stage or virtual >= len(chunks):
                     continue
                 for name, shard in _split_grouped(chunks[virtual], local_experts, a):
-                    if name.layer is not None:
+                    if name.layer is not None and name.stack != names.PREDICTION:
                         depth = max(depth, name.layer + 1)
                         name = name._replace(layer=first_layer + name.layer)
                     if name.expert is not None:
@@ -168,7 +168,10 @@ def _join(
     findings: Findings,
 ) -> Tensor:
     shards = [shard for slot in sorted(by_slot) for shard in by_slot[slot]]
-    first, axis = shards[0], parallel.split_axis(name)
+    first = shards[0]
+    # Which implementations divide the latent down projections has changed between releases.
+    whole = a.q_lora_rank if "_q_down" in name else (a.kv_lora_rank or 0) + a.rotary_dim
+    axis = parallel.split_axis(name, engine=first.tensor.shape[:1] == (whole,))
     if not names.is_known(name):
         return first.tensor  # the inventory will name it
     if absent := [slot for slot in range(count) if slot not in by_slot]:

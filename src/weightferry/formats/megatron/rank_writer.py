@@ -27,7 +27,7 @@ def lay_out(
 ) -> list[OutputFile]:
     """`header` has what every file holds beside its model."""
     files = []
-    chunks = _divide(tensors, a, layout)
+    chunks = _divide(tensors, a, layout, engine=engine)
     for stage in range(layout.pp):
         for tp, ep in layout.ranks():
             content = dict(header)
@@ -44,7 +44,7 @@ def lay_out(
 
 
 def _divide(
-    tensors: Mapping[str, Tensor], a: Architecture, layout: Layout
+    tensors: Mapping[str, Tensor], a: Architecture, layout: Layout, *, engine: bool
 ) -> dict[tuple[int, int, int, int], dict[str, Tensor]]:
     """The tensors of each (stage, virtual stage, tensor rank, expert rank), numbered from 0."""
     per_stage = layout.layers_per_stage(a.num_hidden_layers)
@@ -66,15 +66,17 @@ def _divide(
     for text, tensor in tensors.items():
         name, holders, count = Name.parse(text), list(layout.ranks()), layout.tp
         chunk = order[0] if text.startswith("embedding.") else order[-1]
-        if name.layer is not None:
+        if name.layer is not None and name.stack == names.DECODER:
             chunk, local = homes[name.layer]
             name = name._replace(layer=local)
         if name.expert is not None:
             ep, local = divmod(name.expert, a.num_experts // layout.ep)
             name, holders, count = name._replace(expert=local), by_expert_rank[ep], layout.etp
-        shards = parallel.split(text, tensor, count, gated=a.gated_mlp)
+        shards = parallel.split(text, tensor, count, gated=a.gated_mlp, engine=engine)
         for tp, ep in holders:
             chunks[(*chunk, tp, ep)][str(name)] = shards[tp % count]
+            if text == EMBEDDING and a.num_nextn_predict_layers:  # they embed the next token
+                chunks[(*order[-1], tp, ep)][text] = shards[tp]
     return chunks
 
 
@@ -87,6 +89,7 @@ def _core_state_dict(tensors: dict[str, Tensor], *, engine: bool) -> dict[str, T
             key, suffix = str(name._replace(expert=None)), str(name.expert)
         elif name.expert is not None:
             key = key.replace(".experts.", ".experts.local_experts.")
+        key = names.in_wrapper(key, "mtp_model_layer")
         state[key + suffix] = tensor
         for module in names.modules_with_extra_state(key, engine=engine):
             state[f"{module}._extra_state"] = None

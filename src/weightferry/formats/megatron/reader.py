@@ -5,20 +5,19 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from weightferry.containers import dcp
-from weightferry.containers.documents import read_json, read_yaml
+from weightferry.containers.documents import read_yaml
 from weightferry.containers.torch_file import TorchFile
-from weightferry.errors import DamagedError, RefusedError
+from weightferry.errors import DamagedError
 from weightferry.formats import side_files
 from weightferry.formats.interface import Padding, ReadOptions, Source
 from weightferry.formats.megatron import arguments, global_keys, model_config, rank_reader
+from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings, Model
 from weightferry.model.comparing import real_differences
 from weightferry.model.stated import Stated, show
 from weightferry.storage import Location
 
-BACKENDS = "metadata.json"
-COMMON = "common.pt"
 SIDE_FILES = "tokenizer"  # where Megatron-Bridge keeps them too
 
 
@@ -39,7 +38,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
             folder, first, found.layout, found.architecture, findings
         )
     else:
-        container = backend_of(folder)
+        container = global_keys.backend_of(folder)
         index = dcp.DistributedCheckpoint(folder) if container == "torch_dist" else None
         found = _read_settings(*_common_state(folder, index), folder, options, findings)
         if index:
@@ -58,34 +57,6 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         container=container,
         parallelism=found.layout.sizes(experts=architecture.num_experts > 0),
         padding=found.padding,
-    )
-
-
-def backend_of(folder: Location) -> str:
-    if (folder / BACKENDS).is_file():
-        backend = read_json(folder / BACKENDS).get("sharded_backend")
-        if backend in ("torch_dist", "zarr"):
-            return str(backend)
-        kind = show(backend)
-    elif (folder / dcp.INDEX).is_file() and not (folder / COMMON).is_file():
-        keys = dcp.DistributedCheckpoint(folder).keys
-        if not any(key.startswith("model") for key in keys):
-            raise _half_written(folder)
-        kind = "fsdp_dtensor" if any(k.startswith("model.module.") for k in keys) else "torch_dcp"
-    else:
-        raise _half_written(folder)
-    raise RefusedError(
-        f"{folder} is in Megatron's {kind} format, which weightferry does not read. "
-        "Load it in Megatron and save it with --ckpt-format torch_dist."
-    )
-
-
-def _half_written(folder: Location) -> DamagedError:
-    return DamagedError(
-        folder,
-        f"it has no mp_rank folders and no {BACKENDS}, which Megatron writes last, so it may be "
-        "half written (or be fsdp_dtensor, which weightferry does not read)",
-        "Choose another one with --iteration.",
     )
 
 
@@ -129,7 +100,9 @@ def _read_settings(
         arguments.layout(stated),
     )
     # We write both descriptions, for Megatron-LM and for Bridge. A user may edit only one.
-    if run_config.is_file() and (other := configured()).raw("_target_") == model_config.PROVIDER:
+    if run_config.is_file() and (other := configured()).raw("_target_") == model_config.provider(
+        architecture
+    ):
         theirs = model_config.TABLE.architecture(other, vocab_size=1)
         for name in () if options.corrections.values else real_differences(architecture, theirs):
             findings.refusals.append(

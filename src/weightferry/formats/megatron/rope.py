@@ -11,13 +11,19 @@ from weightferry.model.settings import Derived, Features, Values
 from weightferry.model.stated import Stated
 
 _KIND = "position_embedding_type"
+_TRUNCATE = "yarn_correction_range_round_to_int"
+
+
+class YarnKeys(NamedTuple):
+    factor: str
+    mscale: str
+    prefix: str = "yarn_"  # of the others
 
 
 class RopeKeys(NamedTuple):
     linear_factor: str
     llama3: str
-    yarn_factor: str
-    yarn_mscale: str
+    yarn: YarnKeys
 
 
 def positions(keys: RopeKeys) -> Derived:
@@ -38,13 +44,13 @@ def positions(keys: RopeKeys) -> Derived:
 
     def write(a: Architecture) -> Values:
         values: Values = {_KIND: "rope" if a.positions == "rope" else "learned_absolute"}
-        match a.rope_scaling:
+        match None if a.latent_attention else a.rope_scaling:
             case LinearScaling(factor):
                 values[keys.linear_factor] = int(factor) if factor.is_integer() else factor
             case Llama3Scaling(factor):
                 values |= {keys.llama3: True, "rope_scaling_factor": factor}
             case YarnScaling() as yarn:
-                values |= {_KIND: "yarn", **_write_yarn(yarn, keys)}
+                values |= {_KIND: "yarn", _TRUNCATE: yarn.truncate, **_write_yarn(yarn, keys.yarn)}
         return values
 
     return Derived(read, write)
@@ -55,7 +61,7 @@ def _read_scalings(stated: Stated, keys: RopeKeys, kind: str) -> list[RopeScalin
     if (factor := stated.get(keys.linear_factor, Positive, 1)) != 1:
         found.append(LinearScaling(factor))
     if kind == "yarn":
-        found.append(_read_yarn(stated, keys))
+        found.append(_read_yarn(stated, keys.yarn))
     elif factor := stated.get("scale_factor", Positive, 0):  # NeMo's and early Bridge's Llama 3.1
         found.append(
             Llama3Scaling(
@@ -75,16 +81,16 @@ def _read_scalings(stated: Stated, keys: RopeKeys, kind: str) -> list[RopeScalin
     return found
 
 
-def _read_yarn(stated: Stated, keys: RopeKeys) -> YarnScaling:
+def _read_yarn(stated: Stated, keys: YarnKeys) -> YarnScaling:
     yarn = YarnScaling(
-        stated.get(keys.yarn_factor, Positive, 1.0),
-        stated.get("yarn_original_max_position_embeddings", Size, 4096),
-        stated.get("yarn_beta_fast", float, 32.0),
-        stated.get("yarn_beta_slow", float, 1.0),
-        stated.get("yarn_correction_range_round_to_int", bool, True),
+        stated.get(keys.factor, Positive, 1.0),
+        stated.get(f"{keys.prefix}original_max_position_embeddings", Size, 4096),
+        stated.get(f"{keys.prefix}beta_fast", float, 32.0),
+        stated.get(f"{keys.prefix}beta_slow", float, 1.0),
+        stated.get(_TRUNCATE, bool, True) or not keys.prefix,
     )
-    mscale = stated.get(keys.yarn_mscale, float, 1.0)
-    all_dim = stated.get(f"{keys.yarn_mscale}_all_dim", float, 0.0)
+    mscale = stated.get(keys.mscale, float, 1.0)
+    all_dim = stated.get(f"{keys.mscale}_all_dim", float, 0.0)
     if mscale and all_dim:
         return replace(yarn, mscale=mscale, mscale_all_dim=all_dim)
     if (mscale, all_dim) == (1, 0):
@@ -93,17 +99,35 @@ def _read_yarn(stated: Stated, keys: RopeKeys) -> YarnScaling:
     return replace(yarn, attention_factor=amplitude, mscale_all_dim=all_dim or None)
 
 
-def _write_yarn(yarn: YarnScaling, keys: RopeKeys) -> Values:
+def _write_yarn(yarn: YarnScaling, keys: YarnKeys) -> Values:
     all_dim = yarn.mscale_all_dim or 0.0
     # Megatron's amplitude is always gain(mscale) / gain(all_dim): solve that for mscale.
     slope = yarn.gain(1.0) - 1.0
     mscale = round((yarn.amplitude * yarn.gain(all_dim) - 1.0) / slope, 12) if slope else 1.0
     return {
-        keys.yarn_factor: yarn.factor,
-        "yarn_original_max_position_embeddings": yarn.original_max_position_embeddings,
-        "yarn_beta_fast": yarn.beta_fast,
-        "yarn_beta_slow": yarn.beta_slow,
-        "yarn_correction_range_round_to_int": yarn.truncate,
-        keys.yarn_mscale: mscale,
-        f"{keys.yarn_mscale}_all_dim": all_dim,
+        keys.factor: yarn.factor,
+        f"{keys.prefix}original_max_position_embeddings": yarn.original_max_position_embeddings,
+        f"{keys.prefix}beta_fast": yarn.beta_fast,
+        f"{keys.prefix}beta_slow": yarn.beta_slow,
+        keys.mscale: mscale,
+        f"{keys.mscale}_all_dim": all_dim,
     }
+
+
+def _read_latent_scaling(stated: Stated, features: Features) -> Values:
+    yarn = _read_yarn(stated, _LATENT_KEYS)
+    if stated.get("rope_type", str, "yarn") == "yarn":
+        return {"rope_scaling": yarn if yarn.factor != 1 else None}
+    if yarn.gain(yarn.mscale_all_dim or 0) != 1:  # it scales the logits even without YaRN
+        stated.object_to("mscale_all_dim", yarn.mscale_all_dim)
+    return {"rope_scaling": None}
+
+
+def _write_latent_scaling(a: Architecture) -> Values:
+    if isinstance(a.rope_scaling, YarnScaling):
+        return {"rope_type": "yarn", **_write_yarn(a.rope_scaling, _LATENT_KEYS)}
+    return {"rope_type": "rope", "rotary_scaling_factor": 1.0}
+
+
+_LATENT_KEYS = YarnKeys("rotary_scaling_factor", "mscale", prefix="")
+LATENT_SCALING = Derived(_read_latent_scaling, _write_latent_scaling)

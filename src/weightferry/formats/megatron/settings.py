@@ -3,6 +3,9 @@
 A setting that is in no table here has no effect on what the model computes.
 """
 
+from msgspec.structs import replace
+
+from weightferry.formats.megatron.rope import LATENT_SCALING
 from weightferry.model import Architecture
 from weightferry.model.architecture import Layers, Size
 from weightferry.model.settings import (
@@ -55,7 +58,7 @@ def _read_window(stated: Stated, features: Features) -> Values:
 
 def _write_window(a: Architecture) -> Values:
     if not a.sliding_window:
-        return {}
+        return {"window_size": None}
     pattern = _pattern(a, a.full_attention_layers, 0) if a.full_attention_layers else None
     return {"window_size": (a.sliding_window - 1, 0), "window_attn_skip_freq": pattern}
 
@@ -75,6 +78,55 @@ def _read_router(stated: Stated, features: Features) -> Values:
     if features["router_score"] == "sigmoid":  # which moe_router_pre_softmax does not affect
         return {"norm_topk_prob": features["num_experts_per_tok"] > 1}
     return {}
+
+
+def _read_groups_of_experts(stated: Stated, features: Features) -> Values:
+    if not (chosen := stated.get("moe_router_group_topk", int)):
+        return {}
+    return {
+        "n_group": stated.get("moe_router_num_groups", Size, 1),
+        "topk_group": chosen,
+        "experts_scored_per_group": features["num_experts_per_tok"] // chosen,
+    }
+
+
+def _write_groups_of_experts(a: Architecture) -> Values:
+    limited = a.topk_group < a.n_group
+    return {
+        "moe_router_num_groups": a.n_group if limited else None,
+        "moe_router_group_topk": a.topk_group if limited else None,
+    }
+
+
+def _read_latent_sizes(stated: Stated, features: Features) -> Values:
+    if not features["qk_norm"]:  # which here switches the norms of the bottlenecks on
+        stated.object_to("qk_layernorm", False)
+    return {
+        "head_dim": stated.get("qk_head_dim", Size, 128) + features["qk_rope_head_dim"],
+        "num_key_value_heads": features["num_attention_heads"],
+        "rope_interleaved": True,
+        **dict.fromkeys(("qk_norm", "qkv_bias"), False),
+    }
+
+
+def _write_latent_sizes(a: Architecture) -> Values:
+    own_eps = a.latent_norm_eps if a.latent_norm_eps != a.norm_eps else None
+    return {
+        "qk_head_dim": a.head_dim - a.rotary_dim,
+        "kv_channels": a.v_head_dim,
+        "qk_layernorm": True,
+        "rotary_interleaved": False,
+        "attention_latent_norm_epsilon": own_eps,
+    }
+
+
+def within_plain_length(a: Architecture) -> Architecture:
+    """Megatron has neither chunks nor a temperature, so declare a length that needs neither."""
+    limit = a.plain_attention_length
+    if limit is None or limit >= a.max_position_embeddings:
+        return a
+    # Parallel runs divide the length, and 8,191 divides by nothing.
+    return replace(a, max_position_embeddings=max(1, limit - limit % 128 or limit))
 
 
 SHAPE = Table(
@@ -100,6 +152,10 @@ SHAPE = Table(
 
 ATTENTION = Table(
     Carry("qk_layernorm", "qk_norm"),
+    Derived(
+        lambda stated, f: {"qk_l2_norm_layers": f.layers(lambda _: stated.get("qk_l2_norm", bool))},
+        lambda a: {"qk_l2_norm": bool(a.qk_l2_norm_layers)},
+    ),
     Carry("rotary_interleaved", "rope_interleaved"),
     Derived(_read_window, _write_window),
     Derived(
@@ -110,6 +166,26 @@ ATTENTION = Table(
             {"no_rope_freq": _pattern(a, a.layers_without_rope, 1)} if a.layers_without_rope else {}
         ),
     ),
+)
+
+# After the positions, whose scaling latent attention spells in its own way.
+LATENT = Table(
+    Carry("multi_latent_attention", "latent_attention"),
+    Table(
+        Carry("q_lora_rank"),
+        Carry("kv_lora_rank"),
+        Carry("qk_pos_emb_head_dim", "qk_rope_head_dim", default=lambda f: 64),
+        Carry("v_head_dim"),
+        Carry("attention_latent_norm_epsilon", "latent_norm_eps", default=lambda f: f["norm_eps"]),
+        Derived(_read_latent_sizes, _write_latent_sizes),
+        LATENT_SCALING,
+        when="latent_attention",
+    ),
+)
+
+PREDICTION = Derived(
+    lambda stated, _: {"num_nextn_predict_layers": stated.get("mtp_num_layers", int, 0)},
+    lambda a: {"mtp_num_layers": a.num_nextn_predict_layers or None},
 )
 
 EXPERTS = Table(
@@ -129,9 +205,9 @@ EXPERTS = Table(
     Carry("moe_router_pre_softmax", "norm_topk_prob", spelling=NEGATED),
     Derived(_read_router, lambda a: {}),
     Carry("moe_router_topk_scaling_factor", "routed_scaling_factor"),
-    Switch("moe_router_enable_expert_bias", False),
-    Switch("moe_router_group_topk"),
-    Switch("moe_apply_probs_on_input", False),
+    Carry("moe_router_enable_expert_bias", "router_bias"),
+    Carry("moe_apply_probs_on_input", "router_scales_input"),
+    Derived(_read_groups_of_experts, _write_groups_of_experts),
     Switch("moe_router_topk_limited_devices"),
     Switch("moe_router_force_load_balancing", False),
     Switch("moe_router_force_biased"),
@@ -145,9 +221,8 @@ EXPERTS = Table(
 )
 
 UNSUPPORTED = Table(
-    Switch("multi_latent_attention", False),
-    Switch("mtp_num_layers", 0),
-    Switch("qk_l2_norm", False),
+    Switch("mtp_use_repeated_layer", False),
+    Switch("mtp_hybrid_override_pattern"),
     Switch("attention_output_gate", False),
     Switch("attn_logit_softcapping"),
     Switch("softmax_type", "vanilla"),

@@ -1,0 +1,150 @@
+"""A tar archive as a folder whose files are ranges of it."""
+
+import gzip
+import io
+import posixpath
+import shutil
+import tarfile
+import tempfile
+import weakref
+import zlib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Self
+
+from weightferry.errors import DamagedError, StorageError
+from weightferry.storage import LocalPath, Location
+from weightferry.units import MIB
+
+MOST_MEMBERS = 2_000_000  # zarr keeps a file for each chunk
+
+_GZIP = b"\x1f\x8b"
+
+
+class _Stream(io.RawIOBase):
+    """A location as the file object that `tarfile` and `gzip` want."""
+
+    def __init__(self, file: Location) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._file.size - self._position))
+        self._file.read_into(self._position, memoryview(buffer)[:count])
+        self._position += count
+        return count
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+
+def is_compressed(file: Location) -> bool:
+    return file.size > 2 and file.read(0, 2) == _GZIP
+
+
+class _Archive:
+    def __init__(self, file: Location) -> None:
+        file.refuse_lfs_pointer()
+        self.shown = file
+        self.data = self._unpacked(file) if is_compressed(file) else file
+        self.files: dict[str, tuple[int, int]] = {}  # offset and size
+        self.folders: dict[str, set[str]] = defaultdict(set)
+        try:
+            with tarfile.open(fileobj=_Stream(self.data), mode="r:") as archive:
+                for count, member in enumerate(archive):
+                    if count > MOST_MEMBERS:
+                        raise DamagedError(
+                            file, f"it is past the limit of {MOST_MEMBERS:,} members"
+                        )
+                    self._add(member)
+        except (tarfile.TarError, ValueError, MemoryError, RecursionError) as error:
+            raise DamagedError(file, f"it is truncated, or not a tar archive ({error})") from None
+
+    def _add(self, member: tarfile.TarInfo) -> None:
+        if member.isdir():
+            return
+        path = posixpath.normpath(member.name)
+        if (
+            path.startswith(("/", ".."))
+            or path.count("/") > 64
+            or not member.isreg()
+            or member.issparse()
+        ):
+            raise DamagedError(
+                self.shown,
+                f"its member {member.name!r} is a link or leads outside the archive",
+                "Do not trust this file.",
+            )
+        self.data.require(member.offset_data, member.size)
+        self.files[path] = member.offset_data, member.size
+        while path:
+            path, name = posixpath.split(path)
+            self.folders[path].add(name)
+
+    def _unpacked(self, file: Location) -> Location:
+        """gzip cannot be read in ranges, so it is unpacked once, to where TMPDIR says."""
+        folder = Path(tempfile.mkdtemp(prefix="weightferry-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        try:
+            with (
+                gzip.GzipFile(fileobj=_Stream(file)) as packed,
+                (folder / file.name).open("wb") as out,
+            ):
+                shutil.copyfileobj(packed, out, 4 * MIB)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise DamagedError(file, f"its gzip stream is truncated or damaged ({error})") from None
+        except OSError as error:
+            raise StorageError(
+                f"Cannot unpack {file} in {folder.parent}: {error.strerror}. "
+                "Set TMPDIR to a folder with room for the model."
+            ) from error
+        return LocalPath(folder / file.name)
+
+
+class TarPath(Location):
+    def __init__(self, archive: _Archive, path: str) -> None:
+        self._archive = archive
+        self._path = path
+
+    @classmethod
+    def open(cls, file: Location) -> Self:
+        return cls(_Archive(file), "")
+
+    def __str__(self) -> str:
+        return f"{self._archive.shown}/{self._path}".rstrip("/")
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self._archive, posixpath.join(self._path, name))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._path)
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self._archive, posixpath.dirname(self._path))
+
+    @property
+    def size(self) -> int:
+        return self._range()[1]
+
+    def is_file(self) -> bool:
+        return self._path in self._archive.files
+
+    def is_dir(self) -> bool:
+        return self._path in self._archive.folders
+
+    def names(self) -> list[str]:
+        return sorted(self._archive.folders.get(self._path, ()))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.require(offset, len(buffer))
+        self._archive.data.read_into(self._range()[0] + offset, buffer)
+
+    def _range(self) -> tuple[int, int]:
+        if not self.is_file():
+            raise DamagedError(self, "this member of the archive is missing")
+        return self._archive.files[self._path]

@@ -1,0 +1,177 @@
+"""NeMo's model classes. Their configs have megatron-core's fields; some add behaviour in code."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from weightferry.formats.megatron import model_config
+from weightferry.formats.megatron.settings import within_plain_length
+from weightferry.model import Architecture
+from weightferry.model.architecture import Size
+from weightferry.model.restating import closest
+from weightferry.model.rope import Llama3Scaling
+from weightferry.model.settings import Derived, Features, Setting, Table, Values
+from weightferry.model.stated import Stated
+
+MODELS = "nemo.collections.llm.gpt.model."
+
+# Fields that the megatron-core of some NeMo release lacks, or that NeMo never hands to it.
+_IGNORED = re.compile(
+    "yarn_|no_rope_freq|window_attn_skip_freq|moe_shared_expert_gate|attention_latent_norm"
+    "|qk_l2_norm|rope_scaling"
+)
+
+
+@dataclass(frozen=True)
+class NemoClass:
+    family: str | None  # of Hugging Face
+    module: str
+    model: str
+    config: str
+    reads: str  # matches the names of this config and its presets
+    admits: Callable[[Architecture], bool] = lambda a: not (a.num_experts or a.latent_attention)
+    own: Sequence[Setting] = ()
+    default_length: int = 4096
+
+    def write(self, a: Architecture, values: Values) -> Values:
+        """The config's fields, from those of megatron-core's in `values`."""
+        kept = {key: value for key, value in values.items() if not _IGNORED.match(key)}
+        if kept["position_embedding_type"] == "yarn":
+            kept["position_embedding_type"] = "rope"
+        return kept | Table(*self.own).write(a)
+
+    def read(self, stated: Stated, vocab_size: int) -> Architecture:
+        length = Derived(self._read_length, lambda a: {})
+        table = Table(model_config.TABLE, length, *self.own)
+        return table.architecture(stated, vocab_size=vocab_size)
+
+    def _read_length(self, stated: Stated, features: Features) -> Values:
+        keys = "max_position_embeddings", "seq_length"
+        # With latent attention, the first is the length that YaRN extends.
+        stated_keys = [key for key in keys[features["latent_attention"] :] if key in stated]
+        length = stated.get(stated_keys[0], Size) if stated_keys else self.default_length
+        origin = f"NeMo's {stated_keys[0]}" if stated_keys else "the family's default"
+        if "max_position_embeddings" not in stated.corrections.features:
+            stated.findings.note(
+                f"max_position_embeddings is {length:,}, {origin}, which need not be the original "
+                "model's. --set max_position_embeddings=N corrects it."
+            )
+        return {"max_position_embeddings": length}
+
+
+def _write_llama3(a: Architecture) -> Values:
+    scaling = a.rope_scaling
+    assert isinstance(scaling, Llama3Scaling)
+    return {
+        "scale_factor": scaling.factor,
+        "low_freq_factor": scaling.low_freq_factor,
+        "high_freq_factor": scaling.high_freq_factor,
+        "old_context_len": scaling.original_max_position_embeddings,
+    }
+
+
+def _read_llama4(stated: Stated, features: Features) -> Values:
+    every = stated.get("nope_layer_interval", Size)
+    plain = features.layers(lambda i: every and (i + 1) % every == 0)
+    return {
+        "layers_without_rope": plain,
+        "qk_l2_norm_layers": tuple(i for i in features["qk_l2_norm_layers"] if i not in plain),
+        # The original model's, which NeMo departs from only beyond one chunk.
+        "attention_chunk_size": stated.get("attention_chunk_size", Size),
+        "attn_temperature_floor": 8192,
+    }
+
+
+def _write_llama4(a: Architecture) -> Values:
+    scaling = a.rope_scaling if isinstance(a.rope_scaling, Llama3Scaling) else None
+    return {
+        "nope_layer_interval": a.layers_without_rope[0] + 1 if a.layers_without_rope else None,
+        "qk_l2_norm": bool(a.qk_l2_norm_layers),
+        "attention_chunk_size": a.attention_chunk_size or a.max_position_embeddings,
+        "rope_scaling": scaling is not None,
+        "rope_scaling_factor": scaling.factor if scaling else 8.0,
+    }
+
+
+def _read_mistral_window(stated: Stated, features: Features) -> Values:
+    """NeMo's importer puts the window, not one less, in both fields. No run sees the difference."""
+    window = features["sliding_window"]
+    imported = window and stated.raw("seq_length") == window - 1
+    return {"sliding_window": window - 1} if imported else {}
+
+
+def _write_gemma(a: Architecture) -> Values:
+    gelu = model_config.named("nemo.collections.llm.fn.activation.openai_gelu")
+    return (
+        {"activation_func": gelu, "bias_activation_fusion": False}
+        if a.hidden_act == "gelu_tanh"
+        else {}
+    )
+
+
+def _sparse(a: Architecture) -> bool:
+    return a.num_experts > 0 and not a.latent_attention
+
+
+_BOTH_LENGTHS = Derived(
+    lambda *_: {}, lambda a: {"max_position_embeddings": a.max_position_embeddings}
+)
+
+LLAMA4 = NemoClass(
+    *("llama4_text", "llama", "LlamaModel", "Llama4Config", "Llama4"),
+    admits=lambda a: _sparse(a) and a.router_scales_input,
+    own=[Derived(_read_llama4, _write_llama4)],
+)
+
+# Reading takes the first whose name matches; writing, the first of those that fit equally.
+CLASSES = (
+    LLAMA4,
+    NemoClass(
+        *("llama", "llama", "LlamaModel", "Llama31Config", "Llama3[12]Config"),
+        admits=lambda a: isinstance(a.rope_scaling, Llama3Scaling) and not a.num_experts,
+        own=[Derived(lambda *_: {}, _write_llama3)],
+    ),
+    NemoClass("llama", "llama", "LlamaModel", "LlamaConfig", r"(Code|MLPerfLoRA)?Llama\d*Config"),
+    NemoClass(
+        *("mistral", "mistral", "MistralModel", "MistralConfig7B", "Mistral"),
+        own=[Derived(_read_mistral_window, lambda a: {})],
+        default_length=131072,
+    ),
+    NemoClass(
+        *("mixtral", "mixtral", "MixtralModel", "MixtralConfig", "Mixtral"),
+        admits=_sparse,
+        own=[_BOTH_LENGTHS],
+    ),
+    NemoClass("qwen2", "qwen2", "Qwen2Model", "Qwen2Config", "Qwen2"),
+    NemoClass(
+        *("qwen3_moe", "qwen3", "Qwen3Model", "Qwen3MoEConfig", r"Qwen3(MoE|Config\d+B_A)"),
+        admits=lambda a: _sparse(a) and a.qk_norm,
+        own=[_BOTH_LENGTHS],
+    ),
+    NemoClass("qwen3", "qwen3", "Qwen3Model", "Qwen3Config", "Qwen3", own=[_BOTH_LENGTHS]),
+    NemoClass(
+        *("gemma", "gemma", "GemmaModel", "GemmaConfig", "(Code)?GemmaConfig"),
+        own=[Derived(lambda _, f: {"embedding_scale": f["hidden_size"] ** 0.5}, _write_gemma)],
+    ),
+    NemoClass(
+        *("deepseek_v3", "deepseek", "DeepSeekModel", "DeepSeekV3Config", "DeepSeek"),
+        admits=lambda a: a.latent_attention and a.num_experts > 0,
+    ),
+    NemoClass(None, "base", "GPTModel", "GPTConfig", "GPTConfig", admits=lambda a: True),
+)
+
+
+def named(config_class: str) -> NemoClass | None:
+    return next((cls for cls in CLASSES if re.match(cls.reads, config_class)), None)
+
+
+def choose(a: Architecture, family: str | None) -> tuple[NemoClass, Architecture]:
+    """The class that loses least, and the language model as that class holds it."""
+    classes, held = {}, {}
+    for cls in CLASSES:
+        if cls.admits(a) and (key := cls.family or "") not in held:
+            short = within_plain_length(a)
+            stated = Stated(cls.write(short, model_config.TABLE.write(short)), "the output")
+            classes[key], held[key] = cls, within_plain_length(cls.read(stated, a.vocab_size))
+    best = closest(a, held, family)
+    return classes[best], held[best]

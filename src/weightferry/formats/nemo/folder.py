@@ -1,0 +1,122 @@
+"""Reads a NeMo 2 folder: `context/` and `weights/`."""
+
+from msgspec.structs import replace
+
+from weightferry.containers.documents import Document, read_yaml
+from weightferry.errors import DamagedError, RefusedError
+from weightferry.formats import side_files
+from weightferry.formats.interface import ReadOptions, Source
+from weightferry.formats.megatron import arguments, global_keys, model_config, names
+from weightferry.formats.nemo import classes, vision
+from weightferry.model import Architecture, Findings, Model
+from weightferry.model.stated import Stated
+from weightferry.storage import Location
+from weightferry.tensors import Stored, Tensor
+
+CONTEXT = "context"
+WEIGHTS = "weights"
+TOKENIZER = "nemo_tokenizer"
+PREFIX = "module."
+
+_STOCK_LAYERS = (
+    "",
+    "default_layer_spec",
+    "local_layer_spec",
+    "transformer_engine_layer_spec",
+    "transformer_engine_full_layer_spec",
+    "get_gpt_decoder_block_spec",
+    "get_llama4_layer_spec",
+)
+
+
+def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
+    weights, file = folder / WEIGHTS, folder / CONTEXT / "model.yaml"
+    if (weights / "adapter_metadata.json").is_file():
+        raise RefusedError(
+            f"{folder} holds only a LoRA adapter. Convert its base model with --lora {folder}."
+        )
+    if (weights / "modelopt_state").exists():
+        findings.object_to(
+            "modelopt_state", f"{folder} was changed by ModelOpt, perhaps quantised."
+        )
+    document = read_yaml(file)
+    config = _section(document, "config", file)
+    omni = "language_transformer_config" in config
+    language = _section(config, "language_transformer_config", file) if omni else config
+    stated = Stated(language, file, findings, options.corrections)
+    cls = _class_of(stated, config)
+
+    assembled = global_keys.read(weights, findings, _strip)
+    architecture = cls.read(stated, assembled.vocabulary_rows())
+    if omni:
+        parts = (
+            _section(config, f"vision_{p}_config", file) for p in ("transformer", "projection")
+        )
+        tower = vision.read(*(Stated(part, file, findings) for part in parts))
+        architecture = replace(architecture, vision=tower)
+    if cls is classes.LLAMA4:
+        _report_departures(architecture, findings)
+
+    layout = arguments.layout(Stated(config, file))
+    model = Model(
+        architecture,
+        assembled.weights(architecture, findings, [*names.RULES, *vision.RULES]),
+        _side_files(folder / CONTEXT, document, file),
+        cls.family,
+    )
+    return Source(
+        model=model,
+        format="nemo",
+        folder=folder,
+        container="NeMo 2",
+        parallelism=layout.sizes(experts=architecture.num_experts > 0),
+        padding=model_config.padding(stated, layout.tp),
+    )
+
+
+def _strip(key: str) -> str:
+    return key.removeprefix(PREFIX).removeprefix(vision.TEXT_PREFIX)
+
+
+def _section(document: Document, key: str, file: Location) -> Document:
+    if not isinstance(section := document.get(key), dict):
+        raise DamagedError(file, f"it has no `{key}` section")
+    return section
+
+
+def _class_of(language: Stated, outer: Document) -> classes.NemoClass:
+    """A class that we do not know may change the function in its code."""
+    cls = classes.named(model_config.name_of(language.raw("_target_")))
+    wrapper = model_config.name_of(outer) if "language_transformer_config" in outer else "Llama4"
+    if cls is None or not wrapper.startswith("Llama4"):
+        language.object_to("_target_", outer.get("_target_"))
+    if model_config.name_of(spec := language.raw("transformer_layer_spec")) not in _STOCK_LAYERS:
+        language.object_to("transformer_layer_spec", spec)
+    return cls or classes.CLASSES[-1]
+
+
+def _report_departures(a: Architecture, findings: Findings) -> None:
+    if a.rope_scaling:
+        findings.note(
+            "NeMo records this model's RoPE scaling but never applies it. The output has the "
+            "recorded factor; for the others NeMo has no field, so they are 1, 4 and 8192 unless "
+            "weightferry.json or --base has them."
+        )
+    findings.note(
+        "The output has the original Llama 4's attention chunks and temperature. NeMo computes "
+        "otherwise from about position 8192 on."
+    )
+
+
+def _side_files(context: Location, document: Document, file: Location) -> dict[str, Tensor]:
+    tokenizer = document.get("tokenizer")
+    tokenizer = tokenizer if isinstance(tokenizer, dict) else {}
+    files = side_files.collect(context / "artifacts") | side_files.collect(context / TOKENIZER)
+    # A tokenizer that was given by its hub name or an absolute path was not saved.
+    if isinstance(path := tokenizer.get("model_path"), str) and path in context.names():
+        files["tokenizer.model"] = Stored.bytes_of(context.inside(path, file))
+    elif (
+        isinstance(path := tokenizer.get("pretrained_model_name"), str) and path in context.names()
+    ):
+        files |= side_files.collect(context.inside(path, file))
+    return files
