@@ -1,25 +1,22 @@
 """`convert`: read, fit the model to the target, lay it out, and run the plan."""
 
-import os
 import time
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Unpack
 
 import msgspec
 
 from weightferry import engine, formats
 from weightferry.api import fitting
+from weightferry.api.delivering import Delivery
 from weightferry.api.reading import SourceOptions, read
-from weightferry.engine.budget import DEFAULT_MEMORY
-from weightferry.errors import StorageError, UsageError
+from weightferry.errors import UsageError
 from weightferry.formats.interface import Format, WriteOptions
 from weightferry.formats.sidecar import Sidecar
 from weightferry.model import Findings, Model
 from weightferry.plan import OutputFile, Plan
 from weightferry.storage import Address
-from weightferry.storage.folder import FolderTarget
-from weightferry.units import format_size, parse_size
+from weightferry.units import parse_size
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,6 +31,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, int]  # sizes by relative path
     bytes: int
     missing_disk_bytes: int  # more than zero only in a dry run
+    resumed_bytes: int  # taken over from a run that was cut short
     threads: int
     max_memory: int
     seconds: float
@@ -71,6 +69,7 @@ def convert(
     with the bytes written so far and in all. Raises a `WeightferryError` and leaves the
     destination as it was if the output could not be the same model.
     """
+    delivery = Delivery(dict(locals()))  # every argument, so that a resumed run notices any change
     started = time.perf_counter()
     entry = formats.named(to)
     options = WriteOptions(
@@ -88,38 +87,24 @@ def convert(
         transformer_impl=transformer_impl,
     )
     _refuse_foreign_options(options, entry)
-    memory = DEFAULT_MEMORY if max_memory is None else parse_size(max_memory, "--max-memory")
-    folder = _local_folder(destination)
 
     reading = read(source, **source_options)
     findings = reading.findings
-    plan, how_to_load = _plan(reading.model, entry, dtype, options, str(folder), findings)
-    target = FolderTarget(folder, overwrite=overwrite, sources=reading.local_files())
-    budget = engine.Budget.divide(
-        memory, threads, target.slab_size(max(f.size for f in plan.files))
-    )
-
-    free = target.free_space()
-    missing = 0 if free is None else max(0, plan.size - free)
-    if not dry_run:
-        if missing:
-            raise StorageError(
-                f"{folder} needs {format_size(plan.size)}, which is {format_size(missing)} more "
-                "than its disk has free. Free some space, or name another destination."
-            )
-        engine.execute(plan, target, budget, progress)
+    plan, how_to_load = _plan(reading.model, entry, dtype, options, delivery.address, findings)
+    outcome = delivery.run(plan, reading.locations)
     return Report(
         source=str(reading.source.folder),
         source_format=reading.source.format,
-        destination=str(folder),
+        destination=delivery.address,
         format=entry.name,
         dry_run=dry_run,
         parameters=sum(reading.model.parameters_by_dtype().values()),
         files={file.name: file.size for file in plan.files},
         bytes=plan.size,
-        missing_disk_bytes=missing,
-        threads=budget.threads,
-        max_memory=memory,
+        missing_disk_bytes=outcome.missing_disk_bytes,
+        resumed_bytes=outcome.resumed_bytes,
+        threads=outcome.threads,
+        max_memory=outcome.max_memory,
         seconds=time.perf_counter() - started,
         notes=findings.notes,
         left_behind=findings.left_behind,
@@ -156,10 +141,3 @@ def _refuse_foreign_options(options: WriteOptions, entry: formats.Entry) -> None
                 f"--{name.replace('_', '-')} does not apply to --to {entry.name}. "
                 f"It is for {', '.join(takers)}."
             )
-
-
-def _local_folder(destination: Address) -> Path:
-    text = os.fspath(destination)
-    if "://" in text or not text:
-        raise UsageError(f"Cannot write to {text!r}. Name a local folder as the destination.")
-    return Path(os.path.expanduser(text))
