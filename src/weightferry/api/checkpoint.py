@@ -1,15 +1,24 @@
-"""`open`: a checkpoint of any format, described from its headers."""
+"""`open`: a checkpoint of any format, described from its headers and read on demand."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from weightferry.api import fitting
+from weightferry.api.lazy_weight import LazyWeight
 from weightferry.api.reading import Reading, SourceOptions, read
-from weightferry.model import Architecture, Findings
+from weightferry.errors import UsageError, some
+from weightferry.model import Architecture, Findings, Model
 from weightferry.model.restating import losses
+from weightferry.proof.passes import PIECE, Pass
 from weightferry.storage import Address
 from weightferry.tensors import Tensor
+from weightferry.tensors.dtypes import Bits
+
+if TYPE_CHECKING:
+    from weightferry.formats.hf.family import Family
 
 
 class Checkpoint:
@@ -48,24 +57,62 @@ class Checkpoint:
         """The `config.json` that converting to `hf` would write."""
         return self._as_hf[0]
 
-    @property
-    def weights(self) -> Mapping[str, Tensor]:
+    @cached_property
+    def weights(self) -> Mapping[str, LazyWeight]:
         """The tensors that converting to `hf` would write, by their names there."""
-        return self._as_hf[1]
+        return {name: LazyWeight(tensor, _read_alone) for name, tensor in self._as_hf[1].items()}
+
+    @contextmanager
+    def checked_weights(self) -> Iterator[Mapping[str, LazyWeight]]:
+        """`weights` for a reader of them all, with every check of the data that `convert` makes."""
+        reading, lock = Pass(), threading.Lock()
+
+        def read_in_turn(tensor: Tensor) -> Bits:
+            with lock:
+                return reading.read(tensor)
+
+        reading.enforce(self._reading.findings.checks)
+        yield {name: LazyWeight(tensor, read_in_turn) for name, tensor in self._as_hf[1].items()}
+        reading.finish()
+
+    def stream(self, framework: Literal["torch", "numpy"] = "torch") -> Iterator[tuple[str, Any]]:
+        """`(name, tensor)` for one weight at a time, as vLLM's `load_weights` takes them."""
+        if framework not in ("torch", "numpy"):
+            raise UsageError(f"stream takes 'torch' or 'numpy', not {framework!r}.")
+        with self.checked_weights() as weights:
+            for name, weight in weights.items():
+                yield name, weight.torch() if framework == "torch" else weight.numpy()
 
     @cached_property
     def _as_hf(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        from weightferry.formats.hf.config import choose_family
         from weightferry.formats.hf.format import as_stored
 
-        model = self._reading.model
-        family, held = choose_family(model, None)
-        findings = Findings(accept=self._reading.findings.accept)
-        return as_stored(fitting.fit(model, held, "hf", None, findings), family)
+        return as_stored(*fitted_to_hf(self._reading.model, self._reading.findings))
+
+
+def _read_alone(tensor: Tensor) -> Bits:
+    return Pass().read(tensor) if tensor.nbytes > PIECE else tensor.read()
+
+
+def fitted_to_hf(model: Model, findings: Findings) -> tuple[Model, "Family"]:
+    from weightferry.formats.hf.config import choose_family
+
+    family, held = choose_family(model, None)
+    return fitting.fit(model, held, "hf", None, Findings(accept=findings.accept)), family
+
+
+def reading_of(source: Address | Checkpoint, **options: Unpack[SourceOptions]) -> Reading:
+    """A checkpoint that is open was read with options of its own."""
+    if not isinstance(source, Checkpoint):
+        reading = read(source, **options)
+    elif given := [name for name, value in options.items() if value]:
+        raise UsageError(f"{source.path} is already open. Give {some(given)} to `open`.")
+    else:
+        reading = source._reading
+    reading.findings.stop_if_refused()
+    return reading
 
 
 def open(source: Address, **options: Unpack[SourceOptions]) -> Checkpoint:
     """Open a checkpoint, or raise the `WeightferryError` that converting it would."""
-    reading = read(source, **options)
-    reading.findings.stop_if_refused()
-    return Checkpoint(reading)
+    return Checkpoint(reading_of(source, **options))

@@ -1,0 +1,95 @@
+"""`check`: whether a checkpoint is a working language model, by its loss on a text."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Unpack
+
+from weightferry.api.checkpoint import Checkpoint, fitted_to_hf, reading_of
+from weightferry.api.reading import SourceOptions
+from weightferry.errors import RefusedError, UsageError
+from weightferry.model.rules import write_weights
+from weightferry.proof.arrays import require
+from weightferry.proof.passes import Pass
+from weightferry.proof.verdict import Verdict, judge, suspects
+from weightferry.storage import Address
+
+TOKENS = 1024
+MOST_TOKENS = 4096  # attention takes memory for the square of this
+_LEAST_TOKENS = 16
+_TRIAL_TOKENS = 160
+_MOST_CHARACTERS_IN_A_TOKEN = 64
+
+
+def check(
+    source: Address | Checkpoint,
+    *,
+    text: str | None = None,
+    tokens: int = TOKENS,
+    slips: bool = True,
+    progress: Callable[[int, int], None] | None = None,
+    **options: Unpack[SourceOptions],
+) -> Verdict:
+    """Compute the loss on the first `tokens` of `text`, and with each known slip undone.
+
+    `progress` is called with the layers done and the layers in all, the head among them.
+    """
+    if not _LEAST_TOKENS <= tokens <= MOST_TOKENS:
+        raise UsageError(f"--tokens must be between {_LEAST_TOKENS} and {MOST_TOKENS}.")
+    reading = reading_of(source, **options)
+    if not reading.model.architecture.has_head:
+        raise RefusedError(
+            f"{reading.source.folder} has no output head, so it has no loss. If its head was tied "
+            "to the embedding, pass --set tie_word_embeddings=true."
+        )
+    require("check", "torch", "transformers")
+    from weightferry.formats.hf import config
+    from weightferry.proof import streamed, transformers_model
+    from weightferry.proof.layerwise import Runner, Variant
+
+    reading_pass = Pass()
+    runner = Runner(reading.model, reading_pass)
+    model, family = fitted_to_hf(runner.switched, reading.findings)
+    document = config.write(model, family) | {"architectures": [family.causal_class]}
+    model_class, settings = transformers_model.class_and_config(document)
+
+    if text is None:
+        text = (files("weightferry.proof") / "sample.txt").read_text("utf-8")
+    a, notes = model.architecture, list(reading.findings.notes)
+    length = min(tokens, a.max_position_embeddings)
+    ids = transformers_model.tokenize(
+        text[: length * _MOST_CHARACTERS_IN_A_TOKEN], model.files, settings
+    )
+    if len(ids) > length:
+        notes.append(f"Only the first {length:,} tokens of the text were used.")
+    ids = _usable(ids[:length], a.vocab_size)
+
+    reading_pass.enforce(reading.findings.checks)
+    menders = suspects(runner.model) if slips else {}
+    variants = [Variant(lambda weight: None, len(ids))]
+    variants += [Variant(mend, min(len(ids), _TRIAL_TOKENS)) for mend in menders.values()]
+    # A family's later rules have the names that transformers uses in memory.
+    tensors = write_weights(family.rules, model.weights, a)
+    tensors |= write_weights(family.rules[::-1], model.weights, a)
+    with transformers_model.consulting("run this model", "Upgrade it, or correct the config."):
+        skeleton = streamed.skeleton(model_class, settings)
+        losses, *undone = runner.losses(skeleton, tensors, ids, variants, progress or _ignore)
+    reading_pass.finish()
+    by_slip = dict(zip(menders, undone, strict=True))
+    return judge(str(reading.source.folder), losses, by_slip, a.vocab_size, notes)
+
+
+def _usable(ids: list[int], rows: int) -> list[int]:
+    if len(ids) < _LEAST_TOKENS:
+        raise UsageError(
+            f"The text has {len(ids)} tokens, and a loss needs {_LEAST_TOKENS}. Give a longer one."
+        )
+    if max(ids) >= rows:
+        raise RefusedError(
+            f"The tokenizer gives the id {max(ids):,}, but the embedding has {rows:,} rows. "
+            "Pass the model's own --tokenizer."
+        )
+    return ids
+
+
+def _ignore(done: int, total: int) -> None:
+    pass

@@ -1,0 +1,38 @@
+"""`diff`: whether two checkpoints, of any formats, are the same model."""
+
+from typing import Unpack
+
+from weightferry.api.checkpoint import Checkpoint, reading_of
+from weightferry.api.reading import SourceOptions
+from weightferry.engine import Progress
+from weightferry.errors import UsageError
+from weightferry.proof.comparison import Comparison, compare
+from weightferry.proof.passes import Pass
+from weightferry.proof.values import Tolerance
+from weightferry.storage import Address
+
+
+def diff(
+    a: Address | Checkpoint,
+    b: Address | Checkpoint,
+    *,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[SourceOptions],
+) -> Comparison:
+    """Compare settings, weights, tokenizers and stop tokens. Slips are reported as B's.
+
+    A value of B passes if it is within `atol + rtol * abs(value of A)`. The source options say how
+    to read A, except that `drop` and `accept` hold for both. To give B others, `open` it first.
+    """
+    for name, value in (("--atol", atol), ("--rtol", rtol)):
+        if not 0 <= value < float("inf"):
+            raise UsageError(f"{name} must be a finite number, zero or more, not {value}.")
+    words: SourceOptions = {"drop": options.get("drop", ()), "accept": options.get("accept", ())}
+    first = reading_of(a, **options)
+    second = reading_of(b) if isinstance(b, Checkpoint) else reading_of(b, **words)
+    reading = Pass(threads=threads)
+    reading.enforce([*first.findings.checks, *second.findings.checks])
+    return compare(first.source, second.source, Tolerance(atol, rtol), reading, progress)

@@ -1,0 +1,60 @@
+"""`convert --verify`: reads the output back, before it is put in place."""
+
+from weightferry import formats
+from weightferry.errors import StorageError, WeightferryError, some
+from weightferry.formats.interface import ReadOptions
+from weightferry.model import Findings, Model
+from weightferry.model.comparing import real_differences
+from weightferry.plan import Plan
+from weightferry.proof.comparison import paired
+from weightferry.proof.passes import Pass
+from weightferry.proof.values import Tolerance, gaps
+from weightferry.storage import Location
+
+
+def verify(model: Model, plan: Plan, entry: formats.Entry, output: Location) -> None:
+    """`model` is the one that was laid out, so every value must be equal."""
+    try:
+        wrong = _files_unlike(plan, output) or _parts_unlike(model, entry, output)
+    except WeightferryError as error:
+        raise _failed(f"cannot be read back ({error})") from error
+    if wrong:
+        raise _failed(f"differs from the source in {some(wrong)}")
+
+
+def _files_unlike(plan: Plan, output: Location) -> list[str]:
+    """Of the files that hold no tensor: configs, indexes and weightferry.json."""
+    return [
+        file.name
+        for file in plan.files
+        for extent in file.extents[:1]
+        if isinstance(extent.content, bytes)
+        and extent.size == file.size
+        and (output / file.name).read(0, file.size) != extent.content
+    ]
+
+
+def _parts_unlike(model: Model, entry: formats.Entry, output: Location) -> list[object]:
+    findings, reading = Findings(), Pass()
+    found = entry.load().read(output, ReadOptions(), findings).model
+    findings.stop_if_refused()
+    reading.enforce(findings.checks)
+    pairs = paired(model, found)
+    wrong: list[object] = [
+        *real_differences(model.architecture, found.architecture),
+        *(weight for weight in model.weights | found.weights if weight not in pairs),
+        *gaps(pairs, Tolerance(), reading),
+    ]
+    for name, file in model.files.items():
+        other = found.files.get(name)
+        if not other or reading.read(file).data != reading.read(other).data:
+            wrong.append(name)
+    reading.finish()
+    return wrong
+
+
+def _failed(problem: str) -> StorageError:
+    return StorageError(
+        f"--verify: the output {problem}, so it was not put in place. Run again. If it fails on "
+        "another disk too, please report it."
+    )

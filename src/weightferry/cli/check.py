@@ -1,0 +1,92 @@
+"""`weightferry check`."""
+
+import os
+import time
+from typing import IO, TYPE_CHECKING, Any
+
+import click
+
+from weightferry import UsageError, check
+from weightferry.api.checking import TOKENS
+from weightferry.cli.options import json_option, source_options
+from weightferry.cli.output import say, say_json, say_list, say_table
+from weightferry.units import MIB
+
+if TYPE_CHECKING:
+    from weightferry.proof.verdict import Verdict
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@click.command("check")
+@click.argument("source", metavar="SRC")
+@click.option(
+    "--text",
+    type=click.File(encoding="utf-8-sig"),
+    metavar="FILE",
+    help="A UTF-8 text of the kind that the model was trained on.  [default: built in, English]",
+)
+@click.option(
+    "--tokens", default=TOKENS, show_default=True, metavar="N", help="Use at most N of its tokens."
+)
+@click.option("--slips/--no-slips", default=True, help="Also try each known slip undone.")
+@source_options
+@json_option
+def command(source: str, text: IO[str] | None, as_json: bool, **options: Any) -> None:
+    """Tell whether SRC is a working model, by its loss on a text. Exit 1 if it is not.
+
+    It fails on NaN, on a loss near chance, and if undoing a known slip clearly lowers the loss.
+    One layer is in memory at a time. Needs: pip install 'weightferry[check]'
+    """
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    verdict = check(source, text=_read(text) if text else None, progress=_Progress(), **options)
+    if as_json:
+        say_json(verdict)
+    else:
+        _print(verdict)
+    click.get_current_context().exit(0 if verdict.ok else 1)
+
+
+def _read(file: IO[str]) -> str:
+    try:
+        return file.read(MIB)  # far more than any number of tokens that is used
+    except UnicodeError:
+        raise UsageError(f"--text {file.name} is not UTF-8. Save it as UTF-8.") from None
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self._last_line = time.monotonic()
+
+    def __call__(self, done: int, total: int) -> None:
+        if 0 < done < total and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(f"Layer {done} of {total - 1}", err=True)
+
+
+def _print(verdict: "Verdict") -> None:
+    say(
+        f"Loss {_shown(verdict.loss)} on {verdict.tokens:,} tokens. "
+        f"Guessing would give {verdict.chance_loss:.2f}."
+    )
+    if verdict.trials:
+        say(
+            f"\nOn the first {verdict.trial_tokens}, with each of {len(verdict.trials)} known "
+            "slips undone. The lowest:"
+        )
+        lowest = [(trial.undo, _shown(trial.loss)) for trial in verdict.trials[:3]]
+        say_table([("as it is", _shown(verdict.loss_on_trial_tokens)), *lowest], "  ")
+    say_list("Notes", verdict.notes)
+    if verdict.ok:
+        say("\nThe model works.")
+    elif verdict.slip:
+        say(f"\nFailed. {verdict.problem}\nTo mend it, convert with --undo {verdict.slip}")
+    else:
+        say(
+            f"\nFailed. {verdict.problem} Is the tokenizer the model's own, and the text of a kind "
+            "that it was trained on? `weightferry diff` against the original shows where they part."
+        )
+
+
+def _shown(loss: float | None) -> str:
+    return "NaN or infinite" if loss is None else f"{loss:.2f}"

@@ -1,0 +1,113 @@
+"""`weightferry diff`."""
+
+from itertools import groupby
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from weightferry import diff
+from weightferry.cli.options import json_option, source_options
+from weightferry.cli.output import say, say_json, say_list, say_table
+from weightferry.cli.progress import showing_progress
+from weightferry.model.stated import show
+
+if TYPE_CHECKING:
+    from weightferry.proof.comparison import Comparison, WeightDifference
+
+_MOST_LISTED = 8
+
+
+@click.command("diff")
+@click.argument("a", metavar="A")
+@click.argument("b", metavar="B")
+@click.option("--atol", default=0.0, metavar="X", help="Allow each value to be off by X.")
+@click.option("--rtol", default=0.0, metavar="X", help="And by X times its size in A.")
+@source_options
+@click.option("--threads", type=int, metavar="N", help="[default: twice the cores]")
+@json_option
+def command(a: str, b: str, as_json: bool, **options: Any) -> None:
+    """Tell whether A and B, in any formats, are the same model. Exit 1 if they are not.
+
+    Settings, weights, tokenizer and stop tokens are compared; names, shards and padding are not.
+    The options that say how to read a source are for A, but --drop and --accept hold for both.
+    """
+    with showing_progress() as progress:
+        comparison = diff(a, b, progress=progress, **options)
+    if as_json:
+        say_json(comparison)
+    else:
+        _print(comparison)
+    click.get_current_context().exit(0 if comparison.same else 1)
+
+
+def _print(found: "Comparison") -> None:
+    say_table([("A", found.a), ("B", found.b)])
+    say_list(
+        "Settings", (f"{s.name} is {show(s.a)} in A and {show(s.b)} in B" for s in found.settings)
+    )
+    say_list("Tokens", found.tokenizer)
+    if found.weights:
+        say("\nThe largest error in each layer and weight that differs:")
+        say_table(_map(found), "  ")
+        worst = sorted(found.weights, key=_error, reverse=True)[:_MOST_LISTED]
+        say("\nThe largest of all:")
+        say_table(map(_describe, worst), "  ")
+    say_list(
+        "Known slips in B",
+        (
+            f"{slip.name}: {slip.meaning}. That explains {slip.weights:,} of the weights."
+            + (f" To mend it, convert B with --undo {slip.undo}" if slip.undo else "")
+            for slip in found.slips
+        ),
+    )
+    say_list("Notes", found.notes)
+
+    compared = f"{found.weights_compared:,} weights ({found.parameters_compared:,} parameters)"
+    if not found.same:
+        counts = len(found.settings), len(found.tokenizer), len(found.weights)
+        parts = zip(("settings", "tokens", "weights"), counts, strict=True)
+        names = ", ".join(f"{name} ({count:,})" for name, count in parts if count)
+        say(f"\nDifferent models. Differences: {names}. Compared {compared}.")
+    elif error := found.largest_tolerated_error:
+        say(f"\nThe same model within the tolerance: {compared}, largest error {error:.3g}.")
+    else:
+        say(f"\nThe same model: all {compared} are equal.")
+
+
+def _error(weight: "WeightDifference") -> float:
+    return inf if weight.largest_error is None else weight.largest_error
+
+
+def _map(found: "Comparison") -> list[tuple[str, ...]]:
+    """A column for each role that differs, and a row for each run of layers that look alike."""
+    worst = {(w.layer, w.role): w for w in sorted(found.weights, key=_error)}
+    roles = list(dict.fromkeys(weight.role for weight in found.weights))
+
+    def cells(layer: int | None) -> tuple[str, ...]:
+        return tuple(_cell(worst.get((layer, role))) for role in roles)
+
+    rows = [("layer", *roles)]
+    if any(weight.layer is None for weight in found.weights):
+        rows.append(("none", *cells(None)))
+    layers = range(max(found.layers, *(1 + (weight.layer or 0) for weight in found.weights)))
+    for row, run in groupby(layers, cells):
+        first, *rest = run
+        rows.append((f"{first}-{rest[-1]}" if rest else str(first), *row))
+    return rows
+
+
+def _cell(weight: "WeightDifference | None") -> str:
+    if weight is None:
+        return "."
+    if weight.problem:
+        return "absent" if weight.problem.startswith("only") else "shape"
+    return "nan/inf" if weight.largest_error is None else f"{weight.largest_error:.1g}"
+
+
+def _describe(weight: "WeightDifference") -> tuple[str, ...]:
+    if weight.problem:
+        return weight.name, weight.problem, ""
+    error = "NaN or infinity" if weight.largest_error is None else f"{weight.largest_error:.3g}"
+    share = f"{weight.differing:,} of {weight.values:,} values differ"
+    return weight.name, f"{error} at {list(weight.at)}", share

@@ -1,0 +1,88 @@
+"""Brings two models to one form, so that only what changes their function is left to differ."""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from weightferry.formats.interface import Source
+from weightferry.formats.tokenizer import Tokenizer
+from weightferry.model import Architecture, Findings, Model
+from weightferry.model.comparing import real_differences
+from weightferry.model.restating import losses, restate
+from weightferry.model.stated import show
+from weightferry.proof.passes import Pass
+from weightferry.proof.values import Tolerance, gaps
+from weightferry.tensors import Tensor, Zeros
+from weightferry.tensors.arithmetic import Computed, cast
+
+_BY_TOKEN = ("embedding", "head")
+
+
+def align(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model, Model]:
+    first, second = _without_padding(a, b, reading, notes)
+    before = first.architecture, second.architecture
+    first = _towards(first, second)
+    second = _towards(second, first)
+    left = real_differences(first.architecture, second.architecture)
+    for name in (*real_differences(*before), "max_position_embeddings"):
+        ours, theirs = (getattr(architecture, name) for architecture in before)
+        if name not in left and ours != theirs:
+            how = "is a limit, and" if name == "max_position_embeddings" else "was allowed for, and"
+            notes.append(f"{name} {how} is {show(ours)} in A and {show(theirs)} in B.")
+    return first, second
+
+
+def _towards(model: Model, other: Model) -> Model:
+    """Take each of the other's settings that the weights can make up for."""
+    ours, theirs = model.architecture, other.architecture
+    names = set(real_differences(ours, theirs)) - {*losses(ours, theirs), "vocab_size"}
+    if theirs.zero_centered_norms:  # always towards the plain form, so that A and B can swap
+        names.discard("zero_centered_norms")
+    nearer = structs.replace(ours, **{name: getattr(theirs, name) for name in names})
+    weights = restate(model, nearer, Findings()).weights
+    for weight, tensor in weights.items():
+        changed = tensor is not model.weights.get(weight) and isinstance(tensor, Computed)
+        if changed and weight in other.weights:  # rounded once, as a conversion would
+            weights[weight] = cast(tensor, other.weights[weight].dtype)
+    return replace(model, architecture=nearer, weights=weights)
+
+
+def _without_padding(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model, Model]:
+    rows, most = sorted(source.model.architecture.vocab_size for source in (a, b))
+    longer, shorter = (a, b) if a.model.architecture.vocab_size == most else (b, a)
+    if rows == most or not _is_padding(longer, shorter.model, reading):
+        return a.model, b.model
+    notes.append(
+        f"{'A' if longer is a else 'B'} pads its vocabulary from {rows:,} rows to {most:,}."
+    )
+    return _cut(a.model, rows), _cut(b.model, rows)
+
+
+def _is_padding(longer: Source, shorter: Model, reading: Pass) -> bool:
+    """Rows that no token reaches, that the format is known to add, or that hold only zeros."""
+    model, padding, rows = longer.model, longer.padding, shorter.architecture.vocab_size
+    if tokens := Tokenizer(model.files).size or Tokenizer(shorter.files).size:
+        return tokens <= rows
+    most = model.architecture.vocab_size
+    if padding and padding.at_least <= rows and padding.explains(rows, most):
+        return True
+    # Megatron's NullTokenizer counts the first padding row of an imported model as an id.
+    if (
+        padding
+        and padding.exact
+        and padding.at_least == most == rows + 1
+        and max(padding.multiples) > 1
+    ):
+        return True
+    surplus = {
+        w: t.narrow(0, rows, most - rows) for w, t in model.weights.items() if w.role in _BY_TOKEN
+    }
+    pairs: dict[object, tuple[Tensor, Tensor]] = {
+        weight: (tensor, Zeros(tensor.shape, tensor.dtype)) for weight, tensor in surplus.items()
+    }
+    return not gaps(pairs, Tolerance(), reading)
+
+
+def _cut(model: Model, rows: int) -> Model:
+    architecture: Architecture = structs.replace(model.architecture, vocab_size=rows)
+    return restate(model, architecture, Findings())

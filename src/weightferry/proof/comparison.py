@@ -1,0 +1,162 @@
+"""Whether two checkpoints are the same model, and if not, where and why they differ."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from weightferry.engine import Progress
+from weightferry.formats.interface import Source
+from weightferry.model import Model, Weight
+from weightferry.model.comparing import real_differences
+from weightferry.proof import tokens
+from weightferry.proof.aligning import align
+from weightferry.proof.explaining import explain
+from weightferry.proof.passes import Pass
+from weightferry.proof.values import Gap, Tolerance, gaps
+from weightferry.tensors import DType, Tensor
+
+# The most that rounding to a type changes a value: by this much, plus this share of it.
+_ROUNDING = {DType.bfloat16: "--rtol 0.004", DType.float16: "--rtol 0.0005 --atol 3e-8"}
+
+
+class SettingDifference(msgspec.Struct, frozen=True):
+    name: str
+    a: Any
+    b: Any
+
+
+class WeightDifference(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    role: str
+    layer: int | None
+    problem: str | None = None  # why there are no values to compare
+    values: int = 0
+    differing: int = 0  # values outside the tolerance
+    largest_error: float | None = None  # None where one side has a NaN or an infinity
+    at: tuple[int, ...] = ()
+    slip: str | None = None
+
+
+class FoundSlip(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    meaning: str
+    weights: int  # how many of the differing weights it explains
+    undo: str | None  # for `--undo`, unless that would change other weights of B too
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    """What `diff` found."""
+
+    same: bool
+    a: str
+    b: str
+    settings: list[SettingDifference]
+    tokenizer: list[str]  # with the stop tokens
+    weights: list[WeightDifference]
+    slips: list[FoundSlip]
+    layers: int
+    weights_compared: int
+    parameters_compared: int
+    largest_tolerated_error: float
+    notes: list[str]
+
+
+def compare(
+    a: Source, b: Source, tolerance: Tolerance, reading: Pass, progress: Progress | None = None
+) -> Comparison:
+    notes: list[str] = []
+    first, second = align(a, b, reading, notes)
+    tokenizer = tokens.differences(first, second, notes)
+    pairs = paired(first, second)
+    found = gaps(pairs, tolerance, reading, progress)
+    reading.finish()
+
+    differing = [weight for weight, gap in found.items() if gap.beyond]
+    explanations = explain(first, second, differing)
+    slip_of = {weight: slip.name for slip, weights, _ in explanations for weight in weights}
+    weights = [
+        _of_values(weight, pairs[weight][0], found[weight], slip_of.get(weight))
+        if weight in pairs
+        else _unpaired(weight, first, second)
+        for weight in first.weights | second.weights
+        if weight not in pairs or found.get(weight, Gap()).beyond
+    ]
+    notes += _on_dtypes(pairs, [weight for weight in differing if weight not in slip_of])
+    ours, theirs = first.architecture, second.architecture
+    settings = [
+        SettingDifference(name, getattr(ours, name), getattr(theirs, name))
+        for name in real_differences(ours, theirs)
+    ]
+    return Comparison(
+        same=not (settings or tokenizer or weights),
+        a=str(a.folder),
+        b=str(b.folder),
+        settings=settings,
+        tokenizer=tokenizer,
+        weights=weights,
+        slips=[
+            FoundSlip(
+                name=slip.name,
+                meaning=slip.meaning,
+                weights=len(explained),
+                undo=str(slip) if exact else None,
+            )
+            for slip, explained, exact in explanations
+        ],
+        layers=max(ours.num_hidden_layers, theirs.num_hidden_layers),
+        weights_compared=len(pairs),
+        parameters_compared=sum(tensor.size for tensor, _ in pairs.values()),
+        largest_tolerated_error=max(
+            (g.largest for g in found.values() if not g.beyond), default=0.0
+        ),
+        notes=notes,
+    )
+
+
+def paired(first: Model, second: Model) -> dict[Weight, tuple[Tensor, Tensor]]:
+    return {
+        weight: (tensor, other)
+        for weight, tensor in first.weights.items()
+        if (other := second.weights.get(weight)) and other.shape == tensor.shape
+    }
+
+
+def _of_values(weight: Weight, tensor: Tensor, gap: Gap, slip: str | None) -> WeightDifference:
+    return WeightDifference(
+        name=str(weight),
+        role=_role(weight),
+        layer=weight.layer,
+        values=tensor.size,
+        differing=gap.beyond,
+        largest_error=gap.largest if np.isfinite(gap.largest) else None,
+        at=tuple(map(int, np.unravel_index(gap.at, tensor.shape))),
+        slip=slip,
+    )
+
+
+def _unpaired(weight: Weight, first: Model, second: Model) -> WeightDifference:
+    ours, theirs = first.weights.get(weight), second.weights.get(weight)
+    problem = f"only in {'A' if ours else 'B'}"
+    if ours and theirs:
+        problem = f"{list(ours.shape)} in A, {list(theirs.shape)} in B"
+    return WeightDifference(
+        name=str(weight), role=_role(weight), layer=weight.layer, problem=problem
+    )
+
+
+def _role(weight: Weight) -> str:
+    return weight.role if weight.part == "weight" else f"{weight.role}.{weight.part}"
+
+
+def _on_dtypes(pairs: dict[Weight, tuple[Tensor, Tensor]], differing: list[Weight]) -> list[str]:
+    casts = {(a.dtype, b.dtype): False for a, b in pairs.values() if a.dtype is not b.dtype}
+    for a, b in map(pairs.__getitem__, differing):
+        if a.dtype is not b.dtype:
+            casts[a.dtype, b.dtype] = True
+    notes = []
+    for types, differ in casts.items():
+        flags = next((_ROUNDING[dtype] for dtype in reversed(types) if dtype in _ROUNDING), None)
+        hint = f" {flags} allows for that cast." if differ and flags else ""
+        notes.append("Some weights are {} in A and {} in B.".format(*types) + hint)
+    return notes

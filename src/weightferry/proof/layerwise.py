@@ -1,0 +1,187 @@
+"""Runs several variants of a model on transformers' own code, in one pass over its weights.
+
+All variants go through one layer before any goes through the next, so a layer is read once and
+is the only one in memory.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from weightferry.model import Model, Weight
+from weightferry.proof import streamed
+from weightferry.proof.passes import Pass
+from weightferry.proof.slips import Mender
+from weightferry.tensors import Reader, Shape, Tensor
+from weightferry.tensors.copying import copy
+from weightferry.tensors.dtypes import Bits
+from weightferry.units import GIB
+
+# Room for a layer or the head of a 70B model. What is beyond it is read again for each variant.
+MOST_HELD = 3 * GIB
+_TOKENS_AT_ONCE = 256  # through the head: their logits take 4 bytes for each row of it
+
+
+class _Store:
+    """The weights of the current layer, in memory."""
+
+    def __init__(self, reading: Pass) -> None:
+        self._reading = reading
+        self._held: dict[Tensor, Bits] = {}
+        self._room = 0
+
+    def clear(self, room: int) -> None:
+        self._held.clear()
+        self._room = room
+
+    def get(self, tensor: Tensor) -> Bits | None:
+        if tensor not in self._held and tensor.nbytes <= self._room:
+            self._room -= tensor.nbytes
+            self._held[tensor] = self._reading.read(tensor)
+        return self._held.get(tensor)
+
+
+class _Kept(Tensor):
+    """Reads through the store."""
+
+    __slots__ = ("_base", "_store")
+
+    def __init__(self, base: Tensor, store: _Store) -> None:
+        super().__init__(base.shape, base.dtype)
+        self._base, self._store = base, store
+
+    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
+        if (bits := self._store.get(self._base)) is None:
+            self._base.fill(start, out, reader)
+        else:
+            copy(
+                bits[tuple(slice(at, at + n) for at, n in zip(start, out.shape, strict=True))], out
+            )
+
+
+class _Switched(Tensor):
+    """A weight as the current variant has it. The views that make the HF tensors are built once."""
+
+    __slots__ = ("current",)
+
+    def __init__(self, current: Tensor) -> None:
+        super().__init__(current.shape, current.dtype)
+        self.current = current
+
+    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
+        self.current.fill(start, out, reader)
+
+
+class Variant(NamedTuple):
+    mend: Mender  # of `Runner.model`
+    tokens: int  # how many of the text's first tokens it is run on
+
+
+class _RecordedError(Exception):
+    """Ends a forward pass before its head."""
+
+
+class Runner:
+    def __init__(self, model: Model, reading: Pass) -> None:
+        self._store, self._reader = _Store(reading), Reader()
+        self.model = replace(
+            model, weights={w: _Kept(t, self._store) for w, t in model.weights.items()}
+        )
+        switches = {weight: _Switched(tensor) for weight, tensor in self.model.weights.items()}
+        self.switched = replace(model, weights=dict(switches))
+        self._switches: dict[int | None, dict[Weight, _Switched]] = defaultdict(dict)
+        for weight, switch in switches.items():
+            self._switches[weight.layer][weight] = switch
+
+    @torch.inference_mode()
+    def losses(
+        self,
+        skeleton: Any,
+        tensors: dict[str, Tensor],
+        ids: Sequence[int],
+        variants: Sequence[Variant],
+        progress: Callable[[int, int], None],
+    ) -> list[NDArray[np.float64]]:
+        """For each variant, the loss at each token. `tensors` are views of `switched`."""
+        path, layers = _decoder_layers(skeleton)
+        sockets = defaultdict(list)
+        for name, socket in streamed.sockets(skeleton, tensors).items():
+            if name.startswith(path):
+                sockets[int(name.removeprefix(path).partition(".")[0])].append(socket)
+            else:
+                sockets[-1].append(socket)
+
+        def switch(layer: int | None, variant: Variant) -> None:
+            for weight, switched in self._switches[layer].items():
+                switched.current = variant.mend(weight) or self.model.weights[weight]
+            for socket in sockets[-1 if layer is None else layer]:
+                socket.plug(self._reader)
+
+        text = torch.tensor([ids])
+        switch(None, Variant(lambda weight: None, 0))
+        calls = {
+            n: _layer_calls(skeleton, layers, text[:, :n]) for n in {v.tokens for v in variants}
+        }
+        states = [calls[variant.tokens][0][0] for variant in variants]
+        for number, layer in enumerate(layers):
+            progress(number, len(layers) + 1)
+            self._store.clear(MOST_HELD)
+            for index, variant in enumerate(variants):
+                switch(number, variant)
+                _, arguments, keywords = calls[variant.tokens][number]
+                states[index] = type(layer).forward(layer, states[index], *arguments, **keywords)
+
+        self._store.clear(MOST_HELD)
+        found = []
+        for variant, state in zip(variants, states, strict=True):
+            switch(None, variant)
+            found.append(_token_losses(skeleton, layers, state, text[:, : variant.tokens]))
+        progress(len(layers) + 1, len(layers) + 1)
+        return found
+
+
+def _decoder_layers(skeleton: Any) -> tuple[str, Any]:
+    decoder = skeleton.get_decoder()
+    layers = next(m for m in decoder.modules() if isinstance(m, torch.nn.ModuleList))
+    return next(f"{name}." for name, m in skeleton.named_modules() if m is layers), layers
+
+
+def _layer_calls(
+    skeleton: Any, layers: Iterable[Any], ids: torch.Tensor
+) -> list[tuple[torch.Tensor, tuple[Any, ...], dict[str, Any]]]:
+    """What the model would call each layer with: the embedded text, masks and positions."""
+    calls = []
+
+    def record(state: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        calls.append((state, arguments, keywords))
+        if len(calls) == count:
+            raise _RecordedError
+        return state
+
+    for count, layer in enumerate(layers, 1):  # noqa: B007
+        layer.forward = record
+    with suppress(_RecordedError):
+        skeleton(input_ids=ids, use_cache=False)
+    return calls
+
+
+def _token_losses(
+    skeleton: Any, layers: Iterable[Any], state: torch.Tensor, ids: torch.Tensor
+) -> NDArray[np.float64]:
+    """Runs the model with `state` in the place of its layers: the last norm, the head, any cap."""
+    losses = []
+    for start in range(0, ids.shape[1] - 1, _TOKENS_AT_ONCE):
+        targets = ids[:, start + 1 : start + 1 + _TOKENS_AT_ONCE]
+        part = state[:, start : start + targets.shape[1]]
+        for layer in layers:
+            layer.forward = partial(lambda result, *_, **__: result, part)
+        logits = skeleton(input_ids=torch.zeros_like(targets), use_cache=False).logits
+        losses.append(torch.nn.functional.cross_entropy(logits[0], targets[0], reduction="none"))
+    return torch.cat(losses).double().numpy()

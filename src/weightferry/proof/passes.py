@@ -1,0 +1,51 @@
+"""Reads tensors with the engine's threads and shared windows, and checks their CRCs on the way."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from weightferry.engine import Budget, comparing
+from weightferry.engine.workers import Crew, Worker
+from weightferry.plan import Check
+from weightferry.tensors import Tensor
+from weightferry.tensors.dtypes import Bits
+from weightferry.units import MIB
+
+Task = TypeVar("Task")
+
+MEMORY = 256 * MIB
+PIECE = 2 * MIB  # of one tensor at a time
+
+
+def runs(size: int, itemsize: int) -> Iterator[slice]:
+    """Cuts `size` elements into pieces."""
+    step = PIECE // itemsize
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+class Pass:
+    def __init__(self, memory: int = MEMORY, threads: int | None = None) -> None:
+        budget = Budget.divide(memory, threads, 2 * PIECE)
+        self._crew = Crew(budget.threads, budget.window_bytes)
+
+    def run(self, work: Callable[[Task, Worker], None], tasks: Iterable[Task]) -> None:
+        def take_turn(task: Task, worker: Worker) -> None:
+            with worker.reader.windows.turn() as worker.reader.turn:
+                work(task, worker)
+
+        self._crew.run(take_turn, tasks)
+
+    def enforce(self, checks: Iterable[Check]) -> None:
+        self.run(lambda check, w: comparing.enforce(check, w.reader), comparing.pieces(checks))
+
+    def read(self, tensor: Tensor) -> Bits:
+        out, flat = np.empty(tensor.size, tensor.dtype.bits), tensor.flatten()
+        self.run(
+            lambda run, worker: flat.fill((run.start,), out[run], worker.reader),
+            runs(tensor.size, out.itemsize),
+        )
+        return out.reshape(tensor.shape)
+
+    def finish(self) -> None:
+        self._crew.checksums.finish()

@@ -1,0 +1,112 @@
+"""Stand-ins for a torch module's parameters, which read their values a block at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from weightferry.errors import RefusedError
+from weightferry.proof.arrays import as_torch
+from weightferry.tensors import Reader, Tensor
+
+_BLOCK = 1 << 22  # elements
+
+
+class Streamed:
+    """A matrix, or a stack of experts' matrices, that torch's functions see as float32."""
+
+    dtype, device, requires_grad = torch.float32, torch.device("cpu"), False
+
+    def __init__(self, tensor: Tensor, reader: Reader) -> None:
+        self._tensor, self._reader = tensor, reader
+        self.shape = torch.Size(tensor.shape)
+
+    def whole(self) -> torch.Tensor:
+        return as_torch(self._tensor.read(self._reader), self._tensor.dtype).float()
+
+    def __getitem__(self, index: int | torch.Tensor) -> "Streamed":
+        row = self._tensor.narrow(0, int(index), 1).reshape(self._tensor.shape[1:])
+        return Streamed(row, self._reader)
+
+    def to(self, *where: Any, **how: Any) -> "Streamed":
+        return self
+
+    float = type = to
+
+    def _blocks(self) -> Iterator[torch.Tensor]:
+        rows, columns = self.shape
+        step = max(1, _BLOCK // columns)
+        for start in range(0, rows, step):
+            block = self._tensor.narrow(0, start, min(step, rows - start))
+            yield Streamed(block, self._reader).whole()
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        arguments: tuple[Any, ...] = (),
+        keywords: dict[str, Any] | None = None,
+    ) -> Any:
+        match arguments:
+            case (inputs, Streamed() as weight, *rest) if function is functional.linear:
+                out = torch.cat([functional.linear(inputs, rows) for rows in weight._blocks()], -1)
+                bias = rest[0] if rest else (keywords or {}).get("bias")
+                return out if bias is None else out + bias
+            case (ids, Streamed() as table, *_) if function is functional.embedding:
+                distinct, places = ids.unique(return_inverse=True)
+                return torch.stack([table[row].whole() for row in distinct])[places]
+            case (inputs, Streamed() as experts) if function is torch.bmm:
+                return torch.stack([rows @ experts[i].whole() for i, rows in enumerate(inputs)])
+        loaded = (value.whole() if isinstance(value, Streamed) else value for value in arguments)
+        return function(*loaded, **keywords or {})
+
+
+def skeleton(model_class: Any, config: Any) -> Any:
+    """The model without memory for its weights, but with its computed buffers, such as RoPE's."""
+    with torch.device("meta"):
+        model = model_class._from_config(
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+    stored = model.state_dict().keys()
+    for name, buffer in list(model.named_buffers()):
+        if name not in stored:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, torch.empty_like(buffer, device="cpu"))
+    for module in model.modules():
+        module._is_hf_initialized = False
+    model.initialize_weights()
+    return model.eval()
+
+
+class Socket:
+    """Where one stored tensor goes in a skeleton."""
+
+    def __init__(self, module: torch.nn.Module, attribute: str, tensor: Tensor) -> None:
+        self._module, self._attribute, self._tensor = module, attribute, tensor
+
+    def plug(self, reader: Reader) -> None:
+        streamed = Streamed(self._tensor, reader)
+        # An entry in __dict__ hides the parameter, and need not be one.
+        vars(self._module)[self._attribute] = (
+            streamed if len(streamed.shape) > 1 else streamed.whole()
+        )
+
+
+def sockets(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Socket]:
+    """By name. `tensors` may have spellings that this release of transformers does not use."""
+    entries = model.state_dict(keep_vars=True)
+    # Tied parameters are one object under two names.
+    stored = {id(entry): tensors[name] for name, entry in entries.items() if name in tensors}
+    found = {}
+    for name, entry in entries.items():
+        tensor = tensors.get(name) or stored.get(id(entry))
+        if tensor is None or tensor.shape != entry.shape:
+            raise RefusedError(
+                f"This release of transformers holds {name} in a way that check does not know. "
+                "Use weightferry.load_transformers, which needs memory for the whole model."
+            )
+        owner, _, attribute = name.rpartition(".")
+        found[name] = Socket(model.get_submodule(owner), attribute, tensor)
+    return found

@@ -1,0 +1,147 @@
+"""Compares what turns text into tokens and what stops generation, by meaning and not by bytes."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from weightferry.containers.documents import MOST_JSON_BYTES, Document, parsing
+from weightferry.errors import DamagedError, some
+from weightferry.formats.side_files import is_tokenizer_file
+from weightferry.formats.tokenizer import Tokenizer
+from weightferry.model import Model
+from weightferry.model.stated import show
+
+_GENERATION = "generation_config.json"
+_PIPELINE = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "model")
+_TEMPLATES = "additional_chat_templates/"
+
+
+class _Side:
+    def __init__(self, model: Model) -> None:
+        self.config = model.hf_config
+        self.files = model.files
+        self.tokenizer_files = set(filter(is_tokenizer_file, model.files))
+        self.tokenizer = Tokenizer({name: model.files[name] for name in self.tokenizer_files})
+
+    def data(self, name: str) -> bytes:
+        if self.files[name].nbytes > MOST_JSON_BYTES:
+            raise DamagedError(name, "it is past the limit of 128 MiB", "Check the tokenizer.")
+        return self.files[name].read().tobytes()
+
+    def lines(self, name: str) -> list[bytes]:
+        return self.data(name).removeprefix(b"\xef\xbb\xbf").splitlines()
+
+    def document(self, name: str) -> Document:
+        with parsing(name, "JSON file"):
+            return {**json.loads(self.data(name))} if name in self.files else {}
+
+    @cached_property
+    def generation(self) -> Document:
+        return self.document(_GENERATION)
+
+    def chat_templates(self) -> dict[str, list[bytes]]:
+        """By name, as lines: Jinja reads every line ending alike."""
+        stated = self.document("chat_template.json") or self.document("tokenizer_config.json")
+        given = stated.get("chat_template") or []
+        with parsing("tokenizer_config.json", "chat template"):
+            listed = [{"name": "default", "template": given}] if isinstance(given, str) else given
+            inline = {entry["name"]: entry["template"].encode().splitlines() for entry in listed}
+        files = {n.removeprefix(_TEMPLATES)[:-6]: n for n in self.files if n.startswith(_TEMPLATES)}
+        if "chat_template.jinja" in self.files:
+            files["default"] = "chat_template.jinja"
+        return {name: self.lines(file) for name, file in files.items()} or inline
+
+    def pipeline(self) -> Document:
+        """tokenizer.json, but for its vocabulary."""
+        whole = self.document("tokenizer.json")
+        with parsing("tokenizer.json", "tokenizer file"):
+            model = whole["model"]
+            if isinstance(model["vocab"], dict):  # a list has scores too
+                del model["vocab"]
+            merges = model.get("merges") or []
+            model["merges"] = [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
+        return {step: whole.get(step) for step in _PIPELINE}
+
+
+def differences(first: Model, second: Model, notes: list[str]) -> list[str]:
+    a, b = _Side(first), _Side(second)
+    return [*_of_tokenizers(a, b, notes), *_of_special_ids(a, b, notes)]
+
+
+def _of_tokenizers(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
+    if not a.tokenizer_files or not b.tokenizer_files:
+        who = (
+            "B has no"
+            if a.tokenizer_files
+            else "A has no"
+            if b.tokenizer_files
+            else "Neither has a"
+        )
+        notes.append(f"{who} tokenizer, so tokenizers were not compared.")
+        return
+    shared = a.tokenizer_files & b.tokenizer_files
+    changed = sorted(name for name in shared if a.data(name) != b.data(name))
+    if not changed and a.tokenizer_files == b.tokenizer_files:
+        return
+
+    ours, theirs = a.tokenizer.ids, b.tokenizer.ids
+    if not a.tokenizer.size or not b.tokenizer.size:
+        notes.append("A vocabulary is in an unknown form, so its files were compared as bytes.")
+    elif ours != theirs:
+        tokens = [token for token in ours | theirs if ours.get(token) != theirs.get(token)]
+        examples = (f"{show(t)} ({ours.get(t)} in A, {theirs.get(t)} in B)" for t in tokens)
+        yield f"The tokenizers give other ids to {some(examples, 3)}."
+    if "tokenizer.json" in changed:
+        for path in _contrasts(a.pipeline(), b.pipeline()):
+            yield f"tokenizer.json differs in {path}."
+    elif "tokenizer.json" not in shared:
+        for name in changed:
+            if not name.endswith((".json", ".jinja", ".py")) and a.lines(name) != b.lines(name):
+                yield f"{name} differs."
+    if a.chat_templates() != b.chat_templates():
+        yield "The chat templates differ."
+    special = [side.tokenizer.special_ids(images=False) for side in (a, b)]
+    for key in ("bos_token_id", "eos_token_id"):
+        if (one := special[0].get(key)) != (other := special[1].get(key)):
+            yield f"The tokenizer's {key} is {one} in A and {other} in B."
+    adds = a.document("tokenizer_config.json"), b.document("tokenizer_config.json")
+    for key in ("add_bos_token", "add_eos_token", "add_prefix_space"):
+        if {repr(config.get(key)) for config in adds} == {"True", "False"}:
+            yield f"The tokenizer's {key} is {adds[0][key]} in A and {adds[1][key]} in B."
+
+
+def _contrasts(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
+    """Where two documents disagree. A key that only one has is a default of a newer release."""
+    if isinstance(ours, dict) and isinstance(theirs, dict) and path.count(".") < 2:
+        for key in ours:
+            if key in theirs:
+                yield from _contrasts(ours[key], theirs[key], f"{path}.{key}")
+    elif (ours or None) != (theirs or None):
+        yield path[1:]
+
+
+def _of_special_ids(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
+    # transformers stops at those of generation_config.json, if it has any. vLLM adds the config's.
+    for key, what in (("eos_token_id", "stop tokens"), ("bos_token_id", "start token")):
+        if silent := [n for n, s in (("A", a), ("B", b)) if key not in s.config | s.generation]:
+            notes.append(f"{key} was not compared: it is not recorded in {' or '.join(silent)}.")
+            continue
+        stated = [(_ids(side.generation.get(key)), _ids(side.config.get(key))) for side in (a, b)]
+        used = [generation or config for generation, config in stated]
+        both = [generation | config for generation, config in stated]
+        if used[0] != used[1] or both[0] != both[1]:
+            ours, theirs = (_listed(ids) for ids in (used if used[0] != used[1] else both))
+            yield f"The {what} ({key}): {ours} in A, {theirs} in B."
+    ignored = ("eos_token_id", "bos_token_id", "transformers_version", "_from_model_config")
+    keys = (key for key in a.generation | b.generation if key not in ignored)
+    if others := [key for key in keys if a.generation.get(key) != b.generation.get(key)]:
+        notes.append(f"The defaults in {_GENERATION} differ: {some(others)}.")
+
+
+def _ids(stated: Any) -> set[str]:
+    return {show(n) for n in (stated if isinstance(stated, list) else [stated]) if n is not None}
+
+
+def _listed(ids: set[str]) -> str:
+    return some(sorted(ids, key=lambda text: (len(text), text)), 12) or "none"
