@@ -73,6 +73,8 @@ LAYOUTS = [
 def test_rank_files_give_the_logits_of_transformers(
     recipe, ranks, layout, implementation, saved, out, request
 ):
+    if (recipe, implementation) == ("deepseek_v3", "local"):
+        pytest.skip("Megatron 0.21 cannot build latent attention without Transformer Engine")
     judge = request.getfixturevalue("megatron_local" if implementation == "local" else "megatron")
     report = weightferry.convert(
         saved(recipe), out, "megatron-torch", transformer_impl=implementation, **layout
@@ -100,6 +102,24 @@ def test_what_megatron_saves_again_comes_back_whole(
     weightferry.convert(tmp_path / "run", tmp_path / "back", base=saved(recipe))
     models.assert_same_weights(tmp_path / "back", saved(recipe))
     assert models.settings(tmp_path / "back") == models.settings(saved(recipe))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "to", "ranks", "layout"),
+    [
+        ("deepseek_v3", "megatron", 1, {}),
+        ("glm4_moe", "megatron-torch", 4, {"tp": 2, "pp": 2}),
+    ],
+)
+def test_prediction_layers_load_and_come_back(
+    recipe, to, ranks, layout, copy_of, tmp_path, megatron
+):
+    source = models.add_prediction_layer(copy_of(recipe))
+    report = weightferry.convert(source, tmp_path / "start", to, **layout)
+    flags = f"{flags_of(report)} --save {tmp_path / 'run'} --save-interval 1"
+    megatron("resave", flags=flags, ranks=ranks)
+    weightferry.convert(tmp_path / "run", tmp_path / "back", base=source)
+    models.assert_same_weights(tmp_path / "back", source)
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,10 @@ CLASSES = {
     "mixtral": "MixtralConfig",
     "qwen2": "Qwen2Config",
     "qwen3": "Qwen3Config",
-    "qwen3_moe_mixed": "Qwen3MoEConfig",
+    "qwen3_moe": "Qwen3MoEConfig",
     "gemma": "GemmaConfig",
     "scout_text": "Llama4Config",
     "deepseek_v3_direct": "DeepSeekV3Config",
-    "glm4_moe": "GPTConfig",
 }
 
 

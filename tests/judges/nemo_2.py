@@ -37,6 +37,7 @@ modelopt.torch.opt.ModeloptStateManager = types.SimpleNamespace(is_converted=lam
 
 from megatron.core.dist_checkpointing import dict_utils, mapping  # noqa: E402
 from megatron.core.dist_checkpointing.strategies import filesystem_async  # noqa: E402
+from megatron.core.tensor_parallel import layers  # noqa: E402
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher  # noqa: E402
 from nemo.collections import llm, vlm  # noqa: E402
 from nemo.collections.llm.gpt.model.llama import apply_rope_scaling  # noqa: E402
@@ -50,6 +51,7 @@ def _unfused(self, *args, init=MoEAlltoAllTokenDispatcher.__init__, **kwargs):
 
 
 MoEAlltoAllTokenDispatcher.__init__ = _unfused
+layers._grad_accum_fusion_available = True  # an Apex kernel, for the backward pass only
 io.pl._fix_tensors_device = lambda checkpoint: checkpoint  # asserts that CUDA is up
 # The writer would spawn its queue manager, which imports this module a second time.
 filesystem_async._get_write_results_queue = functools.cache(

@@ -34,6 +34,7 @@ _LLAMA4 = {
     "intermediate_size": 20,
     "intermediate_size_mlp": 88,
     "max_position_embeddings": 16384,
+    "rope_theta": 5e5,
 }
 _ROUTED = {
     "n_routed_experts": 12,
@@ -54,6 +55,7 @@ _LATENT = _ROUTED | {
     "qk_rope_head_dim": 6,
     "v_head_dim": 14,
     "head_dim": 6,
+    "rms_norm_eps": 1e-6,
 }
 _VISION = {
     "hidden_size": 32,
@@ -107,18 +109,18 @@ RECIPES = {
         "deepseek_v3",
         _LATENT | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     ),
-    "deepseek_v3_direct": (
-        "deepseek_v3",
-        _LATENT | {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 1e-6},
-    ),
     "glm4_moe": (
         "glm4_moe",
         _ROUTED | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
     ),
     "qwen3_moe_mixed": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0, 3]}),
 }
-# These need more than megatron-core's own model.
-LLAMA4_RECIPES = {
+# Megatron-LM 0.21's stock model does not compute these.
+MORE_RECIPES = {
+    "deepseek_v3_direct": (
+        "deepseek_v3",
+        _LATENT | {"q_lora_rank": None, "rope_interleave": False},
+    ),
     "scout_text": ("llama4_text", _LLAMA4),
     "scout": (
         "llama4",
@@ -144,11 +146,15 @@ def build(model_type, dtype=torch.bfloat16, **settings):
         spread = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.3
         is_gain = parameter.dim() == 1 and name.endswith("weight")
         parameter.copy_(torch.randn(parameter.shape, generator=random) * spread + is_gain)
-    return model.to(dtype).eval()
+    model.to(dtype)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # float32 in every release
+            buffer.data = torch.randn(buffer.shape, generator=random) * 0.1
+    return model.eval()
 
 
 def save(folder, recipe="llama", *, dtype=torch.bfloat16, **settings):
-    model_type, base = (RECIPES | LLAMA4_RECIPES).get(recipe, (recipe, {}))
+    model_type, base = (RECIPES | MORE_RECIPES).get(recipe, (recipe, {}))
     build(model_type, dtype, **base | settings).save_pretrained(folder)
     save_tokenizer(folder)
     return Path(folder)
@@ -238,6 +244,23 @@ def edit_weights(folder, changes):
     edited = weights(folder) | changes
     kept = {name: tensor.clone() for name, tensor in edited.items() if tensor is not None}
     save_file(kept, Path(folder) / "model.safetensors", {"format": "pt"})
+
+
+def add_prediction_layer(folder):
+    """As the releases store one. transformers neither builds nor saves it."""
+    tensors, depth, width = weights(folder), SIZES["num_hidden_layers"], SIZES["hidden_size"]
+    last, new = f"model.layers.{depth - 1}.", f"model.layers.{depth}."
+    shapes = {name.removeprefix(last): t for name, t in tensors.items() if name.startswith(last)}
+    norm = tensors["model.norm.weight"]
+    shapes |= dict.fromkeys(("enorm.weight", "hnorm.weight", "shared_head.norm.weight"), norm)
+    shapes["eh_proj.weight"] = norm.new_empty(width, 2 * width)
+    torch.manual_seed(0)
+    added = {new + name: torch.randn_like(tensor) for name, tensor in shapes.items()}
+    added[new + "embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+    added[new + "shared_head.head.weight"] = tensors["lm_head.weight"]
+    edit_weights(folder, added)
+    edit_config(folder, "num_mtp_layers", num_nextn_predict_layers=1)
+    return folder
 
 
 def contents(folder):

@@ -76,7 +76,6 @@ class Architecture(Struct, frozen=True, kw_only=True):
     kv_lora_rank: Size | None = None
     qk_rope_head_dim: Size | None = None
     v_head_dim: Size | None = None
-    latent_norm_eps: float | None = None
 
     # Positions
     positions: Literal["rope", "learned"] = "rope"

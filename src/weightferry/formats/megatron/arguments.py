@@ -13,7 +13,6 @@ from weightferry.formats.megatron.parallel import MOST_RANKS, Layout
 from weightferry.formats.megatron.rope import RopeKeys, YarnKeys, positions
 from weightferry.model import Architecture
 from weightferry.model.architecture import Size
-from weightferry.model.rope import Llama3Scaling, YarnScaling
 from weightferry.model.settings import NEGATED, Carry, Derived, Features, Switch, Table, Values
 from weightferry.model.stated import Stated
 from weightferry.tensors import DType
@@ -146,33 +145,6 @@ def padding(stated: Stated, tp: int) -> Padding:
         exact=bool(size) and tokenizer in ("NullTokenizer", ""),
         extra_ids=stated.get("vocab_extra_ids", int, 0),
     )
-
-
-def doubts(a: Architecture, *, legacy_model: bool) -> list[str]:
-    """Settings that some releases' training scripts record, or accept, and then ignore."""
-    found = []
-    if isinstance(a.rope_scaling, Llama3Scaling) and a.rope_scaling.factor != 8:
-        found.append(
-            f"The RoPE scaling factor is {a.rope_scaling.factor:g}. The stock pretrain_gpt.py of "
-            "Megatron 0.11 to 0.19 records --rope-scaling-factor but trains with 8."
-        )
-    if (
-        a.latent_attention
-        and isinstance(yarn := a.rope_scaling, YarnScaling)
-        and (yarn.beta_fast, yarn.beta_slow) != (32, 1)
-    ):
-        found.append(
-            f"YaRN has beta_fast {yarn.beta_fast:g} and beta_slow {yarn.beta_slow:g}. "
-            "Megatron-Bridge reads them from run_config.yaml. pretrain_gpt.py has no flags for "
-            "them with latent attention, "
-            "and uses 32 and 1 unless your script sets them in `args`."
-        )
-    if legacy_model and a.positions == "rope" and a.rope_theta != 10000:
-        found.append(
-            f"The RoPE base is {a.rope_theta:,.0f}. Upstream's legacy model records --rotary-base "
-            "but computes with 10000; many forks do apply it."
-        )
-    return found
 
 
 def namespace(values: Values, layout: Layout, dtype: DType) -> Instance:

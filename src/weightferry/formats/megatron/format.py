@@ -17,6 +17,7 @@ from weightferry.formats.megatron import (
     rank_writer,
     reader,
 )
+from weightferry.formats.megatron.doubts import doubts
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.formats.megatron.settings import within_plain_length
 from weightferry.model import Architecture, Findings, Model
@@ -53,7 +54,7 @@ class _Megatron(Format):
     ) -> Output:
         a, layout, dtype = model.architecture, Layout.chosen(options), model.dtype
         layout.require_fit(a, whole_groups=self.legacy_model)
-        for doubt in arguments.doubts(a, legacy_model=self.legacy_model):
+        for doubt in doubts(a, legacy_model=self.legacy_model):
             findings.note(doubt)
         values = self._model_arguments(a) | {
             "num_experts": a.num_experts or None,

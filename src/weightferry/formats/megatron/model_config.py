@@ -20,8 +20,6 @@ RUN_CONFIG = "run_config.yaml"
 _PLAIN_CLASSES = re.compile(
     r"(Bridge)?(GPT(?!OSS)|MLA)|DeepSeek|Kimi|GLM|(Code)?Llama(?!4)|Mistral|Mixtral|Qwen(2|3(?!Next|5|VL))"
 )
-# Older classes lack these fields, and take a config that leaves them out.
-_LATER = ("attention_latent_norm_epsilon", "window_attn_skip_freq")
 _FUNCTIONS = {
     "silu": "torch.nn.functional.silu",
     "gelu": "torch.nn.functional.gelu",
@@ -113,7 +111,8 @@ def padding(stated: Stated, tp: int) -> Padding:
 
 
 def written(a: Architecture, dtype: DType) -> Values:
-    values = TABLE.write(a) | {
+    """None is written too, since a class may have another default."""
+    return TABLE.write(a) | {
         "num_moe_experts": a.num_experts or None,
         "vocab_size": a.vocab_size,
         "params_dtype": named(f"torch.{dtype}"),
@@ -122,5 +121,3 @@ def written(a: Architecture, dtype: DType) -> Values:
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
-    # A class may have another default than None, so None is written too.
-    return {key: value for key, value in values.items() if value is not None or key not in _LATER}

@@ -11,6 +11,7 @@ from weightferry.errors import DamagedError
 from weightferry.formats import side_files
 from weightferry.formats.interface import Padding, ReadOptions, Source
 from weightferry.formats.megatron import arguments, global_keys, model_config, rank_reader
+from weightferry.formats.megatron.doubts import doubts
 from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings, Model
@@ -47,7 +48,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
             assembled = global_keys.read_zarr(folder, findings)
 
     architecture = replace(found.architecture, vocab_size=assembled.vocabulary_rows())
-    for doubt in arguments.doubts(architecture, legacy_model=legacy_model):
+    for doubt in doubts(architecture, legacy_model=legacy_model):
         findings.note(doubt)
     weights = assembled.weights(architecture, findings)
     return Source(

@@ -59,8 +59,10 @@ def _read_window(stated: Stated, features: Features) -> Values:
 def _write_window(a: Architecture) -> Values:
     if not a.sliding_window:
         return {"window_size": None}
-    pattern = _pattern(a, a.full_attention_layers, 0) if a.full_attention_layers else None
-    return {"window_size": (a.sliding_window - 1, 0), "window_attn_skip_freq": pattern}
+    values: Values = {"window_size": (a.sliding_window - 1, 0)}
+    if a.full_attention_layers:  # releases before 0.15 lack this one
+        values["window_attn_skip_freq"] = _pattern(a, a.full_attention_layers, 0)
+    return values
 
 
 def _read_dense_layers(stated: Stated, features: Features) -> Values:
@@ -110,13 +112,11 @@ def _read_latent_sizes(stated: Stated, features: Features) -> Values:
 
 
 def _write_latent_sizes(a: Architecture) -> Values:
-    own_eps = a.latent_norm_eps if a.latent_norm_eps != a.norm_eps else None
     return {
         "qk_head_dim": a.head_dim - a.rotary_dim,
         "kv_channels": a.v_head_dim,
         "qk_layernorm": True,
         "rotary_interleaved": False,
-        "attention_latent_norm_epsilon": own_eps,
     }
 
 
@@ -176,7 +176,6 @@ LATENT = Table(
         Carry("kv_lora_rank"),
         Carry("qk_pos_emb_head_dim", "qk_rope_head_dim", default=lambda f: 64),
         Carry("v_head_dim"),
-        Carry("attention_latent_norm_epsilon", "latent_norm_eps", default=lambda f: f["norm_eps"]),
         Derived(_read_latent_sizes, _write_latent_sizes),
         LATENT_SCALING,
         when="latent_attention",

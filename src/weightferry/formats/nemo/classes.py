@@ -17,8 +17,7 @@ MODELS = "nemo.collections.llm.gpt.model."
 
 # Fields that the megatron-core of some NeMo release lacks, or that NeMo never hands to it.
 _IGNORED = re.compile(
-    "yarn_|no_rope_freq|window_attn_skip_freq|moe_shared_expert_gate|attention_latent_norm"
-    "|qk_l2_norm|rope_scaling"
+    "yarn_|no_rope_freq|window_attn_skip_freq|moe_shared_expert_gate|qk_l2_norm|rope_scaling"
 )
 
 
@@ -32,12 +31,15 @@ class NemoClass:
     admits: Callable[[Architecture], bool] = lambda a: not (a.num_experts or a.latent_attention)
     own: Sequence[Setting] = ()
     default_length: int = 4096
+    mixes_layers: bool = False  # whether its layer spec can have dense layers among the experts
 
     def write(self, a: Architecture, values: Values) -> Values:
         """The config's fields, from those of megatron-core's in `values`."""
         kept = {key: value for key, value in values.items() if not _IGNORED.match(key)}
         if kept["position_embedding_type"] == "yarn":
             kept["position_embedding_type"] = "rope"
+        if not self.mixes_layers and a.num_experts:
+            kept["moe_layer_freq"] = 1
         return kept | Table(*self.own).write(a)
 
     def read(self, stated: Stated, vocab_size: int) -> Architecture:
@@ -121,6 +123,7 @@ LLAMA4 = NemoClass(
     *("llama4_text", "llama", "LlamaModel", "Llama4Config", "Llama4"),
     admits=lambda a: _sparse(a) and a.router_scales_input,
     own=[Derived(_read_llama4, _write_llama4)],
+    mixes_layers=True,
 )
 
 # Reading takes the first whose name matches; writing, the first of those that fit equally.
@@ -156,6 +159,7 @@ CLASSES = (
     NemoClass(
         *("deepseek_v3", "deepseek", "DeepSeekModel", "DeepSeekV3Config", "DeepSeek"),
         admits=lambda a: a.latent_attention and a.num_experts > 0,
+        mixes_layers=True,
     ),
     NemoClass(None, "base", "GPTModel", "GPTConfig", "GPTConfig", admits=lambda a: True),
 )

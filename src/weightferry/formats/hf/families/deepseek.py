@@ -45,7 +45,7 @@ _EXPERTS = Table(
 )
 
 _LATENT = Table(
-    Fixed(latent_attention=True, latent_norm_eps=1e-6),
+    Fixed(latent_attention=True),
     Carry("q_lora_rank"),
     Carry("kv_lora_rank"),
     Carry("qk_rope_head_dim"),
