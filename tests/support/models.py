@@ -1,6 +1,7 @@
 """Tiny random models, built and saved by transformers itself."""
 
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -98,7 +99,7 @@ RECIPES = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     ),
-    "qwen2_moe": ("qwen2_moe", _EXPERTS | {"shared_expert_intermediate_size": 28}),
+    "qwen2_moe": ("qwen2_moe", _EXPERTS | {"shared_expert_intermediate_size": 28, "head_dim": 6}),
     "qwen3": ("qwen3", {}),
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
     "maverick_text": (
@@ -146,7 +147,8 @@ def build(model_type, dtype=torch.bfloat16, **settings):
         spread = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.3
         is_gain = parameter.dim() == 1 and name.endswith("weight")
         parameter.copy_(torch.randn(parameter.shape, generator=random) * spread + is_gain)
-    model.to(dtype)
+    with warnings.catch_warnings(action="ignore"):  # of a complex buffer, which is not saved
+        model.to(dtype)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):  # float32 in every release
             buffer.data = torch.randn(buffer.shape, generator=random) * 0.1

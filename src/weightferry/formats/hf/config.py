@@ -15,7 +15,6 @@ from weightferry.model.stated import Corrections, Stated, show
 from weightferry.storage import Location
 
 NAME = "config.json"
-DTYPE_KEYS = ("torch_dtype", "dtype")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 

@@ -5,9 +5,16 @@ from weightferry.formats.tokenizer import IMAGE_TOKENS
 
 PRIVATE = "_weightferry_"  # starts the keys of `Model.hf_config` that are never written to a config
 
-_OUTER = PRIVATE + "outer"
+DTYPE_KEYS = ("torch_dtype", "dtype")
+
+_OUTER = PRIVATE + "outer"  # the rest of a nested config
+_INNER_DTYPE = PRIVATE + "inner_dtype"  # whether its text_config states the dtype too
 # Of a multimodal config, these stand beside `text_config`, not in it.
-_OUTER_KEYS = ("model_type", "architectures", "vision_config", "quantization_config", *IMAGE_TOKENS)
+_OUTER_KEYS = (
+    *("model_type", "architectures", "vision_config", "quantization_config"),
+    *DTYPE_KEYS,
+    *IMAGE_TOKENS,
+)
 
 
 def flat(config: Document) -> Document:
@@ -15,21 +22,19 @@ def flat(config: Document) -> Document:
         return config
     lifted = {key: config[key] for key in _OUTER_KEYS if key in config}
     rest = {key: value for key, value in config.items() if key not in (*lifted, "text_config")}
-    return text | lifted | {_OUTER: rest}
+    return text | lifted | {_OUTER: rest, _INNER_DTYPE: any(map(text.get, DTYPE_KEYS))}
 
 
 def nested(config: Document, text_type: str | None) -> Document:
     """The inverse of `flat`, for a family with a `text_type`."""
     text = {key: value for key, value in config.items() if not key.startswith(PRIVATE)}
     if text_type is None:
-        return {key: value for key, value in text.items() if key not in IMAGE_TOKENS}
-    outer = dict(config.get(_OUTER) or {}) | {
-        key: text.pop(key) for key in _OUTER_KEYS if key in text
-    }
-    outer |= {"torch_dtype": text["torch_dtype"]} | (
-        {"dtype": text["torch_dtype"]} if "dtype" in outer else {}
-    )
+        return text
+    outer = dict(config.get(_OUTER) or {})
+    outer |= {key: text.pop(key) for key in _OUTER_KEYS if key in text}
     outer["tie_word_embeddings"] = text.get("tie_word_embeddings", False)
+    if config.get(_INNER_DTYPE):
+        text["torch_dtype"] = outer["torch_dtype"]
     return outer | {"text_config": text | {"model_type": text_type}}
 
 
