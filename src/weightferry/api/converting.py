@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Unpack
 
 import msgspec
 
 from weightferry import engine, formats
-from weightferry.api import fitting
+from weightferry.api import fitting, verifying
 from weightferry.api.delivering import Delivery
 from weightferry.api.reading import SourceOptions, read
 from weightferry.errors import UsageError
@@ -27,6 +28,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     destination: str
     format: str
     dry_run: bool
+    verified: bool
     parameters: int
     files: dict[str, int]  # sizes by relative path
     bytes: int
@@ -57,6 +59,7 @@ def convert(
     last_stage_layers: int | None = None,
     transformer_impl: str | None = None,
     overwrite: bool = False,
+    verify: bool = False,
     dry_run: bool = False,
     threads: int | None = None,
     max_memory: int | str | None = None,
@@ -90,14 +93,18 @@ def convert(
 
     reading = read(source, **source_options)
     findings = reading.findings
-    plan, how_to_load = _plan(reading.model, entry, dtype, options, delivery.address, findings)
-    outcome = delivery.run(plan, reading.locations)
+    plan, fitted, how_to_load = _plan(
+        reading.model, entry, dtype, options, delivery.address, findings
+    )
+    read_back = partial(verifying.verify, fitted, plan, entry) if verify else None
+    outcome = delivery.run(plan, reading.locations, read_back)
     return Report(
         source=str(reading.source.folder),
         source_format=reading.source.format,
         destination=delivery.address,
         format=entry.name,
         dry_run=dry_run,
+        verified=verify and not dry_run,
         parameters=sum(reading.model.parameters_by_dtype().values()),
         files={file.name: file.size for file in plan.files},
         bytes=plan.size,
@@ -119,7 +126,7 @@ def _plan(
     options: WriteOptions,
     destination: str,
     findings: Findings,
-) -> tuple[Plan, str]:
+) -> tuple[Plan, Model, str]:
     writer: Format = entry.load()
     writer.raise_objections(model, findings)
     fitted = fitting.fit(model, writer.nearest(model, options), entry.name, dtype, findings)
@@ -130,7 +137,7 @@ def _plan(
     memory = Sidecar.of(replace(model, hf_config=fitted.hf_config), fitted.architecture)
     if output.sidecar_path:
         files.insert(-1, OutputFile(output.sidecar_path, memory.to_bytes()))
-    return Plan(files, findings.checks), output.how_to_load
+    return Plan(files, findings.checks), fitted, output.how_to_load
 
 
 def _refuse_foreign_options(options: WriteOptions, entry: formats.Entry) -> None:

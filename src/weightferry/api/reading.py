@@ -15,6 +15,7 @@ from weightferry.formats.tokenizer import SPECIAL_IDS
 from weightferry.model import Findings, Model
 from weightferry.model.restating import restate
 from weightferry.model.stated import Corrections
+from weightferry.proof import slips
 from weightferry.storage import Address, LocalPath, Location, locate
 
 
@@ -27,6 +28,7 @@ class SourceOptions(TypedDict, total=False):
     base: Address | None
     vocab_size: int | None
     text_only: bool
+    undo: Collection[str]
     drop: Collection[str]
     accept: Collection[str]
     set: Mapping[str, Any] | None
@@ -82,6 +84,7 @@ def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:
     )
     if options.get("text_only"):
         model = _without_vision(model, findings)
+    model = slips.undo(model, _several(options.get("undo")), findings)
     source = replace(source, model=_with_plain_keys(model, corrections))
     return Reading(source, findings, [place for place in (location, base, tokenizer) if place])
 

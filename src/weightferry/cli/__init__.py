@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from weightferry import __version__
-from weightferry.cli import convert, formats, inspect
+from weightferry.cli import check, convert, diff, formats, inspect
 from weightferry.cli.output import fail
 from weightferry.errors import WeightferryError
 
@@ -21,7 +21,7 @@ def weightferry() -> None:
     """
 
 
-for _module in (convert, inspect, formats):
+for _module in (convert, inspect, diff, check, formats):
     weightferry.add_command(_module.command)
 
 
@@ -37,3 +37,14 @@ def main() -> NoReturn:
         fail(str(error), type(error).__name__)
     except (click.Abort, KeyboardInterrupt):
         fail("Interrupted. The destination is as it was.", "Interrupted")
+    except MemoryError:
+        fail("Out of memory. Allow the process more, or lower --max-memory.", "MemoryError")
+    except OSError as error:
+        fail(str(error), "StorageError")
+    except Exception as error:  # Python would exit with 1, which says that models differ
+        if sys.flags.dev_mode:
+            raise
+        fail(
+            f"Unexpected {error!r}. Please report it, with the output under PYTHONDEVMODE=1.",
+            "InternalError",
+        )

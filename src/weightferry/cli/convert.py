@@ -49,6 +49,7 @@ from weightferry.units import MIB, format_size
 @click.option(
     "--overwrite", is_flag=True, help="Replace all that DST holds, once the output is whole."
 )
+@click.option("--verify", is_flag=True, help="Read the output back before it is put in place.")
 @click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
 @click.option("--threads", type=int, metavar="N", help="[default: twice the cores]")
 @click.option("--max-memory", metavar="SIZE", help="[default: 512MiB]")
@@ -87,6 +88,8 @@ def _print(report: Report) -> None:
         say_list("Files", files if len(files) <= 20 else [*files[:10], "...", *files[-9:]])
     else:
         say(f"Wrote {report.destination}: {size} in {report.seconds:.1f} s ({route}).")
+    if report.verified:
+        say("Verified: it was read back, and every value is as it should be.")
     say_list("Left behind", report.left_behind)
     say_list("Notes", report.notes)
     say(f"\nLoad it with:\n  {report.how_to_load}")

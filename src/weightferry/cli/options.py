@@ -54,6 +54,9 @@ source_options = group(
     ),
     click.option("--text-only", is_flag=True, help="Leave a vision tower out."),
     click.option(
+        "--undo", multiple=True, metavar="SLIP", help="Mend a slip that diff or check has named."
+    ),
+    click.option(
         "--drop", multiple=True, metavar="GLOB", help="Leave out unused tensors that match."
     ),
     click.option(

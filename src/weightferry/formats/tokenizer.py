@@ -48,10 +48,10 @@ class Tokenizer:
     @property
     def size(self) -> int | None:
         """None where the files have a vocabulary that we cannot read, or none."""
-        return max(self._ids.values()) + 1 if self._base_ids else None
+        return max(self.ids.values()) + 1 if self._base_ids else None
 
     def id_of(self, token: str) -> int | None:
-        return self._added_ids[token] if token in self._added_ids else self._ids.get(token)
+        return self._added_ids[token] if token in self._added_ids else self.ids.get(token)
 
     def special_ids(self, *, images: bool) -> dict[str, Any]:
         """As a config names them. A generation config knows best: it can list stop tokens."""
@@ -76,7 +76,7 @@ class Tokenizer:
         return ids
 
     @cached_property
-    def _ids(self) -> dict[str, int]:
+    def ids(self) -> dict[str, int]:
         return self._base_ids | self._added_ids
 
     @cached_property
