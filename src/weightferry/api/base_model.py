@@ -25,12 +25,11 @@ _LAYOUT = ("vocab_size", "rope_interleaved", "zero_centered_norms")
 
 def read_base(base: Location, source: Source, findings: Findings) -> tuple[Sidecar, int]:
     """What converting the base to the source's format would have put aside, and its vocabulary."""
-    from weightferry.formats.hf import config, spelling
+    from weightferry.formats.hf import config, quantisation, spelling
 
     if not (file := base / config.NAME).is_file():
         raise UsageError(f"--base {base} has no {config.NAME}. Name a Hugging Face model.")
-    document = config.load(file)
-    document.pop("quantization_config", None)  # the run's weights have their own type
+    document = quantisation.without_config(config.load(file))  # the run's weights have their type
     family, architecture = config.read(document, file, findings)
     kept = {key: value for key, value in document.items() if key not in spelling.DTYPE_KEYS}
     model = Model(architecture, {}, family=family.model_type, hf_config=kept)

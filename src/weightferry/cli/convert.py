@@ -17,7 +17,9 @@ from weightferry.units import MIB, format_size
     "--to", default="hf", show_default=True, metavar="FORMAT", help="The format to write."
 )
 @click.option(
-    "--dtype", metavar="TYPE", help="bfloat16, float16 or float32. Default: keep each tensor's."
+    "--dtype",
+    metavar="TYPE",
+    help="bfloat16, float16, float32 or fp8. Default: keep each tensor's.",
 )
 @source_options
 @click.option("--model", metavar="FAMILY", help="The Hugging Face family, where several fit.")

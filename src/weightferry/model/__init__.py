@@ -5,8 +5,10 @@ from typing import Any
 
 from weightferry.model.architecture import Architecture
 from weightferry.model.findings import Findings
+from weightferry.model.fp8 import Fp8, is_quantised
 from weightferry.model.weights import Weight
 from weightferry.tensors import DType, Tensor
+from weightferry.tensors.fp8 import stored_dtype
 
 __all__ = ["Architecture", "Findings", "Model", "Weight"]
 
@@ -22,15 +24,20 @@ class Model:
     family: str | None = None
     # What is known of the Hugging Face config beyond the architecture: token ids, unknown keys.
     hf_config: dict[str, Any] = field(default_factory=dict)
+    fp8: Fp8 | None = None
 
     def parameters_by_dtype(self) -> dict[DType, int]:
         """Most common first."""
         counts: dict[DType, int] = {}
         for tensor in self.weights.values():
-            counts[tensor.dtype] = counts.get(tensor.dtype, 0) + tensor.size
+            dtype = stored_dtype(tensor) if self.fp8 else tensor.dtype
+            counts[dtype] = counts.get(dtype, 0) + tensor.size
         return dict(sorted(counts.items(), key=lambda item: -item[1]))
 
     @property
     def dtype(self) -> DType:
-        """The one that configs record: that of most parameters."""
+        """The one that configs record: that of most parameters, outside FP8."""
+        if self.fp8:
+            others = {w: tensor for w, tensor in self.weights.items() if not is_quantised(w)}
+            return Model(self.architecture, others).dtype
         return next(iter(self.parameters_by_dtype()))

@@ -220,7 +220,8 @@ def _take(inventory: Inventory, name: str, shape: Shape) -> Tensor:
     if tensor.dtype not in FLOATS:
         raise RefusedError(
             f"{inventory.where}: {shown} is {tensor.dtype}, quantised in a way that weightferry "
-            "cannot decode. Convert the unquantised checkpoint instead."
+            "cannot decode. It reads FP8 that a quantization_config declares. Restore that, or "
+            "convert the unquantised checkpoint."
         )
     if tensor.shape != shape:
         raise DamagedError(

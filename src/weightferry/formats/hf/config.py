@@ -5,7 +5,7 @@ from typing import Any
 
 from weightferry.containers.documents import Document, read_json
 from weightferry.errors import DamagedError, RefusedError, UsageError, suggestion
-from weightferry.formats.hf import spelling
+from weightferry.formats.hf import quantisation, spelling
 from weightferry.formats.hf.families import by_model_type
 from weightferry.formats.hf.family import Family
 from weightferry.formats.tokenizer import SPECIAL_IDS
@@ -38,11 +38,6 @@ def read(
             f"The families are {', '.join(by_model_type())}."
         )
     stated = Stated({**family.defaults, **config}, where, findings, corrections)
-    if quantization := stated.raw("quantization_config"):
-        raise RefusedError(
-            f"{where}: the model is quantised in a way that weightferry cannot decode "
-            f"(quantization_config is {show(quantization)}). Convert the unquantised checkpoint."
-        )
     return family, family.table.architecture(stated)
 
 
@@ -73,7 +68,7 @@ def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture
 def write(model: Model, family: Family) -> Document:
     """The source's own config wherever it still holds, in a form that transformers 4 and 5 read."""
     architecture, written = model.architecture, family.table.write(model.architecture)
-    config = spelling.older(model.hf_config)
+    config = spelling.older(quantisation.without_config(model.hf_config))
     known = _keys_of(config)
     unknown = {key: value for key, value in config.items() if key not in known}
     if config.get("model_type") != family.model_type:

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from weightferry.containers.documents import Document, json_bytes
 from weightferry.errors import DamagedError, some
 from weightferry.formats import side_files, sidecar
-from weightferry.formats.hf import config, shards, spelling
+from weightferry.formats.hf import config, quantisation, shards, spelling
 from weightferry.formats.hf.family import Family
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
 from weightferry.model import Architecture, Findings, Model, Weight
 from weightferry.model.inventory import Inventory
 from weightferry.model.rules import Rule, read_weights, write_weights
+from weightferry.model.stated import Stated
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
@@ -31,6 +32,8 @@ class HuggingFace(Format):
         if not where.is_file():
             raise DamagedError(folder, "it has no config.json", "Put the model's config there.")
         document = config.load(where)
+        scheme = quantisation.scheme_of(Stated(document, where, findings, options.corrections))
+        document = quantisation.without_config(document)
         family, architecture = config.read(document, where, findings, options.corrections)
 
         names_a_file = location.is_file() and location.name != config.NAME
@@ -41,9 +44,10 @@ class HuggingFace(Format):
             bare = document | {"architectures": [family.bare_class]}
             architecture = config.read(bare, where, corrections=options.corrections)[1]
         architecture, document = _check_prediction_layers(architecture, document, tensors, findings)
-        weights = _read_weights(
-            Inventory(folder, tensors, findings, stored_names), family, architecture
-        )
+        plain = quantisation.decode(scheme, tensors, folder, findings) if scheme else tensors
+        inventory = Inventory(folder, plain, findings, stored_names)
+        weights = _read_weights(inventory, family, architecture)
+        fp8 = scheme and quantisation.release(scheme, tensors, inventory, weights, findings)
 
         files = side_files.collect(folder)
         used = {config.NAME, sidecar.NAME, entry.name, *shard_names}
@@ -51,7 +55,7 @@ class HuggingFace(Format):
         if others := [n for n in folder.names() if n not in used and not n.startswith(".")]:
             findings.leave_behind(f"other files: {some(others)}")
         return Source(
-            model=Model(architecture, weights, files, family.model_type, document),
+            model=Model(architecture, weights, files, family.model_type, document, fp8),
             format="hf",
             folder=folder,
             container="safetensors" if ".safetensors" in entry.name else "torch.save",
@@ -79,12 +83,14 @@ class HuggingFace(Format):
 def as_stored(model: Model, family: Family) -> tuple[dict[str, object], dict[str, Tensor]]:
     """The config and the tensors, as a folder of this family has them."""
     document = config.write(model, family)
+    if model.fp8 and model.fp8.tensors:
+        return quantisation.as_released(model, family.model_type, document)
     tensors = write_weights(family.rules, model.weights, model.architecture)
     if not model.hf_config.get(_NO_COPIES):
         tensors |= dict(_copies(family, model.architecture, model.weights))
     if _is_bare(document, family):
         tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
-    return document, tensors
+    return quantisation.quantised(model, document, tensors) if model.fp8 else (document, tensors)
 
 
 def _is_bare(document: dict[str, object], family: Family) -> bool:
