@@ -1,0 +1,210 @@
+"""HDF5 files with every dataset at the root. h5py handles the metadata, and never the data."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from weightferry.containers import tiles
+from weightferry.containers.documents import parsing
+from weightferry.containers.stream import Stream
+from weightferry.errors import DamagedError
+from weightferry.plan import OutputFile
+from weightferry.storage import Location
+from weightferry.tensors import DType, Region, Shape, Stored, Tensor
+from weightferry.tensors.dtypes import Bits
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_ALIGNMENT = 64
+_PAGE = 4096
+
+
+def is_hdf5(file: Location) -> bool:
+    return file.size >= len(_SIGNATURE) and file.read(0, len(_SIGNATURE)) == _SIGNATURE
+
+
+@contextmanager
+def _opened(file: Location) -> Iterator[Any]:
+    with parsing(file, "HDF5 file"):
+        try:
+            with h5py.File(Stream(file), "r") as root:
+                yield root
+        except (OSError, RuntimeError) as error:
+            raise ValueError(error) from error
+
+
+class Hdf5File:
+    """Valid inside `open`. Its tensors stay valid afterwards, and hold no file open."""
+
+    def __init__(self, file: Location, root: Any) -> None:
+        self.file = file
+        self.attributes: Mapping[str, Any] = root.attrs
+        self._root = root
+        self._cache = tiles.Cache()
+        self._tensors: dict[Any, Tensor] = {}
+
+    @classmethod
+    @contextmanager
+    def open(cls, file: Location) -> Iterator["Hdf5File"]:
+        """Whatever malformed data provokes inside the block is reported with the file's name."""
+        with _opened(file) as root:
+            yield cls(file, root)
+
+    def names(self) -> list[str]:
+        return list(self._root)
+
+    def attributes_of(self, name: str) -> Mapping[str, Any]:
+        attributes: Mapping[str, Any] = self._dataset(name).attrs
+        return attributes
+
+    def dtype_of(self, name: str) -> DType:
+        stored = self._dataset(name).dtype
+        if stored.name not in DType.__members__ or stored.byteorder == ">":
+            raise ValueError(f"weightferry cannot decode {name}, which has the type {stored.str}")
+        return DType[stored.name]
+
+    def scalar(self, name: str) -> Any:
+        dataset = self._dataset(name)
+        if dataset.shape != ():
+            raise ValueError(f"{name} is no scalar")
+        return dataset[()].item()
+
+    def tensor(self, name: str, dtype: DType) -> Tensor:
+        """The dataset's bits as `dtype`. The names of one dataset give the very same tensor."""
+        dataset = self._dataset(name)
+        if self.dtype_of(name).itemsize != dtype.itemsize or dataset.shape is None:
+            raise ValueError(f"{name} does not hold {dtype}")
+        key = h5py.h5o.get_info(dataset.id).addr, dtype
+        if key not in self._tensors:
+            locate = self._tiled if dataset.chunks else self._contiguous
+            self._tensors[key] = locate(name, dataset, dtype)
+        return self._tensors[key]
+
+    def _dataset(self, name: str) -> Any:
+        """Never through a link, or storage, that could lead to another file."""
+        if "/" in name or self._root.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
+            raise ValueError(f"{name} is a link to somewhere else")
+        dataset = self._root[name]
+        if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual:
+            raise ValueError(f"{name} is no dataset of this file")
+        return dataset
+
+    def _contiguous(self, name: str, dataset: Any, dtype: DType) -> Tensor:
+        offset, size = dataset.id.get_offset(), dataset.id.get_storage_size()
+        if offset is None:
+            raise DamagedError(self.file, f"the data of {name} was never written")
+        self.file.require(offset, size)
+        return Stored.at(Region(self.file, offset, size), dataset.shape, dtype)
+
+    def _tiled(self, name: str, dataset: Any, dtype: DType) -> Tensor:
+        shape, tile, settings = dataset.shape, dataset.chunks, dataset.id.get_create_plist()
+        filters = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
+        if filters not in ([], [tiles.LZ4], [tiles.DEFLATE]):
+            raise ValueError(f"{name} has the filters {filters}; only LZ4 or gzip can be decoded")
+        if prod(tile) * dtype.itemsize > tiles.MOST_TILE_BYTES:
+            raise ValueError(
+                f"a chunk of {name} is past {tiles.MOST_TILE_BYTES:,} bytes, the limit"
+            )
+        largest = 2 * prod(tile) * dtype.itemsize + _PAGE
+        find = partial(_find_tiles, self.file, name, shape, tile, sum(filters), largest)
+        whole = Region(self.file, 0, self.file.size)
+        return tiles.Tiled(name, shape, dtype, tile, whole, find, self._cache)
+
+
+def _find_tiles(
+    file: Location, name: str, shape: Shape, tile: Shape, kind: int, largest: int
+) -> Bits:
+    found: list[tuple[Shape, int, int, int]] = []
+    grid = tiles.grid_of(shape, tile)
+    with _opened(file) as root:
+        root[name].id.chunk_iter(found.append)
+        if len(found) != prod(grid):
+            raise DamagedError(file, f"{name} has {len(found):,} of its {prod(grid):,} chunks")
+        corners, skipped, offsets, sizes = (np.array(c, np.int64) for c in zip(*found, strict=True))
+        places = np.zeros((3, *grid), np.int64)
+        cells = (slice(None), *(corners // tile).T)
+        places[cells] = offsets, sizes, np.where(skipped, tiles.PLAIN, kind)
+        if places[1].min() <= 0 or sizes.max() > largest or offsets.min() < 0:
+            raise ValueError(f"the chunks of {name} are misplaced")
+    file.require(0, int((offsets + sizes).max()))
+    return places
+
+
+class Dataset(NamedTuple):
+    tensor: Tensor
+    attributes: Mapping[str, Any]
+
+
+def lay_out(
+    name: str,
+    attributes: Mapping[str, Any],
+    datasets: Mapping[str, Dataset],
+    links: Mapping[str, str],
+) -> OutputFile:
+    """Contiguous, unfiltered datasets, and `links` as further names. bfloat16 is typed int16."""
+    metadata, placed = _SparseFile(), []
+    with h5py.File(
+        metadata, "w", libver=("v108", "v108"), alignment_threshold=1, alignment_interval=_ALIGNMENT
+    ) as root:
+        root.attrs.update(attributes)
+        for key, (tensor, own) in datasets.items():
+            settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+            settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+            settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+            stored = "int16" if tensor.dtype is DType.bfloat16 else tensor.dtype.name
+            dataset = root.create_dataset(
+                key, tensor.shape, stored, dcpl=settings, track_times=False
+            )
+            dataset.attrs.update(own)
+            placed.append((dataset.id.get_offset(), key))
+        for alias, key in links.items():
+            root[alias] = root[key]
+
+    file = OutputFile(name)
+    for offset, key in sorted(placed):
+        file.append(metadata.between(file.size, offset))
+        file.append(datasets[key].tensor, key)
+    file.append(metadata.between(file.size, metadata.size))
+    return file
+
+
+class _SparseFile(io.RawIOBase):
+    """A file in memory that holds only the pages which were written."""
+
+    def __init__(self) -> None:
+        self.size = self._position = 0
+        self._pages: dict[int, bytearray] = defaultdict(lambda: bytearray(_PAGE))
+
+    def _pieces(self, start: int, stop: int) -> Iterator[memoryview]:
+        for page in range(start // _PAGE, -(-stop // _PAGE)):
+            yield memoryview(self._pages[page])[max(0, start - page * _PAGE) : stop - page * _PAGE]
+
+    def between(self, start: int, stop: int) -> bytes:
+        return b"".join(self._pieces(start, stop))
+
+    def readinto(self, buffer: Any) -> int:
+        start, self._position = self._position, self._position + len(buffer)
+        memoryview(buffer).cast("B")[:] = self.between(start, self._position)
+        return len(buffer)
+
+    def write(self, buffer: Any) -> int:
+        data = memoryview(buffer).cast("B")
+        start, self._position = self._position, self._position + len(data)
+        for piece in self._pieces(start, self._position):
+            piece[:], data = data[: len(piece)], data[len(piece) :]
+        self.size = max(self.size, self._position)
+        return self._position - start
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = self._position if size is None else size
+        return self.size

@@ -1,0 +1,163 @@
+"""The params document: finding it, and its `model` section in either layout."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from weightferry.containers.documents import Document, read_yaml
+from weightferry.errors import DamagedError, UsageError, some
+from weightferry.formats.cerebras import fields, mup, settings
+from weightferry.formats.cerebras.releases import NEWEST, OLDEST, Release
+from weightferry.model import Architecture, Findings
+from weightferry.model.comparing import real_differences
+from weightferry.model.settings import Values
+from weightferry.model.stated import Corrections, Stated, show
+from weightferry.storage import Location
+
+_TRAINER = "trainer", "init"
+
+
+def _at(document: Any, *path: str) -> Any:
+    for key in path:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
+
+
+def describes_a_model(document: Document) -> bool:
+    return "trainer" in document or isinstance(document.get("model"), dict)
+
+
+@dataclass(frozen=True)
+class Params:
+    where: object
+    values: Values  # the model section, with dotted names for nested fields
+    other_sections: list[str]
+    has_trainer: bool
+    pruned_are_nan: bool
+    learning_rate_scale: Any
+
+    @classmethod
+    def of(cls, document: Document, where: object) -> "Params":
+        if isinstance(document.get("trainer"), list):
+            raise DamagedError(
+                where, "it lists several trainers", "Keep the one of this checkpoint."
+            )
+        has_trainer = "trainer" in document
+        parent = _at(document, *_TRAINER) if has_trainer else document
+        if not isinstance(section := _at(parent, "model"), dict):
+            raise DamagedError(
+                where,
+                "it has no section `model` or `trainer.init.model`",
+                "Name the run's params YAML with --config.",
+            )
+        values: Values = {}
+        for key, value in section.items():
+            name = fields.ALIASES.get(key, str(key))
+            if name in fields.GROUPS and isinstance(value, dict):
+                values |= {f"{name}.{inner}": item for inner, item in value.items()}
+            elif value is not None or name not in values:
+                values[name] = value
+        sections = [*parent, *document["trainer"]] if has_trainer else list(parent)
+        return cls(
+            where,
+            values,
+            [str(name) for name in sections if name not in ("model", "init")],
+            has_trainer,
+            _at(parent, "sparsity", "type") == "sideband",
+            _at(parent, "optimizer", "adjust_learning_rate", mup.LEARNING_RATE_SCALE),
+        )
+
+    def architecture(
+        self, oldest: Release, newest: Release, findings: Findings, corrections: Corrections
+    ) -> Architecture:
+        """As a release between these two builds it."""
+        stated = Stated(self.values, self.where, findings, corrections)
+        for key in self.values:
+            if stated.raw(key) is not None and not fields.is_known(key):
+                findings.object_to(
+                    key,
+                    f"{self.where} has {key} = {show(stated.raw(key))}, which is no field of the "
+                    "Model Zoo's decoder and may change what the model computes.",
+                )
+        if oldest != newest:  # the layout and the fields narrow it down
+            if self.has_trainer or "name" in stated:
+                oldest, newest = NEWEST, NEWEST
+            elif "use_rms_norm" in stated:
+                oldest, newest = OLDEST, OLDEST
+        values = self.values | settings.default_rotary_dim(stated, oldest, newest)
+        return settings.read(Stated(values, self.where, findings, corrections))
+
+    def refuse_ignored(
+        self, release: Release, findings: Findings, corrections: Corrections
+    ) -> None:
+        """Releases before 2.3 only warn of a field that they lack, and run without it."""
+        # 1.9 hands the attention's own fields on, whatever they are.
+        known = {*corrections.values, fields.KEY_VALUE_HEADS, "name"}
+        newer = [
+            key
+            for key in self.values.keys() & fields.FUNCTION.keys() - known
+            if release < fields.FUNCTION[key].first
+        ]
+        if release >= (2, 3) or not newer:
+            return
+        as_run = {key: value for key, value in self.values.items() if key not in newer}
+        ours = self.architecture(release, release, Findings(), corrections)
+        theirs = Params.of({"model": as_run}, self.where).architecture(
+            release, release, Findings(), corrections
+        )
+        if names := real_differences(ours, theirs):
+            findings.refusals.append(
+                f"{self.where} sets {some(names)} by fields that {release} ignores. To apply them, "
+                "name a later release with --from; if the run did ignore them, pass "
+                + " ".join(f"--set {key}=null" for key in sorted(newer))
+                + "."
+            )
+
+    def native(self, corrections: Corrections) -> Values:
+        """What another release takes over, beyond the architecture."""
+        values = self.values | corrections.values
+        values[mup.LEARNING_RATE_SCALE] = self.learning_rate_scale
+        plain: Values = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
+        return plain
+
+
+def beside(folder: Location, *, lenient: bool) -> list[Params]:
+    """Those of the YAML files in a folder. With `lenient`, one that is damaged is passed over."""
+    found = []
+    for name in folder.names():
+        if name.lower().endswith((".yaml", ".yml")) and not name.startswith("."):
+            try:
+                if describes_a_model(document := read_yaml(folder / name)):
+                    found.append(Params.of(document, folder / name))
+            except DamagedError:
+                if not lenient:
+                    raise
+    return found
+
+
+def require_agreement(described: list[tuple[Params, Architecture]]) -> None:
+    (first, ours), *others = described
+    for other, theirs in others:
+        if names := real_differences(ours, theirs):
+            raise UsageError(
+                f"{first.where} and {other.where} differ in {some(names)}. "
+                "Name the params of this checkpoint with --config."
+            )
+
+
+def nested(values: Values) -> Document:
+    """Dotted names as a document, in which numbered entries are a list."""
+    groups: dict[str, Values] = {}
+    document: Document = {}
+    for key, value in values.items():
+        head, dot, rest = key.partition(".")
+        if dot:
+            groups.setdefault(head, {})[rest] = value
+        else:
+            document[head] = value
+    for head, members in groups.items():
+        inner = nested(members)
+        numbers = list(map(str, range(len(inner))))
+        document[head] = [inner[n] for n in numbers] if set(inner) == set(numbers) else inner
+    return document
