@@ -199,7 +199,11 @@ def test_an_archive_with_zarr_weights(unpacked, out):
     weights = shutil.copytree(
         next((sample / "checkpoint").glob("iter_*")), folder / "model_weights"
     )
-    for entry in filter(lambda entry: entry.is_dir(), list(weights.iterdir())):
+    for entry in [
+        *weights.glob("*.weight"),
+        *weights.glob("*_extra_state"),
+        *weights.glob("*_weight"),
+    ]:
         entry.rename(entry.with_name(f"model.{entry.name}"))
     a = weightferry.open(sample / "checkpoint").architecture
     sizes = {"hidden_size": a.hidden_size, "ffn_hidden_size": a.intermediate_size}
