@@ -2,6 +2,7 @@
 
 from weightferry.api.checking import check
 from weightferry.api.checkpoint import Checkpoint, open
+from weightferry.api.configs import Config, convert_config
 from weightferry.api.converting import Report, convert
 from weightferry.api.diffing import diff
 from weightferry.api.lazy_weight import LazyWeight
@@ -23,6 +24,7 @@ __all__ = [
     "Architecture",
     "Checkpoint",
     "Comparison",
+    "Config",
     "DamagedError",
     "LazyWeight",
     "RefusedError",
@@ -33,6 +35,7 @@ __all__ = [
     "WeightferryError",
     "check",
     "convert",
+    "convert_config",
     "diff",
     "load_transformers",
     "open",

@@ -8,7 +8,7 @@ from typing import Unpack
 import msgspec
 
 from weightferry import engine, formats
-from weightferry.api import fitting, verifying
+from weightferry.api import fitting, heads, verifying
 from weightferry.api.delivering import Delivery
 from weightferry.api.reading import SourceOptions, read
 from weightferry.errors import UsageError
@@ -49,6 +49,7 @@ def convert(
     *,
     dtype: str | None = None,
     model: str | None = None,
+    init_head: bool = False,
     max_shard_size: int | str | None = None,
     tp: int | None = None,
     pp: int | None = None,
@@ -93,9 +94,8 @@ def convert(
 
     reading = read(source, **source_options)
     findings = reading.findings
-    plan, fitted, how_to_load = _plan(
-        reading.model, entry, dtype, options, delivery.address, findings
-    )
+    whole, options = heads.adjust(reading.model, entry.name, options, findings, init_head=init_head)
+    plan, fitted, how_to_load = _plan(whole, entry, dtype, options, delivery.address, findings)
     read_back = partial(verifying.verify, fitted, plan, entry) if verify else None
     outcome = delivery.run(plan, reading.locations, read_back)
     return Report(
@@ -105,7 +105,7 @@ def convert(
         format=entry.name,
         dry_run=dry_run,
         verified=verify and not dry_run,
-        parameters=sum(reading.model.parameters_by_dtype().values()),
+        parameters=sum(whole.parameters_by_dtype().values()),
         files={file.name: file.size for file in plan.files},
         bytes=plan.size,
         missing_disk_bytes=outcome.missing_disk_bytes,
@@ -128,8 +128,7 @@ def _plan(
     findings: Findings,
 ) -> tuple[Plan, Model, str]:
     writer: Format = entry.load()
-    writer.raise_objections(model, findings)
-    fitted = fitting.fit(model, writer.nearest(model, options), entry.name, dtype, findings)
+    fitted = fitting.fit_to(writer, entry.name, model, options, dtype, findings)
     findings.stop_if_refused()
     output = writer.lay_out(fitted, options, destination, findings)
 

@@ -1,17 +1,35 @@
 """Fits a model to what a target can hold, or says why it would be another model."""
 
+from dataclasses import replace
+
 from weightferry.api import precision
+from weightferry.formats.interface import Format, WriteOptions
 from weightferry.model import Architecture, Findings, Model
-from weightferry.model.restating import losses, restate
+from weightferry.model.restating import losses, restate, untied_if_needed
 from weightferry.model.stated import show
 
 # Losses that --accept is not the word for.
 _WAYS_OUT = {
     "has_head": "The source has no output head, and {target} needs one. If its head was tied to "
-    "the embedding, pass --set tie_word_embeddings=true.",
+    "the embedding, pass --set tie_word_embeddings=true; for a random one, --init-head.",
     "vision": "{target} cannot hold this model's vision tower. To convert the language model "
     "alone, pass --text-only.",
 }
+
+
+def fit_to(
+    writer: Format,
+    target: str,
+    model: Model,
+    options: WriteOptions,
+    dtype: str | None,
+    findings: Findings,
+) -> Model:
+    writer.raise_objections(model, findings)
+    held = untied_if_needed(
+        model.architecture, lambda a: writer.nearest(replace(model, architecture=a), options)
+    )
+    return fit(model, held, target, dtype, findings)
 
 
 def fit(

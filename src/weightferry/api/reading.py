@@ -18,11 +18,14 @@ from weightferry.model.stated import Corrections
 from weightferry.proof import slips
 from weightferry.storage import Address, LocalPath, Location, locate
 
+_PADDING = "megatron", "nemo"
+
 
 class SourceOptions(TypedDict, total=False):
     """How to read a source. Each has the meaning of the command's option of the same name."""
 
     source_format: str | None  # --from
+    config: Address | None
     iteration: int | str | None
     tokenizer: Address | None
     base: Address | None
@@ -60,12 +63,15 @@ def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:
     named = options.get("source_format")
     entry = formats.named(named) if named else formats.detect(location)
     # A format that pads reads the rows that it has, and the user's number then cuts them.
-    vocab_size = values.pop("vocab_size", None) if entry.name != "hf" else None
+    vocab_size = values.pop("vocab_size", None) if entry.name.startswith(_PADDING) else None
     corrections = Corrections(values)
 
     iteration = options.get("iteration")
+    config = None if (named_config := options.get("config")) is None else locate(named_config)
+    if config and entry.name.startswith(_PADDING):
+        raise UsageError(f"--config is for hf and Cerebras, and {location} is {entry.name}.")
     source = entry.load().read(
-        location, ReadOptions(corrections=corrections, iteration=iteration), findings
+        location, ReadOptions(corrections=corrections, iteration=iteration, config=config), findings
     )
     if iteration is not None and not source.format.startswith("megatron"):
         raise UsageError(f"--iteration is for a Megatron run, and {location} is {source.format}.")
@@ -86,7 +92,9 @@ def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:
         model = _without_vision(model, findings)
     model = slips.undo(model, _several(options.get("undo")), findings)
     source = replace(source, model=_with_plain_keys(model, corrections))
-    return Reading(source, findings, [place for place in (location, base, tokenizer) if place])
+    return Reading(
+        source, findings, [place for place in (location, config, base, tokenizer) if place]
+    )
 
 
 def _several(words: Collection[str] | None) -> Collection[str]:

@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from weightferry import __version__
-from weightferry.cli import check, convert, diff, formats, inspect
+from weightferry.cli import check, convert, diff, formats, inspect, model_zoo
 from weightferry.cli.output import fail
 from weightferry.errors import WeightferryError
 
@@ -23,6 +23,8 @@ def weightferry() -> None:
 
 for _module in (convert, inspect, diff, check, formats):
     weightferry.add_command(_module.command)
+for _name, _command in model_zoo.COMMANDS.items():
+    weightferry.add_command(_command, _name)
 
 
 def main() -> NoReturn:

@@ -1,10 +1,12 @@
 """`weightferry convert`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
 from weightferry import Report, convert
+from weightferry.cli import model_zoo
 from weightferry.cli.options import json_option, source_options
 from weightferry.cli.output import say, say_json, say_list
 from weightferry.cli.progress import showing_progress
@@ -22,7 +24,14 @@ from weightferry.units import MIB, format_size
     help="bfloat16, float16, float32 or fp8. Default: keep each tensor's.",
 )
 @source_options
-@click.option("--model", metavar="FAMILY", help="The Hugging Face family, where several fit.")
+@click.option(
+    "--model",
+    metavar="FAMILY",
+    help="The family, where several fit. FAMILY-headless leaves the head out.",
+)
+@click.option(
+    "--init-head", is_flag=True, help="Give a random, seeded head to a source without one."
+)
 @click.option("--max-shard-size", metavar="SIZE", help="Of one weight file.  [default: 5GB]")
 @click.option("--tp", type=int, metavar="N", help="Tensor-parallel size.")
 @click.option("--pp", type=int, metavar="N", help="Pipeline-parallel size.")
@@ -59,6 +68,7 @@ from weightferry.units import MIB, format_size
 # The spelling of the legacy export script.
 @click.option("--input-dir", hidden=True)
 @click.option("--output-dir", hidden=True)
+@model_zoo.convert_options
 def command(
     paths: tuple[str, ...],
     input_dir: str | None,
@@ -68,10 +78,15 @@ def command(
 ) -> None:
     """Convert the checkpoint SRC, a path or hf://org/name[@revision], into the folder DST."""
     places = [place for place in (input_dir, *paths, output_dir) if place is not None]
-    if len(places) != 2:
+    theirs = model_zoo.translate(options)
+    beside = len(paths) == 1 and (theirs["src_fmt"] or theirs["tgt_fmt"])
+    if len(places) != 2 and not beside:
         raise click.UsageError("Give one source and one destination: weightferry convert SRC DST")
-    with showing_progress() as progress:
-        report = convert(*places, progress=progress, **options)
+    with nullcontext() if theirs["no_progress_bar"] else showing_progress() as progress:
+        if beside:
+            report = model_zoo.convert_beside(paths[0], output_dir, progress=progress, **options)
+        else:
+            report = convert(*places, progress=progress, **options)
     if as_json:
         say_json(report)
     else:

@@ -37,8 +37,22 @@ def _pairs(
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
+accept_option = click.option(
+    "--accept", multiple=True, metavar="SETTING", help="Go on although this setting is lost."
+)
+set_option = click.option(
+    "--set",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_pairs,
+    help="Correct a setting of the source.",
+)
+
 source_options = group(
     click.option("--from", "source_format", metavar="FORMAT", help="Override the detected format."),
+    click.option(
+        "--config", metavar="FILE", help="The params YAML or config.json, if it lies elsewhere."
+    ),
     click.option("--iteration", metavar="N", help="Which iteration of a Megatron run to read."),
     click.option(
         "--tokenizer", metavar="DIR|hf://…", help="Take the tokenizer and its ids from here."
@@ -59,14 +73,6 @@ source_options = group(
     click.option(
         "--drop", multiple=True, metavar="GLOB", help="Leave out unused tensors that match."
     ),
-    click.option(
-        "--accept", multiple=True, metavar="SETTING", help="Go on although this setting is lost."
-    ),
-    click.option(
-        "--set",
-        multiple=True,
-        metavar="KEY=VALUE",
-        callback=_pairs,
-        help="Correct a setting of the source.",
-    ),
+    accept_option,
+    set_option,
 )

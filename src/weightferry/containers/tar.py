@@ -1,7 +1,6 @@
 """A tar archive as a folder whose files are ranges of it."""
 
 import gzip
-import io
 import posixpath
 import shutil
 import tarfile
@@ -10,8 +9,9 @@ import weakref
 import zlib
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from weightferry.containers.stream import Stream
 from weightferry.errors import DamagedError, StorageError
 from weightferry.storage import LocalPath, Location
 from weightferry.units import MIB
@@ -19,26 +19,6 @@ from weightferry.units import MIB
 MOST_MEMBERS = 2_000_000  # zarr keeps a file for each chunk
 
 _GZIP = b"\x1f\x8b"
-
-
-class _Stream(io.RawIOBase):
-    """A location as the file object that `tarfile` and `gzip` want."""
-
-    def __init__(self, file: Location) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._file.size - self._position))
-        self._file.read_into(self._position, memoryview(buffer)[:count])
-        self._position += count
-        return count
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
 
 
 def is_compressed(file: Location) -> bool:
@@ -53,7 +33,7 @@ class _Archive:
         self.files: dict[str, tuple[int, int]] = {}  # offset and size
         self.folders: dict[str, set[str]] = defaultdict(set)
         try:
-            with tarfile.open(fileobj=_Stream(self.data), mode="r:") as archive:
+            with tarfile.open(fileobj=Stream(self.data), mode="r:") as archive:
                 for count, member in enumerate(archive):
                     if count > MOST_MEMBERS:
                         raise DamagedError(
@@ -90,7 +70,7 @@ class _Archive:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         try:
             with (
-                gzip.GzipFile(fileobj=_Stream(file)) as packed,
+                gzip.GzipFile(fileobj=Stream(file)) as packed,
                 (folder / file.name).open("wb") as out,
             ):
                 shutil.copyfileobj(packed, out, 4 * MIB)

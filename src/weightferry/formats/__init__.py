@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from weightferry.errors import UsageError, some, suggestion
+from weightferry.formats.cerebras import releases
 from weightferry.formats.interface import Format
 from weightferry.storage import Location
 
@@ -14,11 +15,12 @@ class Entry(NamedTuple):
     summary: str
     implementation: str  # module:attribute, within this package
     markers: tuple[str, ...] = ()  # a folder with such an entry, or such a file, is in this format
+    other_names: tuple[str, ...] = ()  # of its variants, such as releases
 
     def load(self) -> Format:
         module, _, attribute = self.implementation.partition(":")
         found: Format = getattr(import_module(f"{__name__}.{module}"), attribute)
-        return found
+        return found.named(self.name)
 
 
 # In the order of detection: a training run's folder may also hold a config.json.
@@ -58,11 +60,19 @@ ENTRIES = (
         "hf.format:HUGGING_FACE",
         ("config.json", "*.safetensors", "pytorch_model*.bin", "*.index.json"),
     ),
+    # After hf, because the Model Zoo's converter writes into the folder of its source.
+    Entry(
+        "cerebras",
+        f"Model Zoo .mdl and params. By release: {releases.OLDEST} to {releases.NEWEST}.",
+        "cerebras.format:CEREBRAS",
+        ("*.[mM][dD][lL]",),
+        releases.NAMES,
+    ),
 )
 
 
 def named(name: str) -> Entry:
-    entries = {entry.name: entry for entry in ENTRIES}
+    entries = {n: e._replace(name=n) for e in ENTRIES for n in (e.name, *e.other_names)}
     if name.lower() not in entries:
         raise UsageError(
             f"There is no format {name!r}.{suggestion(name.lower(), entries)} "

@@ -15,6 +15,7 @@ from weightferry.units import round_up
 class ReadOptions:
     corrections: Corrections = field(default_factory=Corrections)
     iteration: int | str | None = None
+    config: Location | None = None  # in place of the one that the source has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +68,19 @@ class Output(NamedTuple):
 
 class Format(ABC):
     write_options: ClassVar[frozenset[str]]  # the fields of `WriteOptions` that apply
+    config_name: ClassVar[str]  # of the output file that has the settings
+
+    def named(self, name: str) -> "Format":
+        """The variant that one of the format's names stands for."""
+        return self
 
     @abstractmethod
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         """From headers alone."""
+
+    @abstractmethod
+    def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
+        """The model that a config file describes, without its weights."""
 
     @abstractmethod
     def nearest(self, model: Model, options: WriteOptions) -> Architecture:

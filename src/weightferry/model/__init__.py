@@ -25,6 +25,8 @@ class Model:
     # What is known of the Hugging Face config beyond the architecture: token ids, unknown keys.
     hf_config: dict[str, Any] = field(default_factory=dict)
     fp8: Fp8 | None = None
+    # By ecosystem, the source's settings as it spells them, for a target of the same ecosystem.
+    native_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def parameters_by_dtype(self) -> dict[DType, int]:
         """Most common first."""

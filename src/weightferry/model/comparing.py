@@ -54,6 +54,7 @@ def _in_effect(a: Architecture, length: int) -> dict[str, Any]:
     values = asdict(a) | {f.name: f.default for f in fields(a) if f.name in idle}
     values["attention_scale"] = _rounded(a.attention_scale or a.head_dim**-0.5)
     values["embedding_scale"] = _rounded(a.embedding_scale)
+    values["logit_scale"] = _rounded(a.logit_scale)
     if (scaling := values["rope_scaling"]) and isinstance(scaling, YarnScaling):
         amplitude = _rounded(scaling.amplitude)
         all_dim = scaling.mscale_all_dim if a.latent_attention else None

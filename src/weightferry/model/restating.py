@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+
+import msgspec
 
 from weightferry.errors import RefusedError, some
 from weightferry.model import Model
@@ -23,8 +26,7 @@ _CAN_RESTATE: dict[str, Callable[[Architecture, Architecture], bool]] = {
     "embedding_scale": lambda old, new: new.embedding_scale == 1 and not new.tie_word_embeddings,
     "logit_scale": lambda old, new: new.logit_scale == 1 and not new.tie_word_embeddings,
     "attention_scale": lambda old, new: (
-        new.attention_scale is None
-        and not (old.qk_norm or old.qk_l2_norm_layers or old.latent_attention)
+        not (old.qk_norm or old.qk_l2_norm_layers or old.latent_attention)
     ),
     "qkv_bias": lambda old, new: new.qkv_bias,
     "attention_out_bias": lambda old, new: new.attention_out_bias,
@@ -39,6 +41,17 @@ def losses(old: Architecture, new: Architecture) -> list[str]:
         for name in real_differences(old, new)
         if not (name in _CAN_RESTATE and _CAN_RESTATE[name](old, new))
     ]
+
+
+def untied_if_needed(
+    ours: Architecture, hold: Callable[[Architecture], Architecture]
+) -> Architecture:
+    """What a target `hold`s of it. A scale can go into the embedding or the head only if untied."""
+    held = hold(ours)
+    if ours.tie_word_embeddings and {"embedding_scale", "logit_scale"} & {*losses(ours, held)}:
+        untied = hold(msgspec.structs.replace(ours, tie_word_embeddings=False))
+        return min(held, untied, key=lambda theirs: len(losses(ours, theirs)))
+    return held
 
 
 def closest(ours: Architecture, candidates: Mapping[str, Architecture], named: str | None) -> str:
@@ -71,15 +84,18 @@ def restate(model: Model, new: Architecture, findings: Findings) -> Model:
         change(in_heads, lambda tensor: _swap_rope_layout(tensor, old, old.head_dim))
         change(("kv_down",), lambda tensor: _swap_rope_layout(tensor, old, tensor.shape[0]))
 
+    before, after = (a.attention_scale or a.head_dim**-0.5 for a in (old, new))
     factors = {
-        "embedding_scale": ("embedding", old.embedding_scale),
-        "logit_scale": ("head", old.logit_scale),
-        "attention_scale": ("k", (old.attention_scale or 0) * old.head_dim**0.5),
+        "embedding_scale": (("embedding", "positions"), old.embedding_scale),
+        "logit_scale": (("head",), old.logit_scale),
+        "attention_scale": (("k",), before / after),
     }
-    for name, (role, factor) in factors.items():
+    for name, (roles, factor) in factors.items():
         if name in changed:
-            weights |= {w: scale(tensor, factor) for w, tensor in weights.items() if w.role == role}
-            findings.note(f"Changed the {role} weights: {name} is multiplied in, which can round.")
+            change(roles, partial(scale, factor=factor))
+            findings.note(
+                f"Changed the {roles[0]} weights: {name} is multiplied in, which can round."
+            )
     if "zero_centered_norms" in changed:
         amount = 1.0 if old.zero_centered_norms else -1.0
         weights |= {w: offset(tensor, amount) for w, tensor in weights.items() if w.is_norm_gain}

@@ -1,6 +1,7 @@
 """`config.json`: which family reads it, and which family and keys a model is written with."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from weightferry.containers.documents import Document, read_json
@@ -10,7 +11,7 @@ from weightferry.formats.hf.families import by_model_type
 from weightferry.formats.hf.family import Family
 from weightferry.formats.tokenizer import SPECIAL_IDS
 from weightferry.model import Architecture, Findings, Model
-from weightferry.model.restating import closest
+from weightferry.model.restating import closest, untied_if_needed
 from weightferry.model.stated import Corrections, Stated, show
 from weightferry.storage import Location
 
@@ -57,12 +58,16 @@ def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture
     for name, family in families.items():
         with suppress(DamagedError):  # what it wrote is no valid architecture
             if family.admits(ours):
-                held[name] = read(family.table.write(ours), NAME)[1]
+                held[name] = untied_if_needed(ours, partial(_held_by, family))
     if not held:
         raise RefusedError(f"This model does not fit the family {asked}. Leave --model out.")
 
     best = closest(ours, held, model.family)
     return families[best], held[best]
+
+
+def _held_by(family: Family, architecture: Architecture) -> Architecture:
+    return read(family.table.write(architecture), NAME)[1]
 
 
 def write(model: Model, family: Family) -> Document:
@@ -82,8 +87,8 @@ def write(model: Model, family: Family) -> Document:
     # transformers 5 saves the number of experts under a name that 4 knows for some families only.
     config.pop("num_local_experts", None)
     config |= {key: written[key] for key in _EXPERT_COUNTS if key in written}
-    if config.get("architectures") != [family.bare_class]:
-        config["architectures"] = written["architectures"]
+    bare = model.hf_config.get("architectures") == [family.bare_class]
+    config["architectures"] = [family.bare_class] if bare else written["architectures"]
     config["torch_dtype"] = config.get("torch_dtype") or config.get("dtype") or str(model.dtype)
     return spelling.nested(config, family.text_type)
 

@@ -25,10 +25,11 @@ _NO_COPIES = spelling.PRIVATE + "no_prediction_copies"
 
 class HuggingFace(Format):
     write_options = frozenset({"model", "max_shard_size"})
+    config_name = config.NAME
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         folder = location if location.is_dir() else location.parent
-        where = folder / config.NAME
+        where = options.config or folder / config.NAME
         if not where.is_file():
             raise DamagedError(folder, "it has no config.json", "Put the model's config there.")
         document = config.load(where)
@@ -60,6 +61,11 @@ class HuggingFace(Format):
             folder=folder,
             container="safetensors" if ".safetensors" in entry.name else "torch.save",
         )
+
+    def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
+        document = config.load(file)
+        family, architecture = config.read(document, file, findings, options.corrections)
+        return Model(architecture, {}, family=family.model_type, hf_config=document)
 
     def nearest(self, model: Model, options: WriteOptions) -> Architecture:
         return config.choose_family(model, options.model)[1]

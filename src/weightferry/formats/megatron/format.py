@@ -4,7 +4,7 @@ import shlex
 from abc import abstractmethod
 from typing import Any
 
-from weightferry.containers.documents import yaml_bytes
+from weightferry.containers.documents import read_yaml, yaml_bytes
 from weightferry.errors import UsageError
 from weightferry.formats import side_files, sidecar
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
@@ -38,9 +38,17 @@ _VOCABULARY_MULTIPLE = 128  # Megatron's default
 
 class _Megatron(Format):
     legacy_model = False
+    config_name = model_config.RUN_CONFIG
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         return reader.read(iterations.find(location, options.iteration), options, findings)
+
+    def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
+        values = model_config.saved_in(read_yaml(file), file)
+        stated = Stated(values, file, findings, options.corrections)
+        model_config.object_to_special_classes(stated)
+        size = model_config.vocabulary_size(stated)
+        return Model(model_config.TABLE.architecture(stated, vocab_size=size), {})
 
     def nearest(self, model: Model, options: WriteOptions) -> Architecture:
         stated = Stated(

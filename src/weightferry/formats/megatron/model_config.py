@@ -104,6 +104,13 @@ def object_to_special_classes(stated: Stated) -> None:
         stated.object_to("_target_", stated.raw("_target_"))
 
 
+def vocabulary_size(stated: Stated) -> int:
+    """For a config without its weights."""
+    if not (size := stated.get("vocab_size", Size)):
+        raise DamagedError(stated.where, "it has no vocab_size", "Pass --set vocab_size=N.")
+    return int(size)
+
+
 def padding(stated: Stated, tp: int) -> Padding:
     size = stated.get("vocab_size", Size, 0)
     multiple = stated.get("make_vocab_size_divisible_by", Size, 128)

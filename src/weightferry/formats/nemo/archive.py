@@ -88,6 +88,11 @@ def read(root: Location, options: ReadOptions, findings: Findings) -> Source:
     )
 
 
+def read_config(file: Location, options: ReadOptions, findings: Findings) -> Model:
+    stated = Stated(_as_model_config(read_yaml(file)), file, findings, options.corrections)
+    return Model(_TABLE.architecture(stated, vocab_size=model_config.vocabulary_size(stated)), {})
+
+
 def _as_model_config(document: Document) -> Values:
     """We never write NeMo 1, so its spelling is translated and megatron-core's table reads it."""
 

@@ -40,22 +40,10 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
             "modelopt_state", f"{folder} was changed by ModelOpt, perhaps quantised."
         )
     document = read_yaml(file)
-    config = _section(document, "config", file)
-    omni = "language_transformer_config" in config
-    language = _section(config, "language_transformer_config", file) if omni else config
-    stated = Stated(language, file, findings, options.corrections)
+    config, stated = _settings(document, file, options, findings)
     cls = _class_of(stated, config)
-
     assembled = global_keys.read(weights, findings, _strip)
-    architecture = cls.read(stated, assembled.vocabulary_rows())
-    if omni:
-        parts = (
-            _section(config, f"vision_{p}_config", file) for p in ("transformer", "projection")
-        )
-        tower = vision.read(*(Stated(part, file, findings) for part in parts))
-        architecture = replace(architecture, vision=tower)
-    if cls is classes.LLAMA4:
-        _report_departures(architecture, findings)
+    architecture = _architecture(cls, stated, config, assembled.vocabulary_rows(), file)
 
     layout = arguments.layout(Stated(config, file))
     model = Model(
@@ -72,6 +60,37 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         parallelism=layout.sizes(experts=architecture.num_experts > 0),
         padding=model_config.padding(stated, layout.tp),
     )
+
+
+def read_config(file: Location, options: ReadOptions, findings: Findings) -> Model:
+    config, stated = _settings(read_yaml(file), file, options, findings)
+    cls, size = _class_of(stated, config), model_config.vocabulary_size(stated)
+    return Model(_architecture(cls, stated, config, size, file), {}, family=cls.family)
+
+
+def _settings(
+    document: Document, file: Location, options: ReadOptions, findings: Findings
+) -> tuple[Document, Stated]:
+    """The whole config, and that of the language model."""
+    config = _section(document, "config", file)
+    omni = "language_transformer_config" in config
+    language = _section(config, "language_transformer_config", file) if omni else config
+    return config, Stated(language, file, findings, options.corrections)
+
+
+def _architecture(
+    cls: classes.NemoClass, stated: Stated, config: Document, rows: int, file: Location
+) -> Architecture:
+    architecture, findings = cls.read(stated, rows), stated.findings
+    if "language_transformer_config" in config:
+        parts = (
+            _section(config, f"vision_{p}_config", file) for p in ("transformer", "projection")
+        )
+        tower = vision.read(*(Stated(part, file, findings) for part in parts))
+        architecture = replace(architecture, vision=tower)
+    if cls is classes.LLAMA4:
+        _report_departures(architecture, findings)
+    return architecture
 
 
 def _strip(key: str) -> str:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from weightferry.containers import tar
-from weightferry.containers.documents import json_bytes, yaml_bytes
+from weightferry.containers.documents import json_bytes, read_yaml, yaml_bytes
 from weightferry.errors import UsageError, some
 from weightferry.formats import side_files, sidecar
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
@@ -20,6 +20,7 @@ _TOKENIZERS = "nemo.collections.common.tokenizers."
 
 class Nemo(Format):
     write_options = frozenset({"max_shard_size"})
+    config_name = "model.yaml"
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         if location.is_dir() and not {CONTEXT, WEIGHTS, archive.CONFIG} & set(location.names()):
@@ -36,6 +37,10 @@ class Nemo(Format):
             location = tar.TarPath.open(location)
         read = archive.read if (location / archive.CONFIG).is_file() else folder.read
         return read(location, options, findings)
+
+    def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
+        read = folder.read_config if "config" in read_yaml(file) else archive.read_config
+        return read(file, options, findings)
 
     def nearest(self, model: Model, options: WriteOptions) -> Architecture:
         ours = model.architecture
