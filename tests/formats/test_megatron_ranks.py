@@ -12,13 +12,11 @@ from support import models, samples
 
 import weightferry
 from weightferry import DamagedError, RefusedError, UsageError
+from weightferry.containers.torch_file import TorchFile
 from weightferry.storage import LocalPath
 
-PIPELINES = [
-    {},
-    {"pp": 2},
-    {"pp": 4},
-    {"pp": 2, "vp": 2},
+EVEN_STAGES = [{}, {"pp": 2}, {"pp": 4}, {"pp": 2, "vp": 2}]
+UNEVEN_STAGES = [
     {"pp": 2, "first_stage_layers": 3},
     {"pp": 3, "first_stage_layers": 1, "last_stage_layers": 2},
 ]
@@ -31,7 +29,8 @@ def layouts(draw, experts):
     if to == "megatron":
         return {"to": to}
     tp = draw(st.sampled_from([1, 2] if to == "megatron-legacy" else [1, 2, 4]))
-    layout = {"to": to, "tp": tp, **draw(st.sampled_from(PIPELINES))}
+    pipelines = EVEN_STAGES + (UNEVEN_STAGES if to == "megatron-torch" else [])
+    layout = {"to": to, "tp": tp, **draw(st.sampled_from(pipelines))}
     if experts:
         layout["ep"] = draw(st.sampled_from([1, 2, 3]))
         layout["etp"] = draw(st.sampled_from([n for n in (1, 2, 4) if tp % n == 0]))
@@ -80,6 +79,11 @@ def test_the_legacy_model_refuses_what_it_lacks(recipe, feature, saved, out):
         weightferry.convert(saved(recipe), out, "megatron-legacy")
 
 
+def test_the_legacy_model_has_no_uneven_stages(saved, out):
+    with pytest.raises(UsageError, match="only even stages"):
+        weightferry.convert(saved("llama"), out, "megatron-legacy", pp=2, first_stage_layers=1)
+
+
 def edit_ranks(run, edit, pattern="*"):
     for file in run.glob(f"release/mp_rank_{pattern}/model_optim_rng.pt"):
         content = torch.load(file, weights_only=False)
@@ -101,7 +105,6 @@ def test_we_write_the_keys_that_the_real_legacy_model_saved(tmp_path, out):
 
     theirs = samples.folders("megatron")["legacy_llama_mha_tp2pp2_v004"] / "checkpoint"
     weightferry.convert(theirs, out, "megatron-legacy", tp=2, pp=2, transformer_impl="local")
-    from weightferry.containers.torch_file import TorchFile
 
     for file in theirs.glob("iter_*/*/model_optim_rng.pt"):
         archive = TorchFile.open(LocalPath(file))

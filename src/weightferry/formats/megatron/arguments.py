@@ -98,6 +98,8 @@ TABLE = Table(
 def for_legacy_model(a: Architecture) -> Values:
     """The legacy model has fewer features, and of the RoPE scalings only the linear one."""
     values = _COMMON.write(a)
+    if a.norm == "rms":  # only its LayerNorm can be centred on zero
+        values["layernorm_zero_centered_gamma"] = False
     if values["position_embedding_type"] == "yarn":
         values["position_embedding_type"] = "rope"
     later = ("yarn_", "mscale", "rotary_scaling_factor", "use_rope_scaling", "rope_scaling_factor")

@@ -61,7 +61,7 @@ class _Megatron(Format):
         self, model: Model, options: WriteOptions, destination: str, findings: Findings
     ) -> Output:
         a, layout, dtype = model.architecture, Layout.chosen(options), model.dtype
-        layout.require_fit(a, whole_groups=self.legacy_model)
+        layout.require_fit(a, legacy_model=self.legacy_model)
         for doubt in doubts(a, legacy_model=self.legacy_model):
             findings.note(doubt)
         values = self._model_arguments(a) | {

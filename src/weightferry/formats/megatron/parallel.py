@@ -108,7 +108,7 @@ class Layout:
             "decoder_last_pipeline_num_layers": self.last_stage_layers,
         }
 
-    def require_fit(self, a: Architecture, *, whole_groups: bool) -> None:
+    def require_fit(self, a: Architecture, *, legacy_model: bool) -> None:
         """Refuse a layout that Megatron could not run, and name the nearest that it could."""
         groups, layers = a.num_key_value_heads, a.num_hidden_layers
         dense = not a.num_experts or a.dense_layers
@@ -120,7 +120,7 @@ class Layout:
             rows.append(a.hidden_size)
 
         def tp_fits(tp: int) -> bool:
-            groups_fit = groups % tp == 0 or (tp % groups == 0 and not whole_groups)
+            groups_fit = groups % tp == 0 or (tp % groups == 0 and not legacy_model)
             sizes = a.num_attention_heads, *rows, *widths
             return groups_fit and all(size % tp == 0 for size in sizes)
 
@@ -136,6 +136,8 @@ class Layout:
         if self.vp > 1 and self.pp == 1:
             raise UsageError("--vp needs --pp 2 or more: virtual stages interleave real ones.")
         ends = self.first_stage_layers, self.last_stage_layers
+        if legacy_model and any(ends):
+            raise UsageError("The legacy model has only even stages. Use --to megatron-torch.")
         subject = f"{layers} layers" + (", given those of the end stages" if any(ends) else "")
 
         def stages_fit(pp: int, vp: int = 1) -> bool:
