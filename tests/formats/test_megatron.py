@@ -202,7 +202,7 @@ def test_args_and_run_config_that_disagree_are_named(saved, out):
         ),
         ({"position_embedding_type": "alibi"}, "position_embedding_type"),
         ({"spec": ["my.layers", "spec"]}, "spec"),
-        ({"rotary_percent": 0.4}, "partial_rotary_factor"),
+        ({"qk_l2_norm": True}, "qk_l2_norm_layers"),
         ({"no_rope_freq": 2}, "layers_without_rope"),
     ],
 )

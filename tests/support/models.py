@@ -94,6 +94,7 @@ RECIPES = {
     ),
     "mistral": ("mistral", {"sliding_window": 5}),
     "mixtral": ("mixtral", {"num_local_experts": 12, "num_experts_per_tok": 3}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.6}),
     "qwen2": ("qwen2", {}),
     "qwen2_windows": (
         "qwen2",

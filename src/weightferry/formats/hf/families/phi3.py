@@ -1,0 +1,23 @@
+"""Phi-3 and Phi-4, but for the long-context releases, whose LongRoPE is refused."""
+
+from weightferry.formats.hf.common import DECODER, DECODER_RULES, LAYER
+from weightferry.formats.hf.family import Family
+from weightferry.formats.hf.rope import rope
+from weightferry.model.rules import Fuse, Rule
+from weightferry.model.settings import Carry
+
+FAMILIES = [
+    Family(
+        model_type="phi3",
+        causal_class="Phi3ForCausalLM",
+        bare_class="Phi3Model",
+        defaults={"max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+        settings=[DECODER, rope(default_fraction=1.0), Carry("sliding_window")],
+        rules=[
+            Rule(LAYER + "self_attn.qkv_proj.*", "q", "k", "v", via=[Fuse()]),
+            Rule(LAYER + "mlp.gate_up_proj.*", "gate", "up", via=[Fuse()]),
+            *DECODER_RULES,
+        ],
+        admits=lambda a: a.rope_scaling is None,  # the class takes no scaling but LongRoPE
+    )
+]
