@@ -69,7 +69,8 @@ def read_yaml(file: Location) -> Document:
     try:
         _check_yaml_limits(yaml.parse(text, loader), file)
         return _mapping(yaml.load(text, loader), file)
-    except (yaml.YAMLError, ValueError) as error:
+    # PyYAML lets the others through for a value that does not fit its tag, as in `!!bool maybe`.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
         problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise DamagedError(file, f"not valid YAML ({problem})", _MEND) from None
 

@@ -83,6 +83,8 @@ class TorchFile:
                 "Only plain tensors can be converted.",
             )
         with parsing(self.file, f"tensor {name}"):
+            if isinstance(flags := value.arguments[-1], dict) and any(flags.values()):
+                raise ValueError("it is a view that torch negates or conjugates as it reads")
             storage, offset, shape, strides = value.arguments[:4]
             _, storage_type, key, _device, _count = storage.arguments[0]
             dtype = dtype_named(value.arguments[6] if value.name.endswith("3") else storage_type)

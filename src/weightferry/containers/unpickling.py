@@ -1,14 +1,20 @@
 """Reads a pickle as data. No name in it is imported, so no code in it can run."""
 
+import gc
 import io
 import pickle
-from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
-from weightferry.containers.documents import parsing
+from weightferry.containers import opcodes
+from weightferry.containers.documents import MOST_DEPTH, parsing
 from weightferry.units import MIB
 
 MOST_PICKLE_BYTES = 1024 * MIB  # the `.metadata` of a run on thousands of ranks reaches 100s of MB
+MOST_TUPLE_VALUES = 20_000  # with those of the tuples in it; Python's random state has 625
+MOST_GLOBALS = 10_000
+MOST_ARGUMENTS = 64  # a call copies them, and takes only five bytes
 
 
 class Record:
@@ -26,7 +32,9 @@ class Record:
     state: Any
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        record = super().__new__(cls)
+        if len(arguments) > MOST_ARGUMENTS:
+            raise ValueError(f"a call is past the limit of {MOST_ARGUMENTS} arguments")
+        record = object.__new__(cls)
         record.arguments, record.state = arguments, None
         return record
 
@@ -61,27 +69,89 @@ def is_record(value: object, name: str) -> bool:
     return isinstance(value, Record) and value.name == name
 
 
-_PLAIN_DATA = {("collections", "OrderedDict"): OrderedDict, ("torch", "Size"): tuple}
+class _OrderedDict(dict[Any, Any]):
+    """Takes neither arguments, which a pickle could have copied without end, nor attributes."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<OrderedDict of {len(self)}>"  # reprlib would not know to shorten it
+
+
+class _Tuples:
+    """Hashing a tuple visits all that it holds, shared or not, and recurses in C."""
+
+    def __init__(self) -> None:
+        self._nested: dict[int, tuple[int, int, object]] = {}  # depth, values, and a reference
+
+    def checked(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        depth, count = 1, len(values)
+        for value in values:
+            if type(value) is tuple:
+                inner_depth, inner_count, _ = self._nested.get(id(value)) or (1, len(value), None)
+                depth, count = max(depth, inner_depth + 1), count + inner_count
+        if depth > MOST_DEPTH:
+            raise ValueError(f"it nests deeper than the limit of {MOST_DEPTH} levels")
+        if count > MOST_TUPLE_VALUES:
+            raise ValueError(f"a tuple is past the limit of {MOST_TUPLE_VALUES:,} values")
+        if depth > 1:
+            self._nested[id(values)] = depth, count, values
+        return values
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
-        super().__init__(io.BytesIO(data))
-        self._classes: dict[tuple[str, str], type] = dict(_PLAIN_DATA)
+        # With a file that it cannot peek into, the unpickler makes a call for each opcode.
+        super().__init__(io.BufferedReader(io.BytesIO(opcodes.screened(data))))
+        self._tuples = tuples = _Tuples()
 
-    def find_class(self, module: str, name: str) -> type:
-        if (module, name) not in self._classes:
+        def size(values: Any) -> tuple[Any, ...]:
+            if type(values) is tuple:
+                return values
+            if len(values) > MOST_ARGUMENTS:
+                raise ValueError(f"a size is past the limit of {MOST_ARGUMENTS} axes")
+            return tuples.checked(tuple(values))
+
+        self._globals: dict[tuple[str, str], Any] = {
+            ("collections", "OrderedDict"): _OrderedDict,
+            ("torch", "Size"): size,
+        }
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in self._globals:
+            if len(self._globals) > MOST_GLOBALS:
+                raise ValueError(f"it names more than the limit of {MOST_GLOBALS:,} classes")
             members = {"__slots__": (), "module": module, "name": name}
-            self._classes[module, name] = type("Record", (Record,), members)
-        return self._classes[module, name]
+            self._globals[module, name] = type("Record", (Record,), members)
+        return self._globals[module, name]
 
-    def persistent_load(self, persistent_id: Any) -> Persistent:
-        return Persistent(persistent_id)
+    def persistent_load(self, values: Any) -> Any:
+        if len(values) == 2 and values[1] == opcodes.PERSISTENT:
+            return Persistent(values[0])
+        return self._tuples.checked(values)
 
 
 def unpickle(data: bytes, file: object) -> Any:
-    with parsing(file, "pickle"):
+    with parsing(file, "pickle"), _without_collection():
         try:
             return _Unpickler(data).load()
         except pickle.UnpicklingError as error:
             raise ValueError(error) from None
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Nothing that is being built is garbage, and looking for some takes half of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

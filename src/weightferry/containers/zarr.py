@@ -20,6 +20,12 @@ HEADER = ".zarray"
 
 _Sizes = Annotated[tuple[Annotated[int, msgspec.Meta(gt=0)], ...], msgspec.Meta(max_length=8)]
 
+_DTYPES = {"bfloat16": DType.bfloat16} | {
+    np.dtype(dtype.name).str: dtype
+    for dtype in DType
+    if not dtype.name.startswith(("bfloat", "float8"))
+}
+
 
 class _Header(msgspec.Struct):
     shape: _Sizes
@@ -33,9 +39,9 @@ class _Header(msgspec.Struct):
 def read(folder: Location) -> Tensor:
     with parsing(folder / HEADER, "zarr header"):
         header = msgspec.convert(read_json(folder / HEADER), _Header)
-        if header.compressor or header.filters or header.order != "C" or ">" in header.dtype:
-            raise ValueError("Megatron writes only raw, little-endian, row-major chunks")
-        dtype = DType[header.dtype if header.dtype == "bfloat16" else np.dtype(header.dtype).name]
+        if header.compressor or header.filters or header.order != "C":
+            raise ValueError("Megatron writes only raw, row-major chunks")
+        dtype = _DTYPES[header.dtype]
         grid = [-(-size // step) for size, step in zip(header.shape, header.chunks, strict=True)]
     if prod(grid) > (present := len(folder.names())) + 1000:
         raise DamagedError(folder, f"it has {present} files for {prod(grid)} chunks")
@@ -44,6 +50,8 @@ def read(folder: Location) -> Tensor:
     for cell in product(*map(range, grid)):
         file = folder / (".".join(map(str, cell)) or "0")
         file.refuse_lfs_pointer()
+        if file.size != (size := prod(header.chunks) * dtype.itemsize):
+            raise DamagedError(file, f"it has {file.size:,} bytes where its chunk takes {size:,}")
         chunk: Tensor = Stored.at(Region(file, 0, file.size), header.chunks, dtype)
         corner = tuple(index * step for index, step in zip(cell, header.chunks, strict=True))
         for axis, size in enumerate(header.shape):  # chunks at the edge are stored at full size

@@ -6,14 +6,14 @@ from msgspec import structs
 
 from weightferry.formats.interface import Source
 from weightferry.formats.tokenizer import Tokenizer
-from weightferry.model import Architecture, Findings, Model
+from weightferry.model import Architecture, Findings, Model, Weight
 from weightferry.model.comparing import real_differences
 from weightferry.model.restating import losses, restate
 from weightferry.model.stated import show
 from weightferry.proof.passes import Pass
 from weightferry.proof.values import Tolerance, gaps
 from weightferry.tensors import Tensor, Zeros
-from weightferry.tensors.arithmetic import Computed, cast
+from weightferry.tensors.arithmetic import Formula, cast
 
 _BY_TOKEN = ("embedding", "head")
 
@@ -27,9 +27,11 @@ def align(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model,
     for name in (*real_differences(*before), "max_position_embeddings"):
         ours, theirs = (getattr(architecture, name) for architecture in before)
         if name not in left and ours != theirs:
-            how = "is a limit, and" if name == "max_position_embeddings" else "was allowed for, and"
-            notes.append(f"{name} {how} is {show(ours)} in A and {show(theirs)} in B.")
-    return first, second
+            notes.append(
+                f"{name} is {show(ours)} in A and {show(theirs)} in B, which by itself does not "
+                "make them compute anything else."
+            )
+    return _rounded(first, a.model, second), _rounded(second, b.model, first)
 
 
 def _towards(model: Model, other: Model) -> Model:
@@ -39,12 +41,23 @@ def _towards(model: Model, other: Model) -> Model:
     if theirs.zero_centered_norms:  # always towards the plain form, so that A and B can swap
         names.discard("zero_centered_norms")
     nearer = structs.replace(ours, **{name: getattr(theirs, name) for name in names})
-    weights = restate(model, nearer, Findings()).weights
-    for weight, tensor in weights.items():
-        changed = tensor is not model.weights.get(weight) and isinstance(tensor, Computed)
-        if changed and weight in other.weights:  # rounded once, as a conversion would
-            weights[weight] = cast(tensor, other.weights[weight].dtype)
-    return replace(model, architecture=nearer, weights=weights)
+    return restate(model, nearer, Findings())
+
+
+def _rounded(model: Model, original: Model, other: Model) -> Model:
+    """Values that are worked out, not stored, take the other's type, as in a conversion."""
+
+    def is_computed(model: Model, weight: Weight) -> bool:
+        return isinstance(model.weights.get(weight), Formula)
+
+    rounded = {
+        weight: cast(tensor, other.weights[weight].dtype)
+        for weight, tensor in model.weights.items()
+        if weight in other.weights
+        and (is_computed(model, weight) or is_computed(original, weight))
+        and not is_computed(other, weight)
+    }
+    return replace(model, weights=model.weights | rounded)
 
 
 def _without_padding(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model, Model]:

@@ -1,0 +1,74 @@
+"""Screens a pickle's opcodes, so that the C unpickler can be trusted with what is left.
+
+That unpickler sizes its memo by the largest index, and hashes a tuple by recursing without limit.
+One regular expression passes over the opcodes that can do no harm, which are nearly all of those
+in a large `.metadata`. Every other tuple is sent through `persistent_load`, to be measured there.
+"""
+
+import pickle
+import re
+
+# What `persistent_load` gets: a tuple to measure, or a real persistent id paired with this mark.
+PERSISTENT = b"persistent id"
+_AS_PERSISTENT = (
+    pickle.SHORT_BINBYTES + bytes([len(PERSISTENT)]) + PERSISTENT + pickle.TUPLE2 + pickle.BINPERSID
+)
+
+_PARTS = {
+    b"memoize": rb"(?:\x94|q.|r..[\x00-\x3f]\x00)",  # with an index below 4 million
+    b"number": rb"(?:K.|M..|J....|\x8a(?:\x01.|\x02..|\x03...|\x04....|\x05.....))",
+}
+_HARMLESS = re.compile(
+    rb"""(?:
+        h. | j....                                          # from the memo
+      | %(number)s (?: (?:\x85 | %(number)s (?:\x86 | %(number)s \x87)) %(memoize)s?+ \x85?+ )?+
+      | \( (?: %(number)s{0,8}+ t | \( %(number)s{0,8}+ tt )  %(memoize)s?+ \x85?+  # a shape
+      | [\x94)(\]}NRabesu\x81\x88\x89\x8f\x90\x91\x92\x93012]++  # no argument, and no new tuple
+      | q. | r..[\x00-\x3f]\x00 | G.{8} | \x80. | c[^\n]*+\n[^\n]*+\n
+    )*+"""
+    % _PARTS,
+    re.DOTALL | re.VERBOSE,
+)
+# For each opcode that is followed by a length and so many bytes, the size of that length.
+_COUNTED = {
+    opcode[0]: size
+    for size, opcodes in {
+        1: (pickle.SHORT_BINUNICODE, pickle.SHORT_BINBYTES, pickle.SHORT_BINSTRING, pickle.LONG1),
+        4: (pickle.BINUNICODE, pickle.BINBYTES, pickle.BINSTRING),
+        8: (pickle.BINUNICODE8, pickle.BINBYTES8, pickle.BYTEARRAY8),
+    }.items()
+    for opcode in opcodes
+}
+_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+
+
+def screened(data: bytes) -> bytearray:
+    """The pickle with its tuples routed, and without frames, whose lengths that would falsify."""
+    out, view, copied, at, skip = bytearray(), memoryview(data), 0, 0, _HARMLESS.match
+    while (at := skip(data, at).end()) < len(data):  # type: ignore[union-attr]
+        opcode, at = data[at], at + 1
+        if size := _COUNTED.get(opcode):
+            at += size + int.from_bytes(data[at : at + size], "little")
+            if at > len(data):
+                break
+        elif opcode in _TUPLES:
+            out += view[copied:at]
+            out += pickle.BINPERSID
+            copied = at
+        elif opcode == pickle.BINPERSID[0]:
+            out += view[copied : at - 1]
+            out += _AS_PERSISTENT
+            copied = at
+        elif opcode == pickle.FRAME[0]:
+            out += view[copied : at - 1]
+            copied = at = at + 8
+        elif opcode == pickle.LONG_BINPUT[0]:
+            if (index := int.from_bytes(data[at : at + 4], "little")) > at // 5:
+                raise ValueError(f"the memo index {index:,} is past all that it could have stored")
+            at += 4
+        elif opcode == pickle.STOP[0]:
+            out += view[copied:at]
+            return out
+        else:
+            raise ValueError(f"byte {at - 1:,} is no opcode that torch or Megatron writes")
+    raise ValueError("it is truncated")
