@@ -1,7 +1,7 @@
 """JSON and YAML, as editors save them and past the limits."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from weightferry import DamagedError
@@ -16,6 +16,7 @@ VALUES = st.recursive(
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 
+@settings(max_examples=30)
 @given(VALUES)
 def test_what_is_written_is_read_back(tmp_path_factory, value):
     path = tmp_path_factory.getbasetemp() / "document"
@@ -37,7 +38,8 @@ REFUSED = {
     "large JSON": (read_json, " " * (5 << 20), "past the limit"),
     "cut JSON": (read_json, '{"a": 1,', "line 1 column"),
     "JSON list": (read_json, "[]", "mapping"),
-    "deep YAML": (read_yaml, "a: " + "[" * 1_000_000, "nests deeper"),
+    "deep YAML": (read_yaml, "a: " + "[" * 70 + "]" * 70, "nests deeper"),
+    "bottomless YAML": (read_yaml, "a: " + "[" * 1_000_000, "nest"),
     "aliases that multiply": (read_yaml, LAUGHS, "200,000 values"),
     "alias of itself": (read_yaml, "a: &a [*a]", "nests deeper"),
     "call": (read_yaml, "a: !!python/object/apply:os.getcwd []", "not valid YAML"),

@@ -1,6 +1,7 @@
 """`check`: whether a checkpoint is a working language model, by its loss on a text."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.resources import files
 from typing import Unpack
 
@@ -47,7 +48,7 @@ def check(
     from weightferry.proof.layerwise import Runner, Variant
 
     reading_pass = Pass()
-    runner = Runner(reading.model, reading_pass)
+    runner = Runner(replace(reading.model, fp8=None), reading_pass)  # the values, not the codes
     model, family = fitted_to_hf(runner.switched, reading.findings)
     document = config.write(model, family) | {"architectures": [family.causal_class]}
     model_class, settings = transformers_model.class_and_config(document)

@@ -8,6 +8,7 @@ from weightferry.api.reading import SourceOptions
 from weightferry.errors import RefusedError, some
 from weightferry.proof.arrays import require
 from weightferry.storage import Address
+from weightferry.tensors import DType
 
 
 class _Slice:
@@ -21,6 +22,9 @@ class _Slice:
 
     def get_shape(self) -> list[int]:
         return list(self._weight.shape)
+
+    def get_dtype(self) -> str:
+        return DType[self._weight.dtype].code
 
 
 def load_transformers(source: Address | Checkpoint, **options: Any) -> Any:

@@ -1,5 +1,8 @@
 """`convert --verify`: reads the output back, before it is put in place."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from weightferry import formats
 from weightferry.errors import StorageError, WeightferryError, some
 from weightferry.formats.interface import ReadOptions
@@ -10,12 +13,13 @@ from weightferry.proof.comparison import paired
 from weightferry.proof.passes import Pass
 from weightferry.proof.values import Tolerance, gaps
 from weightferry.storage import Location
+from weightferry.tensors import Tensor
 
 
 def verify(model: Model, plan: Plan, entry: formats.Entry, output: Location) -> None:
     """`model` is the one that was laid out, so every value must be equal."""
     try:
-        wrong = _files_unlike(plan, output) or _parts_unlike(model, entry, output)
+        wrong = _files_unlike(plan, output) or _parts_unlike(model, plan, entry, output)
     except WeightferryError as error:
         raise _failed(f"cannot be read back ({error})") from error
     if wrong:
@@ -34,16 +38,24 @@ def _files_unlike(plan: Plan, output: Location) -> list[str]:
     ]
 
 
-def _parts_unlike(model: Model, entry: formats.Entry, output: Location) -> list[object]:
+def _parts_unlike(model: Model, plan: Plan, entry: formats.Entry, output: Location) -> list[object]:
     findings, reading = Findings(), Pass()
     found = entry.load().read(output, ReadOptions(), findings).model
     findings.stop_if_refused()
     reading.enforce(findings.checks)
     pairs = paired(model, found)
+    compared: Mapping[Any, tuple[Tensor, Tensor]] = pairs
+    if found.fp8:  # quantising rounds, so it is the codes and scales that must be equal
+        planned = {extent.label: extent.content for file in plan.files for extent in file.extents}
+        compared = {
+            name: (ours, theirs)
+            for name, theirs in found.fp8.tensors.items()
+            if isinstance(ours := planned.get(name), Tensor)
+        }
     wrong: list[object] = [
         *real_differences(model.architecture, found.architecture),
         *(weight for weight in model.weights | found.weights if weight not in pairs),
-        *gaps(pairs, Tolerance(), reading),
+        *gaps(compared, Tolerance(), reading),
     ]
     for name, file in model.files.items():
         other = found.files.get(name)

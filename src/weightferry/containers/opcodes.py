@@ -5,12 +5,16 @@ One regular expression passes over the opcodes that can do no harm, which are ne
 in a large `.metadata`. Every other tuple is sent through `persistent_load`, to be measured there.
 """
 
+import io
 import pickle
 import re
+from collections.abc import Iterator
+from typing import Any
 
 # What `persistent_load` gets: a tuple to measure, or a real persistent id paired with this mark.
 PERSISTENT = b"persistent id"
-_AS_PERSISTENT = (
+_TO_MEASURE = memoryview(pickle.BINPERSID)
+_AS_PERSISTENT = memoryview(
     pickle.SHORT_BINBYTES + bytes([len(PERSISTENT)]) + PERSISTENT + pickle.TUPLE2 + pickle.BINPERSID
 )
 
@@ -42,9 +46,28 @@ _COUNTED = {
 _TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 
 
-def screened(data: bytes) -> bytearray:
-    """The pickle with its tuples routed, and without frames, whose lengths that would falsify."""
-    out, view, copied, at, skip = bytearray(), memoryview(data), 0, 0, _HARMLESS.match
+class Screened(io.RawIOBase):
+    """The pickle as a file. It is screened as it is read, so a refusal comes without delay."""
+
+    def __init__(self, data: bytes) -> None:
+        self._parts = _parts(data)
+        self._part = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        filled = 0
+        while filled < len(buffer) and (part := self._part or next(self._parts, None)) is not None:
+            count = min(len(part), len(buffer) - filled)
+            buffer[filled : filled + count], self._part = part[:count], part[count:]
+            filled += count
+        return filled
+
+
+def _parts(data: bytes) -> Iterator[memoryview]:
+    """With its tuples routed, and without frames, whose lengths that would falsify."""
+    view, given, at, skip = memoryview(data), 0, 0, _HARMLESS.match
     while (at := skip(data, at).end()) < len(data):  # type: ignore[union-attr]
         opcode, at = data[at], at + 1
         if size := _COUNTED.get(opcode):
@@ -52,23 +75,23 @@ def screened(data: bytes) -> bytearray:
             if at > len(data):
                 break
         elif opcode in _TUPLES:
-            out += view[copied:at]
-            out += pickle.BINPERSID
-            copied = at
+            yield view[given:at]
+            yield _TO_MEASURE
+            given = at
         elif opcode == pickle.BINPERSID[0]:
-            out += view[copied : at - 1]
-            out += _AS_PERSISTENT
-            copied = at
+            yield view[given : at - 1]
+            yield _AS_PERSISTENT
+            given = at
         elif opcode == pickle.FRAME[0]:
-            out += view[copied : at - 1]
-            copied = at = at + 8
+            yield view[given : at - 1]
+            given = at = at + 8
         elif opcode == pickle.LONG_BINPUT[0]:
             if (index := int.from_bytes(data[at : at + 4], "little")) > at // 5:
                 raise ValueError(f"the memo index {index:,} is past all that it could have stored")
             at += 4
         elif opcode == pickle.STOP[0]:
-            out += view[copied:at]
-            return out
+            yield view[given:at]
+            return
         else:
             raise ValueError(f"byte {at - 1:,} is no opcode that torch or Megatron writes")
     raise ValueError("it is truncated")

@@ -108,7 +108,7 @@ class _Tuples:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
         # With a file that it cannot peek into, the unpickler makes a call for each opcode.
-        super().__init__(io.BufferedReader(io.BytesIO(opcodes.screened(data))))
+        super().__init__(io.BufferedReader(opcodes.Screened(data)))
         self._tuples = tuples = _Tuples()
 
         def size(values: Any) -> tuple[Any, ...]:
