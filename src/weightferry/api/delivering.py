@@ -1,17 +1,27 @@
 """Runs a plan to a destination: a folder or a bucket, here or on Ray, afresh or resumed."""
 
+import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import weightferry
 from weightferry import engine
-from weightferry.engine.budget import DEFAULT_MEMORY
+from weightferry.engine.budget import DEFAULT_MEMORY, Budget, resident_bytes
 from weightferry.errors import StorageError, UsageError
 from weightferry.plan import Plan
-from weightferry.storage import LocalPath, Location
-from weightferry.storage.folder import FolderTarget
+from weightferry.storage import Location, destination_named, open_target
+from weightferry.storage.target import Target
 from weightferry.units import format_size, parse_size
+
+# Any other argument of `convert` may change the output, so a run with another value starts afresh.
+_SAME_OUTPUT = frozenset(
+    {"source", "destination", "overwrite", "dry_run", "verify"}
+    | {"threads", "max_memory", "ray", "progress"}
+)
+# What a run adds to the plan as it goes: CRCs, the places of source chunks, and receipts.
+_BYTES_PER_EXTENT = 500
+_BYTES_PER_RECEIPT = 200
 
 
 class Outcome(NamedTuple):
@@ -25,11 +35,11 @@ class Delivery:
     """Made before the source is read, from all the arguments of `convert`."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._arguments = arguments
-        text = os.fspath(arguments["destination"])
-        if "://" in text or not text:
-            raise UsageError(f"Cannot write to {text!r}. Name a local folder as the destination.")
-        self.address = str(Path(os.path.expanduser(text)))
+        self._given = arguments
+        self._resident_before = resident_bytes()  # a caller's own memory is not ours to count
+        asked = arguments["max_memory"]
+        self._memory = None if asked is None else parse_size(asked, "--max-memory")
+        self.address = destination_named(arguments["destination"])
 
     def run(
         self,
@@ -38,21 +48,72 @@ class Delivery:
         verify: Callable[[Location], None] | None = None,
     ) -> Outcome:
         """`verify` is given the whole output, still out of sight, and raises to reject it."""
-        given = self._arguments
-        asked = given["max_memory"]
-        memory = DEFAULT_MEMORY if asked is None else parse_size(asked, "--max-memory")
-        files = [f for place in sources if isinstance(place, LocalPath) for f in place.files_used]
-        target = FolderTarget(Path(self.address), overwrite=given["overwrite"], sources=files)
-        budget = engine.Budget.divide(memory, given["threads"], target.slab_size(plan.size))
+        given = self._given
+        stamps = {file: stamp for place in sources for file, stamp in place.stamps().items()}
+        target = open_target(self.address, overwrite=given["overwrite"], sources=stamps)
+        if verify and target.remote:
+            raise UsageError(
+                "--verify needs a folder: a bucket lets no upload be read before it is in place. "
+                f"Convert without it, then run `weightferry diff` on the source and {self.address}."
+            )
+        remote = target.remote or any(place.remote for place in sources)
+        memory, budget = self._budget(plan, target, remote)
         free = target.free_space()
         missing = 0 if free is None else max(0, plan.size - free)
-        if not given["dry_run"]:
-            if missing:
-                raise StorageError(
-                    f"{self.address} needs {format_size(plan.size)}, which is "
-                    f"{format_size(missing)} more than its disk has free. Free some space, or "
-                    "name another destination."
-                )
-            check = (lambda: verify(target.staged())) if verify else None
-            engine.execute(plan, target, budget, given["progress"], check)
-        return Outcome(budget.threads, memory, missing, 0)
+        if given["dry_run"]:
+            return Outcome(budget.threads, memory, missing, 0)
+        if missing:
+            raise StorageError(
+                f"{self.address} needs {format_size(plan.size)}, which is {format_size(missing)} "
+                "more than its disk has free. Free some space, or name another destination."
+            )
+        resumed = engine.execute(
+            plan,
+            target,
+            budget,
+            given["progress"],
+            (lambda: verify(target.staged())) if verify else None,
+            fingerprint=self._fingerprint(plan, stamps),
+            ray=given.get("ray"),
+        )
+        return Outcome(budget.threads, memory, 0, resumed)
+
+    def _budget(self, plan: Plan, target: Target, remote: bool) -> tuple[int, Budget]:
+        slab_size = max(target.slab_size(file.size) for file in plan.files)
+        held = max(0, resident_bytes() - self._resident_before)
+        held += _BYTES_PER_EXTENT * sum(len(file.extents) for file in plan.files)
+        if target.remote:
+            held += _BYTES_PER_RECEIPT * sum(f.size // target.slab_size(f.size) for f in plan.files)
+        # A plan of a million tensors is itself larger than the default.
+        memory = self._memory or max(DEFAULT_MEMORY, Budget.least(4 * slab_size, held))
+        threads = self._given["threads"]
+        return memory, Budget.divide(memory, threads, slab_size, held=held, remote=remote)
+
+    def _fingerprint(self, plan: Plan, stamps: Mapping[str, object]) -> str:
+        """Changes with the program, an option, a source file or the layout of the output."""
+        given = {**self._given, "source_options": None, **self._given["source_options"]}
+        options = [
+            (name, value)
+            for name, value in _plain(given)
+            if name not in _SAME_OUTPUT and value is not None and value is not False
+        ]
+        facts = weightferry.__version__, options, sorted(stamps.items()), len(plan.checks)
+        digest = hashlib.sha256(ascii(facts).encode())
+        for file in plan.files:
+            layout = [(extent.offset, extent.size, extent.label) for extent in file.extents]
+            digest.update(ascii((file.name, file.size, file.team, layout)).encode())
+            for extent in file.extents:
+                if isinstance(extent.content, bytes):
+                    digest.update(extent.content)
+        return digest.hexdigest()[:32]
+
+
+def _plain(value: Any) -> Any:
+    """`value` in a form that prints the same in every process, from the command or the API."""
+    if isinstance(value, Mapping):
+        return sorted((str(key), _plain(item)) for key, item in value.items()) or None
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)] or None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

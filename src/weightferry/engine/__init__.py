@@ -1,6 +1,7 @@
-"""Runs a `Plan`: threads, the memory budget and progress. Knows nothing of models or formats."""
+"""Runs a `Plan`: threads, memory, the journal and Ray. Knows nothing of models or formats."""
 
 from weightferry.engine.budget import Budget
-from weightferry.engine.run import Progress, execute
+from weightferry.engine.journal import Progress
+from weightferry.engine.run import Preempted, execute
 
-__all__ = ["Budget", "Progress", "execute"]
+__all__ = ["Budget", "Preempted", "Progress", "execute"]

@@ -1,35 +1,65 @@
-"""Divides a memory ceiling between threads and shared windows."""
+"""Divides a memory ceiling between the plan, threads and shared windows."""
 
 import os
+import resource
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
+from weightferry.engine.slabs import FILL_STEP
 from weightferry.errors import UsageError
-from weightferry.units import MIB
+from weightferry.units import MIB, round_up
 
 DEFAULT_MEMORY = 512 * MIB
 LEAST_MEMORY = 192 * MIB
-_INTERPRETER = 80 * MIB  # Python, the libraries and the plan
-_SLABS_PER_THREAD = 4  # the slab itself, scratch for strided reads, and the operands of a cast
+_INTERPRETER = 56 * MIB  # Python and the libraries that every command loads, and some slack
+_SCRATCH = 3 * FILL_STEP  # of one thread: for strided reads, and the operands of a cast
+_LEAST_WINDOWS = 16 * MIB
+_MOST_THREADS = 32
 
 
 class Budget(NamedTuple):
     threads: int
     window_bytes: int
 
+    @staticmethod
+    def least(slab_size: int, held: int) -> int:
+        """The lowest ceiling that leaves room for one thread."""
+        return round_up(_INTERPRETER + held + slab_size + _SCRATCH + _LEAST_WINDOWS, MIB)
+
     @classmethod
-    def divide(cls, memory: int, threads: int | None, slab_size: int) -> "Budget":
+    def divide(
+        cls,
+        memory: int,
+        threads: int | None,
+        slab_size: int,
+        *,
+        held: int = 24 * MIB,
+        remote: bool = False,
+    ) -> "Budget":
+        """`held` is what the plan and the run's own records take."""
         if memory < LEAST_MEMORY:
             raise UsageError(f"--max-memory must be at least {LEAST_MEMORY // MIB}MiB.")
+        if memory < (least := cls.least(slab_size, held)):
+            raise UsageError(
+                f"For this checkpoint, --max-memory must be {least // MIB}MiB or more."
+            )
         if threads is not None and threads < 1:
             raise UsageError("--threads must be at least 1.")
-        available, per_thread = memory - _INTERPRETER, _SLABS_PER_THREAD * slab_size
+        available, per_thread = memory - _INTERPRETER - held, slab_size + _SCRATCH
         # Twice the cores, because each thread spends about half its time waiting for the disk.
-        threads = threads or min(max(2 * _cores(), 4), 32)
-        threads = max(1, min(threads, available * 3 // 5 // per_thread))
+        usual = _MOST_THREADS if remote else min(max(2 * cores(), 4), _MOST_THREADS)
+        threads = max(1, min(threads or usual, available * 3 // 5 // per_thread))
         return cls(threads, available - threads * per_thread)
 
 
-def _cores() -> int:
+def cores() -> int:
     if hasattr(os, "sched_getaffinity"):  # honours a Slurm allocation
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def resident_bytes() -> int:
+    if sys.platform == "linux":
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the peak: macOS tells no more

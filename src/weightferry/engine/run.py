@@ -1,16 +1,21 @@
-"""Executes a plan: checks first, then every slab once, then the commit."""
+"""Executes a plan: every task that an earlier run has not done, then the commit."""
 
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
-from weightferry.engine import comparing, slabs
 from weightferry.engine.budget import Budget
-from weightferry.engine.slabs import Slab
-from weightferry.engine.workers import Crew, Worker
-from weightferry.plan import Check, Plan
-from weightferry.storage.target import Target
+from weightferry.engine.journal import Journal, Progress
+from weightferry.engine.schedule import Schedule, Slab
+from weightferry.engine.shift import Shift
+from weightferry.errors import StorageError, UsageError
+from weightferry.plan import Plan
+from weightferry.storage.target import OutageError, Target
 
-Progress = Callable[[int, int], None]  # bytes written so far, and in all
+
+class Preempted(BaseException):
+    """Stops a run as Ctrl-C does, but keeps its work for the next. Raise it on SIGTERM."""
 
 
 def execute(
@@ -19,46 +24,59 @@ def execute(
     budget: Budget,
     progress: Progress | None = None,
     verify: Callable[[], None] | None = None,
-) -> None:
-    crew = Crew(budget.threads, budget.window_bytes)
+    *,
+    fingerprint: str = "",
+    ray: str | None = None,
+) -> int:
+    """Returns the bytes taken over from an earlier run with the same `fingerprint`, if given."""
+    schedule, journal, resumed = Schedule(plan, target.slab_size), None, 0
+    show = progress or (lambda done, total: None)
+    sizes = {file.name: file.size for file in plan.files}
     try:
-        target.begin({file.name: file.size for file in plan.files})
-        crew.run(_enforce, comparing.pieces(plan.checks))
-        _write(plan, target, crew, progress or (lambda done, total: None))
-        crew.checksums.finish()
-        crew.run(lambda file, _: target.finish(file.name), plan.files)
+        writer = target.begin(sizes, fingerprint or os.urandom(16).hex())
+        if writer is None:
+            return plan.size
+        shift = Shift(schedule, writer, budget)
+        journal = Journal(schedule, shift, target)
+        resumed = journal.recorded_bytes
+        show(resumed, plan.size)
+        if ray is None:
+            _perform_here(schedule, shift, journal, show)
+        else:
+            from weightferry.engine import cluster
+
+            cluster.perform(ray, schedule, writer, budget, shift, journal, show)
+        assert next(journal.pending(), None) is None
+        shift.finish_source_crcs()
         if verify:
             verify()
-        target.commit()
-    except BaseException:
-        target.abandon()
+        target.commit(journal.receipts)
+    except BaseException as stop:
+        keep = isinstance(stop, Preempted | OutageError)
+        try:
+            if journal and isinstance(stop, Preempted):
+                with suppress(StorageError, UsageError):
+                    journal.record_shift()
+            if journal:
+                # Nor may a mistyped option or a full disk cost what an earlier run did.
+                curable = isinstance(stop, UsageError | StorageError) and resumed > 0
+                keep = curable or (keep and journal.recorded_bytes > 0)
+        finally:
+            (target.suspend if keep else target.abandon)()
         raise
+    return resumed
 
 
-def _enforce(check: Check, worker: Worker) -> None:
-    reader = worker.reader
-    with reader.windows.turn() as reader.turn:
-        comparing.enforce(check, reader)
+def _perform_here(schedule: Schedule, shift: Shift, journal: Journal, show: Progress) -> None:
+    done, total, lock = journal.recorded_bytes, schedule.plan.size, threading.Lock()
 
-
-def _write(plan: Plan, target: Target, crew: Crew, progress: Progress) -> None:
-    files = slabs.cut(plan.files, target.slab_size)
-    done, total, lock = 0, plan.size, threading.Lock()
-
-    def write_slab(slab: Slab, worker: Worker) -> None:
+    def after_each(task: int) -> None:
         nonlocal done
-        out, reader = worker.buffer(slab.stop - slab.start), worker.reader
-        with reader.windows.turn() as reader.turn:
-            slab.owner.fill(slab.start, out, reader)
-        slab.owner.insert_crcs(slab.start, out)
-        target.write(slab.owner.file.name, slab.start, out.data)
-        with lock:
-            done += len(out)
-            progress(done, total)
+        journal.count(task)
+        if isinstance(slab := schedule[task], Slab):
+            with lock:
+                done += slab.stop - slab.start
+                show(done, total)
 
-    def abort() -> None:
-        for file in files:
-            file.abort()
-
-    progress(done, total)
-    crew.run(write_slab, slabs.in_order(files), abort)
+    shift.perform(journal.pending(), after_each)
+    journal.record_shift()

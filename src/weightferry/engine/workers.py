@@ -29,42 +29,48 @@ class Worker:
 
 
 class Crew:
-    def __init__(self, threads: int, window_bytes: int) -> None:
-        windows, self.checksums = Windows(window_bytes), ChecksumLedger()
+    def __init__(
+        self, threads: int, window_bytes: int, checksums: ChecksumLedger | None = None
+    ) -> None:
+        windows, self.checksums = Windows(window_bytes), checksums or ChecksumLedger()
         self._workers = [Worker(windows, self.checksums) for _ in range(threads)]
 
-    def run(
-        self,
-        work: Callable[[Task, Worker], None],
-        tasks: Iterable[Task],
-        on_failure: Callable[[], None] = lambda: None,
-    ) -> None:
+    def run(self, work: Callable[[Task, Worker], None], tasks: Iterable[Task]) -> None:
         """Returns or raises only when no thread is at work, so that the caller may clean up."""
-        queue, lock = iter(tasks), threading.Lock()
+        queue, changed = iter(tasks), threading.Condition()
         failures: list[BaseException] = []
+        busy, exhausted = 0, False
 
         def serve(worker: Worker) -> None:
+            nonlocal busy, exhausted
+            with changed:
+                busy += 1
             try:
                 while not failures:
-                    with lock:
+                    with changed:
                         task = next(queue, None)
                     if task is None:
+                        exhausted = True
                         return
                     work(task, worker)
             except BaseException as error:
                 failures.append(error)
-                on_failure()
+            finally:
+                with changed:
+                    busy -= 1
+                    changed.notify_all()
 
-        # Ctrl-C interrupts only the calling thread, which holds no lock that the others need.
-        threads = [threading.Thread(target=serve, args=[worker]) for worker in self._workers]
+        # Not Thread.join: once Ctrl-C has interrupted it, Python 3.11 takes the thread for dead.
+        def wait() -> None:
+            with changed:
+                changed.wait_for(lambda: not busy and (exhausted or failures))
+
         try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
+            for worker in self._workers:
+                threading.Thread(target=serve, args=[worker], daemon=True).start()
+            wait()
         except BaseException as interruption:
-            failures.insert(0, interruption)
-            for thread in filter(threading.Thread.is_alive, threads):
-                thread.join()
+            failures.append(interruption)
+            wait()
         if failures:
             raise failures[0]

@@ -1,29 +1,81 @@
 """Ranged reads, slab writes and the final commit. Knows nothing of tensors."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from weightferry.errors import UsageError
 from weightferry.storage.local import LocalPath
-from weightferry.storage.location import Location
+from weightferry.storage.location import Location, read_each
+from weightferry.storage.target import Target
 
 Address = str | os.PathLike[str]
 
-__all__ = ["Address", "LocalPath", "Location", "locate"]
+__all__ = [
+    "Address",
+    "LocalPath",
+    "Location",
+    "destination_named",
+    "locate",
+    "open_target",
+    "read_each",
+]
+
+_BUCKETS = ("s3", "gs", "az")
 
 
 def locate(address: Address) -> Location:
-    """The file or folder at a local path or at `hf://org/name[@revision]`."""
-    text = os.fspath(address)
-    if text.startswith("hf://"):
+    """The file or folder at a local path, in a bucket, or at `hf://org/name[@revision]`."""
+    scheme, text = _split(address)
+    location: Location
+    if scheme == "hf":
         from weightferry.storage.hub import open_repository
 
         return open_repository(text)
-    if "://" in text:
-        raise UsageError(f"Cannot read from {text}. Give a local path or hf://org/name.")
-    location = LocalPath(Path(os.path.abspath(os.path.expanduser(text))))
-    if not location.exists():
+    if scheme in _BUCKETS:
+        from weightferry.storage.bucket import open_location
+
+        location = open_location(text)
+    elif scheme:
         raise UsageError(
-            f"{text} does not exist. Check the path, or name a hub model as hf://org/name."
+            f"Cannot read from {text}. Give a local path, hf://org/name, or an address that "
+            "starts with s3://, gs:// or az://."
         )
+    else:
+        location = LocalPath(Path(os.path.abspath(os.path.expanduser(text))))
+    if not location.exists():
+        hint = "" if scheme else ", or name a hub model as hf://org/name"
+        raise UsageError(f"{text} does not exist. Check the path{hint}.")
     return location
+
+
+def destination_named(address: Address) -> str:
+    """The address as messages show it, if it can be written to."""
+    scheme, text = _split(address)
+    if scheme in _BUCKETS:
+        return text.rstrip("/") if text.partition("://")[2].strip("/") else text
+    if scheme or not text:
+        raise UsageError(
+            f"Cannot write to {text!r}. Name a local folder, or an address that starts with "
+            "s3://, gs:// or az://."
+        )
+    return str(Path(os.path.expanduser(text)))
+
+
+def open_target(destination: str, *, overwrite: bool, sources: Iterable[str]) -> Target:
+    """`sources` are the addresses of files that may not be replaced."""
+    if _split(destination)[0]:
+        from weightferry.storage.bucket_target import BucketTarget
+
+        return BucketTarget(destination, overwrite=overwrite, sources=sources)
+    from weightferry.storage.folder import FolderTarget
+
+    local = [Path(source) for source in sources if os.path.isabs(source)]
+    return FolderTarget(Path(destination), overwrite=overwrite, sources=local)
+
+
+def _split(address: Address) -> tuple[str, str]:
+    """The scheme, if any, and the address with that in lower case."""
+    text = os.fspath(address)
+    scheme, found, rest = text.partition("://")
+    return (scheme.lower(), f"{scheme.lower()}://{rest}") if found else ("", text)

@@ -1,4 +1,12 @@
-"""A local destination: built in a hidden work folder, then renamed into place."""
+"""A local destination: built in a hidden work folder, then renamed into place.
+
+.weightferry-partial/       beside a new destination, or inside one that exists
+    lock
+    FINGERPRINT.TOKEN/      each run renames it, so that no earlier run can still write there
+        journal
+        new/  old/
+        swap                once this exists, any run finishes the renames that it lists
+"""
 
 import errno
 import fcntl
@@ -6,16 +14,42 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from weightferry.errors import StorageError, UsageError, some
+import msgspec
+
+from weightferry.errors import StorageError, UsageError
 from weightferry.storage import disk
 from weightferry.storage.local import LocalPath
-from weightferry.storage.target import Target
+from weightferry.storage.target import (
+    WORK,
+    BusyError,
+    OccupiedError,
+    Receipts,
+    Target,
+    Writer,
+    would_remove_source,
+)
 from weightferry.units import MIB
 
-_WORK = ".weightferry-partial"
-_NOT_CONTENT = {_WORK, "lost+found"}  # a fresh mount point has the second
+_NOT_CONTENT = {WORK, "lost+found"}  # a fresh mount point has the second
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Lustre can be mounted without
+
+
+@dataclass(frozen=True)
+class _FolderWriter(Writer):
+    folder: Path
+    shown: Path
+
+    def write(self, name: str, offset: int, slab: memoryview) -> str:
+        with _writing(self.shown / name):
+            disk.write(self.folder / name, offset, slab)
+        return ""
+
+    def flush(self, name: str) -> None:
+        with _writing(self.shown / name):
+            disk.flush(self.folder / name)
 
 
 class FolderTarget(Target):
@@ -27,139 +61,224 @@ class FolderTarget(Target):
         self._path = Path(os.path.realpath(path))
         self._overwrite = overwrite
         self._sizes: dict[str, int] = {}
-        self._undo = ExitStack()
-        with self._writing():
-            self._existed = self._path.exists()
-            if self._existed and not self._path.is_dir():
+        self._release = ExitStack()
+        self._folders_flushed = False
+        with _writing(path):
+            if self._path.exists() and not self._path.is_dir():
                 raise UsageError(f"{path} is a file. Name a folder as the destination.")
-            if self._old_entries(sources):
-                self._refuse_unless_overwriting()
-        self._work = self._path / _WORK if self._existed else self._beside()
-        self._new = self._work / "new"
+            self._work = self._choose_work_folder()
+            self._stage = self._work / f"none.{os.urandom(8).hex()}"
+            if self._old_entries():
+                self._protect(sources)
+                if not self._work.exists():  # else `begin` decides, once it has tidied up
+                    self._require_room()
 
-    def _beside(self) -> Path:
-        return self._path.with_name(f".{self._path.name}{_WORK}")
+    def _choose_work_folder(self) -> Path:
+        beside = self._path.parent / f".{self._path.name}{WORK}"
+        if not self._path.exists() or (beside.exists() and not self._path.is_mount()):
+            return beside
+        return self._path / WORK
 
-    def _old_entries(self, sources: Iterable[Path] = ()) -> list[str]:
-        entries = sorted(set(os.listdir(self._path)) - _NOT_CONTENT) if self._existed else []
-        for source in sources if entries else ():
-            # Both the link and what it points to: a hub cache is made of links.
-            if any(
-                folder.samefile(self._path)
-                for folder in {
-                    *source.parent.resolve().joinpath("_").parents,
-                    *source.resolve().parents,
-                }
-            ):
-                raise UsageError(
-                    f"{self._shown} holds {source}, a file of the source, and writing there "
-                    "would remove it. Name another destination."
-                )
-        return entries
+    def _old_entries(self) -> list[str]:
+        return sorted(set(os.listdir(self._path)) - _NOT_CONTENT) if self._path.exists() else []
 
-    def _refuse_unless_overwriting(self) -> None:
-        if not self._overwrite:
-            raise UsageError(
-                f"{self._shown} is not empty: it holds {some(self._old_entries(), 3)}. "
-                "Name another destination, or pass --overwrite to replace all that it holds."
-            )
+    def _protect(self, sources: Iterable[Path]) -> None:
+        # A hub cache is made of links, so the link counts, and so does what it points to.
+        folders: dict[Path, Path] = {}
+        for source in sources:
+            for way in (source, source.resolve()):
+                folders |= dict.fromkeys(way.parents, source)
+        for folder, source in folders.items():
+            real = folder.resolve()
+            # By identity: on macOS, two spellings may be one folder.
+            if any(place.samefile(self._path) for place in (real, *real.parents)):
+                raise would_remove_source(self._shown, source)
+
+    def _require_room(self) -> None:
+        if not self._overwrite and (entries := self._old_entries()):
+            raise OccupiedError.of(self._shown, entries)
 
     def slab_size(self, file_size: int) -> int:
         return 4 * MIB
 
     def free_space(self) -> int | None:
-        with self._writing():
+        with _writing(self._shown):
             usage = shutil.disk_usage(next(filter(Path.exists, self._work.parents)))
-        return usage.free if usage.total else None  # FUSE mounts of buckets report no size
+        reusable = 0
+        with suppress(OSError):  # a run that is still alive may be removing these
+            reusable = sum(512 * path.lstat().st_blocks for path in self._work.glob("*/new/**/*"))
+        return usage.free + reusable if usage.total else None  # FUSE mounts report no size
 
-    def begin(self, sizes: dict[str, int]) -> None:
+    def begin(self, sizes: dict[str, int], fingerprint: str) -> Writer | None:
         self._sizes = sizes
-        with self._writing():
-            for folder in reversed((self._work, *self._work.parents)):
-                if not folder.exists():
-                    folder.mkdir(exist_ok=True)
-                    self._undo.callback(_remove_if_empty, folder)
+        with _writing(self._shown):
             self._lock()
-            self._undo.callback(shutil.rmtree, self._work, ignore_errors=True)
-            shutil.rmtree(self._new, ignore_errors=True)  # left by a run that was killed
-            for name, size in sizes.items():
-                disk.create(self._new / name, size)
+            if self._finish_earlier_commits(fingerprint):
+                self._release.close()
+                return None
+            self._require_room()
+            self._stage = self._work / f"{fingerprint}{self._stage.suffix}"
+            for stage in self._stages():
+                if (
+                    stage.stem == fingerprint
+                    and self._is_intact(stage)
+                    and not self._stage.exists()
+                ):
+                    stage.rename(self._stage)
+                else:
+                    _remove(stage)
+            if not self._stage.exists():
+                for name, size in sizes.items():
+                    disk.create(self._stage / "new" / name, size)
+                (self._stage / "journal").touch()
+        return _FolderWriter(self._stage / "new", self._shown)
 
     def _lock(self) -> None:
+        for folder in reversed(self._work.parents):
+            if not folder.exists():
+                folder.mkdir(exist_ok=True)
+                self._release.callback(_remove_if_empty, folder)
+        self._work.mkdir(exist_ok=True)
+        self._release.callback(_remove_if_empty, self._work)
         lock = self._work / "lock"
-        descriptor = self._undo.enter_context(disk.opened(lock, os.O_RDWR | os.O_CREAT))
         try:
+            descriptor = self._release.enter_context(disk.opened(lock, os.O_RDWR | os.O_CREAT))
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A run that ended between our open and our lock has removed this file.
             held = os.path.samestat(os.fstat(descriptor), lock.stat())
-        except OSError as error:  # Lustre can be mounted without locks
-            held = error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        except OSError as error:
+            if not (held := error.errno in _NO_LOCKS):
+                raise
         if not held:
-            raise UsageError(
-                f"Another weightferry is writing {self._shown}. "
-                "Wait for it, or name another destination."
-            )
+            raise BusyError.of(self._shown)
+        self._release.callback(lock.unlink, missing_ok=True)
 
-    def write(self, name: str, offset: int, slab: memoryview) -> None:
-        with self._writing(name):
-            disk.write(self._new / name, offset, slab)
+    def _stages(self) -> list[Path]:
+        return [path for path in self._work.iterdir() if path.is_dir()]
 
-    def finish(self, name: str) -> None:
-        with self._writing(name):
-            disk.flush(self._new / name)
+    def _is_intact(self, stage: Path) -> bool:
+        try:
+            sizes = {name: (stage / "new" / name).stat().st_size for name in self._sizes}
+        except FileNotFoundError:
+            return False
+        return sizes == self._sizes and (stage / "journal").exists()
+
+    def _finish_earlier_commits(self, fingerprint: str) -> bool:
+        """Returns whether one of them was of this very output."""
+        delivered = False
+        for stage in self._stages():
+            if (stage / "swap").exists():
+                self._swap(stage)
+            elif not (stage / "journal").exists():  # half made, or half removed
+                _remove(stage)
+                continue
+            elif (stage / "new").exists():
+                continue
+            in_place = all((self._path / name).exists() for name in self._sizes)
+            delivered |= stage.stem == fingerprint and in_place
+            _remove(stage)
+        return delivered
+
+    def history(self) -> Iterator[bytes]:
+        with _writing(self._shown), (self._stage / "journal").open("rb") as journal:
+            yield from journal
+
+    def record(self, entry: bytes) -> None:
+        with _writing(self._shown):
+            self._flush_folders()
+            with (self._stage / "journal").open("ab") as journal:
+                journal.write(b"\n" + entry)  # the line before may be torn
+            disk.flush(self._stage / "journal")
+
+    def _flush_folders(self) -> None:
+        if not self._folders_flushed:
+            inner = [Path(folder) for folder, _, _ in os.walk(self._stage)]
+            for folder in (*inner, self._work, self._work.parent):
+                disk.flush(folder)
+            self._folders_flushed = True
 
     def staged(self) -> LocalPath:
-        return LocalPath(self._new)
+        return LocalPath(self._stage / "new")
 
-    def commit(self) -> None:
-        with self._writing():
-            for folder, _, _ in os.walk(self._new):
-                disk.flush(Path(folder))
-            if self._existed:
-                self._swap_entries()
+    def commit(self, receipts: Receipts) -> None:
+        with _writing(self._shown):
+            self._flush_folders()
+            if self._path.exists():
+                self._replace_entries()
             else:
-                self._new.rename(self._path)
+                (self._stage / "new").rename(self._path)
             disk.flush(self._work.parent)
-        self._undo.close()
+        _remove(self._stage)
+        self._release.close()
 
-    def _swap_entries(self) -> None:
-        old = self._old_entries()
-        if old:  # perhaps written since this run began
-            self._refuse_unless_overwriting()
-        new = list(dict.fromkeys(name.partition("/")[0] for name in reversed(self._sizes)))
-        aside = self._work / "old"
-        shutil.rmtree(aside, ignore_errors=True)
-        aside.mkdir()
+    def _replace_entries(self) -> None:
+        self._require_room()  # something may have been written there since this run began
         # What makes a checkpoint loadable leaves first and arrives last.
-        old.sort(key=lambda name: name != new[0])
-        moves = [(self._path / name, aside / name) for name in old]
-        moves += [(self._new / name, self._path / name) for name in reversed(new)]
-        keep_work = self._undo.pop_all()  # should rolling back fail too, the old files survive
+        new = list(dict.fromkeys(name.partition("/")[0] for name in reversed(self._sizes)))
+        old = sorted(self._old_entries(), key=lambda name: name != new[0])
+        (self._stage / "old").mkdir(exist_ok=True)
+        draft = self._stage / "swap.draft"
+        draft.write_bytes(msgspec.msgpack.encode([[*map(os.fsencode, n)] for n in (old, new)]))
+        disk.flush(draft)
+        draft.rename(self._stage / "swap")
         try:
-            for origin, destination in moves:
-                origin.rename(destination)
+            disk.flush(self._stage)
+            self._swap(self._stage)
         except BaseException:
-            for origin, destination in reversed(moves):
+            for origin, destination in reversed(self._moves(self._stage)):
                 if not os.path.lexists(origin):
                     destination.rename(origin)
-            self._undo = keep_work
+            (self._stage / "swap").unlink()
             raise
-        self._undo = keep_work
+
+    def _moves(self, stage: Path) -> list[tuple[Path, Path]]:
+        listed = msgspec.msgpack.decode((stage / "swap").read_bytes(), type=list[list[bytes]])
+        old, new = ([os.fsdecode(name) for name in names] for names in listed)
+        return [
+            *((self._path / name, stage / "old" / name) for name in old),
+            *((stage / "new" / name, self._path / name) for name in reversed(new)),
+        ]
+
+    def _swap(self, stage: Path) -> None:
+        """Make the renames that are still to be made."""
+        moves = self._moves(stage)
+        if os.path.lexists(moves[-1][0]):
+            self._path.mkdir(exist_ok=True)
+            for origin, destination in moves:
+                if os.path.lexists(origin) and not os.path.lexists(destination):
+                    origin.rename(destination)
+            disk.flush(self._path)
+
+    def suspend(self) -> None:
+        self._release.close()
 
     def abandon(self) -> None:
-        self._undo.close()
+        if not (self._stage / "swap").exists():  # else it may hold the only copy of old files
+            _remove(self._stage)
+        self._release.close()
 
-    @contextmanager
-    def _writing(self, name: str = "") -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            way_out = "Free some space" if full else "Check the folder and its permissions"
-            raise StorageError(
-                f"Cannot write {self._shown / name}: {error.strerror}. "
-                f"{way_out}, or name another destination."
-            ) from error
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        way_out = "Free some space" if full else "Check the folder and its permissions"
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror}. {way_out}, or name another destination."
+        ) from error
+
+
+def _remove(stage: Path) -> None:
+    """In an order that lets the next run tell, after a kill, whether the output was delivered."""
+    shutil.rmtree(stage / "old", ignore_errors=True)
+    with suppress(OSError):
+        if (stage / "new").exists():
+            (stage / "journal").unlink()
+    shutil.rmtree(stage, ignore_errors=True)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -1,25 +1,25 @@
-"""Sources on the Hugging Face hub. A file is downloaded to the hub cache when first read."""
+"""Sources on the Hugging Face hub, read in ranges. A file that the hub cache has is read there."""
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Self
+from urllib.parse import urlsplit
 
 import huggingface_hub as hub
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from obstore import exceptions
+from obstore.store import HTTPStore
 
-from weightferry.errors import StorageError, UsageError
+from weightferry.errors import DamagedError, StorageError, UsageError
+from weightferry.storage import remote
 from weightferry.storage.local import LocalPath
 from weightferry.storage.location import Location
+from weightferry.storage.remote import Entry, Listing, Memo, RemotePath, Tree
+from weightferry.storage.target import first_line
 
-
-@dataclass(frozen=True)
-class _Repository:
-    name: str
-    commit: str
-    files: frozenset[str]
+_LOG_IN = "A gated model needs `hf auth login`."
 
 
 def open_repository(address: str) -> Location:
@@ -27,8 +27,8 @@ def open_repository(address: str) -> Location:
     if not name or name.count("/") > 1:
         raise UsageError(f"{address} is not a hub model. Write hf://org/name[@revision].")
     try:
-        with _fetching(address):
-            info = hub.model_info(name, revision=revision or None)
+        with _asking(address):
+            info = hub.model_info(name, revision=revision or None, files_metadata=True)
     except StorageError as unreachable:
         try:  # offline, a cached copy serves, as it does for transformers
             config = hub.hf_hub_download(
@@ -37,62 +37,84 @@ def open_repository(address: str) -> Location:
         except (OSError, ValueError):
             raise unreachable from None
         return LocalPath(Path(config).parent)
-    files = frozenset(sibling.rfilename for sibling in info.siblings or ())
-    return HubPath(_Repository(name, info.sha or revision or "main", files), "")
+    sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or ()}
+    return RemotePath(_Repository(name, info.sha or revision or "main", sizes), "")
 
 
-class HubPath(Location):
-    def __init__(self, repository: _Repository, path: str) -> None:
-        self._repository = repository
-        self._path = path
+class _Repository(Tree):
+    """At one commit, so that a push cannot change it halfway."""
 
-    def __str__(self) -> str:
-        return f"hf://{self._repository.name}/{self._path}".rstrip("/")
+    def __init__(self, name: str, commit: str, sizes: dict[str, int | None]) -> None:
+        super().__init__(f"hf://{name}")
+        self._name, self._commit = name, commit
+        self._stores = Memo[HTTPStore | LocalPath](8)
+        self._folders: dict[str, dict[str, Entry | None]] = defaultdict(dict)
+        for path, size in sizes.items():
+            entry: Entry | None = Entry(-1 if size is None else size, commit)
+            while path.strip("/"):
+                path, last = posixpath.split(path)
+                self._folders[path][last], entry = entry, None
 
-    def __truediv__(self, name: str) -> Self:
-        return type(self)(self._repository, posixpath.join(self._path, name))
+    def listing(self, folder: str) -> Listing:
+        return self._folders.get(folder, {})
 
-    @property
-    def name(self) -> str:
-        return posixpath.basename(str(self))
+    def entry(self, path: str) -> Entry | None:
+        if (entry := super().entry(path)) and entry.size < 0:  # a mirror may list no sizes
+            folder, name = posixpath.split(path)
+            entry = self._folders[folder][name] = entry._replace(size=self._resolve(path)[1])
+        return entry
 
-    @property
-    def parent(self) -> Self:
-        return type(self)(self._repository, posixpath.dirname(self._path))
+    def fetch(self, path: str, entry: Entry, offset: int, buffer: memoryview) -> None:
+        address = f"{self.address}/{path}"
+        with remote.requesting("read", address, _LOG_IN):
+            try:
+                size = self._read(path, offset, buffer)
+            except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
+                self._stores.forget(path)  # its signed link has expired
+                size = self._read(path, offset, buffer)
+        if size != entry.size:
+            raise DamagedError(address, "its size is not the one that the hub lists", "Run again.")
 
-    @property
-    def size(self) -> int:
-        return self._cached.size
+    def _read(self, path: str, offset: int, buffer: memoryview) -> int:
+        store = self._stores.get(path, lambda: self._open(path))
+        if isinstance(store, HTTPStore):
+            return remote.download(store, "", offset, buffer).size
+        store.read_into(offset, buffer)
+        return store.size
 
-    def is_file(self) -> bool:
-        return self._path in self._repository.files
+    def _open(self, path: str) -> HTTPStore | LocalPath:
+        cached = hub.try_to_load_from_cache(self._name, path, revision=self._commit)
+        if isinstance(cached, str):
+            return LocalPath(Path(cached))
+        # Asked once for each file: the hub limits requests, and the link that it gives does not.
+        link, _ = self._resolve(path)
+        at_hub = urlsplit(link)[:2] == urlsplit(hub.constants.ENDPOINT)[:2]
+        return HTTPStore(
+            link,
+            client_options=remote.CLIENT
+            | {
+                "allow_http": link.startswith("http://"),
+                "default_headers": build_hf_headers() if at_hub else {},  # they hold the token
+            },
+            retry_config=remote.RETRY,
+        )
 
-    def is_dir(self) -> bool:
-        return bool(self.names())
-
-    def names(self) -> list[str]:
-        prefix = f"{self._path}/".lstrip("/")
-        below = (file for file in self._repository.files if file.startswith(prefix))
-        return sorted({file.removeprefix(prefix).partition("/")[0] for file in below})
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._cached.read_into(offset, buffer)
-
-    @cached_property
-    def _cached(self) -> LocalPath:
-        repository = self._repository
-        with _fetching(str(self)):
-            path = hub.hf_hub_download(repository.name, self._path, revision=repository.commit)
-        return LocalPath(Path(path))
+    def _resolve(self, path: str) -> tuple[str, int]:
+        with _asking(f"{self.address}/{path}"):
+            found = hub.get_hf_file_metadata(
+                hub.hf_hub_url(self._name, path, revision=self._commit)
+            )
+        return found.location, found.size or 0
 
 
 @contextmanager
-def _fetching(address: str) -> Iterator[None]:
+def _asking(address: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's errors share no base class across its releases
-        reason = next(filter(None, str(error).splitlines()), type(error).__name__)
-        raise StorageError(
-            f"Cannot fetch {address}: {reason}\n"
-            "Check the name, the revision and the network. A gated model needs `hf auth login`."
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        kind = type(remote.failure("fetch", address, "", status, ""))
+        raise kind(
+            f"Cannot fetch {address}: {first_line(error)}\n"
+            f"Check the name, the revision and the network. {_LOG_IN}"
         ) from error

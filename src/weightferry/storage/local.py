@@ -1,7 +1,7 @@
 """Sources on a local or network file system."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Self
 from weightferry.errors import DamagedError, StorageError
 from weightferry.storage.location import Location
 
-Stamp = tuple[int, int]  # size, and modification time in nanoseconds
+Stamp = tuple[int, int, int]  # size, mtime and ctime: a copy can keep the first two
 
 
 class LocalPath(Location):
@@ -41,7 +41,11 @@ class LocalPath(Location):
     def _stamp(self) -> Stamp:
         with self._reading():
             status = self.path.stat()
-        return self.files_used.setdefault(self.path, (status.st_size, status.st_mtime_ns))
+        stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return self.files_used.setdefault(self.path, stamp)
+
+    def stamps(self) -> Mapping[str, object]:
+        return {str(path): stamp for path, stamp in self.files_used.items()}
 
     def is_file(self) -> bool:
         with self._reading():
@@ -56,16 +60,22 @@ class LocalPath(Location):
             return sorted(os.listdir(self.path))
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.read_scattered([(offset, buffer)])
+
+    def read_scattered(self, pieces: Iterable[tuple[int, memoryview]]) -> None:
         # Opening for each read costs microseconds, and any number of shards fits any `ulimit -n`.
+        stamp, unread = self._stamp, 0
         with self._reading():
             descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # never wait on a FIFO
             try:
-                while buffer and (count := os.preadv(descriptor, [buffer], offset)):
-                    buffer, offset = buffer[count:], offset + count
+                for offset, buffer in pieces:
+                    while buffer and (count := os.preadv(descriptor, [buffer], offset)):
+                        buffer, offset = buffer[count:], offset + count
+                    unread += len(buffer)
                 status = os.fstat(descriptor)
             finally:
                 os.close(descriptor)
-        if buffer or (status.st_size, status.st_mtime_ns) != self._stamp:
+        if unread or (status.st_size, status.st_mtime_ns) != stamp[:2]:
             raise DamagedError(
                 self, "it changed while it was being read", "Run again once it is fully written."
             )

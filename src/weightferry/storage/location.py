@@ -1,17 +1,25 @@
 """The one interface through which every source byte is read."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Self
+from typing import Self, TypeVar
 
 from weightferry.errors import DamagedError
-from weightferry.units import format_size
+from weightferry.units import KIB, format_size
 
 _LFS_POINTER = b"version https://git-lfs"
+_REQUESTS_AT_ONCE = 16
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Location(ABC):
     """A file or folder of a source. `str()` gives the address that messages show."""
+
+    remote = False  # whether each read waits for a network
+    read_cost = 8 * KIB  # starting a read takes as long as reading this much more
 
     @property
     @abstractmethod
@@ -42,6 +50,15 @@ class Location(ABC):
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill all of `buffer` from `offset`. Any thread may call this."""
+
+    def read_scattered(self, pieces: Iterable[tuple[int, memoryview]]) -> None:
+        """`read_into` for each offset and buffer."""
+        for offset, buffer in pieces:
+            self.read_into(offset, buffer)
+
+    def stamps(self) -> Mapping[str, object]:
+        """Each file used through this location or a relative, with what changes when it does."""
+        return {}
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
@@ -83,3 +100,15 @@ class Location(ABC):
     def refuse_lfs_pointer(self) -> None:
         if len(_LFS_POINTER) < self.size < 1024 and self.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
             raise DamagedError(self, "this is a Git LFS pointer, not the data", "Run: git lfs pull")
+
+
+def read_each(read: Callable[[Location], Result], files: Sequence[Location]) -> Iterable[Result]:
+    """`map`, but several at once where each would wait for a network."""
+    return at_once(read, files) if files and files[0].remote else map(read, files)
+
+
+def at_once(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, items))

@@ -1,14 +1,71 @@
 """The one interface through which every output byte is written."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+
+from weightferry.errors import StorageError, UsageError, some
+from weightferry.storage.location import Location
+
+WORK = ".weightferry-partial"
+
+Receipts = Mapping[str, Mapping[int, str]]  # from `Writer.write`, by file name and offset
+
+
+class OccupiedError(UsageError):
+    """The destination holds something, and may not be overwritten."""
+
+    @classmethod
+    def of(cls, destination: object, entries: Iterable[str]) -> "OccupiedError":
+        return cls(
+            f"{destination} is not empty: it holds {some(entries, 3)}. "
+            "Name another destination, or pass --overwrite to replace all that it holds."
+        )
+
+
+class BusyError(UsageError):
+    """Another run has the destination."""
+
+    @classmethod
+    def of(cls, destination: object) -> "BusyError":
+        return cls(
+            f"Another weightferry is writing {destination}. "
+            "Wait for it, or name another destination."
+        )
+
+
+class OutageError(StorageError):
+    """A service stayed out of reach. The work done so far is kept for the next run."""
+
+
+def would_remove_source(destination: object, source: object) -> UsageError:
+    return UsageError(
+        f"{destination} holds {source}, a file of the source, and writing there would remove it. "
+        "Name another destination."
+    )
+
+
+class Writer(ABC):
+    """Writes the slabs of one run. It can be pickled, and then serves on another machine."""
+
+    @abstractmethod
+    def write(self, name: str, offset: int, slab: memoryview) -> str:
+        """Write one slab from page-aligned memory, and return what the commit must know of it.
+
+        Any thread may call this, in any order, and again for the same slab.
+        """
+
+    @abstractmethod
+    def flush(self, name: str) -> None:
+        """Make what has been written to a file survive a power loss."""
 
 
 class Target(ABC):
     """A folder that is written out of sight, in slabs, and then appears whole.
 
-    The order of calls is `begin`, any `write`s, a `finish` for each file, then `commit`;
-    `abandon` may follow any of them.
+    A run calls `begin`, writes and records, and ends with `commit`, `suspend` or `abandon`.
     """
+
+    remote = False  # whether each write waits for a network
 
     @abstractmethod
     def slab_size(self, file_size: int) -> int:
@@ -16,23 +73,41 @@ class Target(ABC):
 
     @abstractmethod
     def free_space(self) -> int | None:
-        """Bytes that can still be written, where the storage has such a limit."""
+        """Bytes that the output may take, where the storage has such a limit."""
 
     @abstractmethod
-    def begin(self, sizes: dict[str, int]) -> None:
-        """Reserve these files. The last one is what makes the checkpoint loadable."""
+    def begin(self, sizes: dict[str, int], fingerprint: str) -> Writer | None:
+        """Reserve these files, of which the last makes the checkpoint loadable.
+
+        What an earlier run left is taken over if it had this fingerprint, and else removed.
+        Returns None if that run got so far that its output is now in place.
+        """
 
     @abstractmethod
-    def write(self, name: str, offset: int, slab: memoryview) -> None:
-        """Write one slab from page-aligned memory. Any thread may call this, in any order."""
+    def history(self) -> Iterator[bytes]:
+        """The entries of the runs that were taken over. One may be torn."""
 
     @abstractmethod
-    def finish(self, name: str) -> None:
-        """Make a fully written file durable. Any thread may call this."""
+    def record(self, entry: bytes) -> None:
+        """Add one line to the journal, durably."""
 
     @abstractmethod
-    def commit(self) -> None: ...
+    def staged(self) -> Location:
+        """The whole output, before the commit."""
+
+    @abstractmethod
+    def commit(self, receipts: Receipts) -> None: ...
+
+    @abstractmethod
+    def suspend(self) -> None:
+        """Let go of the destination, and keep the work for the next run."""
 
     @abstractmethod
     def abandon(self) -> None:
-        """Leave the destination as it was before `begin`."""
+        """Leave the destination as it was before any run began."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, as one sentence."""
+    line = next(filter(None, str(error).splitlines()), type(error).__name__)
+    return f"{line.rstrip('.: ')}."

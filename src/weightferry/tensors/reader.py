@@ -1,6 +1,6 @@
 """Turns a request for a strided box of a file into few, large reads."""
 
-from functools import partial
+from collections.abc import Sequence
 from operator import mul
 
 import numpy as np
@@ -8,13 +8,12 @@ import numpy as np
 from weightferry.tensors.checksums import ChecksumLedger, Region
 from weightferry.tensors.copying import copy
 from weightferry.tensors.dtypes import Bits
+from weightferry.tensors.memory import allocate
 from weightferry.tensors.windows import Rows, Windows
-from weightferry.units import KIB, MIB
+from weightferry.units import MIB
 
 __all__ = ["Reader", "Region"]
 
-# A read of this size costs more for its bytes than for being a read.
-_LARGE_READ = 128 * KIB
 _MOST_SCRATCH = 8 * MIB
 
 
@@ -27,7 +26,8 @@ class Reader:
         self.windows = windows or Windows(256 * MIB)
         self.checksums = checksums or ChecksumLedger()
         self.turn = 0  # from `Windows.turn`, in a job with several threads
-        self._scratch = np.empty(0, np.uint8)
+        self.task = 0  # the engine's number for the work at hand
+        self._scratch: Bits = np.empty(0, np.uint8)
 
     def read(
         self, region: Region, origin: int, offset: int, strides: tuple[int, ...], out: Bits
@@ -38,18 +38,17 @@ class Reader:
         strides = tuple(strides[i] for i in axes if out.shape[i] > 1)
         out = out.transpose(axes).squeeze()
         span = _span(out, strides)
+        large = min(16 * region.file.read_cost, MIB)  # worth a read of its own
 
         if out.flags.c_contiguous and out.strides == strides:
             self.read_range(region, offset, out.reshape(-1).data.cast("B"))
-        elif span <= min(max(out.nbytes, _LARGE_READ), _MOST_SCRATCH):
-            if len(self._scratch) < span:
-                self._scratch = np.empty(span, np.uint8)
-            self.read_range(region, offset, self._scratch[:span].data)
-            copy(np.ndarray(out.shape, out.dtype, self._scratch, 0, strides), out)
+        elif span <= min(max(out.nbytes, large), _MOST_SCRATCH):
+            scratch = self._read_to_scratch(region, offset, span)
+            copy(np.ndarray(out.shape, out.dtype, scratch, 0, strides), out)
         else:
             pitch, width = strides[0], _span(out[0, ...], strides[1:])
             row, column = divmod(offset - origin, pitch)
-            if out[0, ...].nbytes >= _LARGE_READ or column + width > pitch or width > MIB:
+            if out[0, ...].nbytes >= large or column + width > pitch or width > MIB:
                 for index in range(len(out)):
                     self.read(region, origin, offset + index * pitch, strides[1:], out[index, ...])
             else:
@@ -57,9 +56,8 @@ class Reader:
                 self._read_through_windows(rows, strides[1:], out)
 
     def _read_through_windows(self, wanted: Rows, strides: tuple[int, ...], out: Bits) -> None:
-        read = partial(self.read_range, wanted.region)
         while len(out):
-            with self.windows.borrow(wanted, self.turn, read) as window:
+            with self.windows.borrow(wanted, self.turn, self._read_rows) as window:
                 held = window.rows
                 part = out[: held.stop - wanted.start]
                 corner = (wanted.start - held.start) * held.width + wanted.left - held.left
@@ -70,10 +68,38 @@ class Reader:
                 window.count_taken(part.nbytes)
             out, wanted = out[len(part) :], wanted._replace(start=wanted.start + len(part))
 
+    def _read_rows(self, rows: Rows, out: Bits) -> None:
+        region, pitch, width = rows.region, rows.pitch, rows.width
+        first, count = rows.origin + rows.start * pitch, rows.stop - rows.start
+        end = min(first + count * pitch, region.offset + region.size)  # the last row may be short
+        if width == pitch:
+            self.read_range(region, first, out[: end - first].data)
+        elif rows.reads_across_gaps:
+            self._read_to_scratch(region, first, end - first, room=count * pitch)
+            whole = self._scratch[: count * pitch].reshape(count, pitch)
+            out.reshape(count, width)[...] = whole[:, rows.left : rows.right]
+        else:
+            data = out.data
+            offsets = enumerate(range(first + rows.left, end, pitch))
+            self._read_pieces(
+                region,
+                [(at, data[i * width : i * width + min(width, end - at)]) for i, at in offsets],
+            )
+
+    def _read_to_scratch(self, region: Region, offset: int, size: int, room: int = 0) -> Bits:
+        if len(self._scratch) < max(size, room):
+            self._scratch = allocate(max(size, room))
+        self.read_range(region, offset, self._scratch[:size].data)
+        return self._scratch
+
     def read_range(self, region: Region, offset: int, buffer: memoryview) -> None:
-        region.file.read_into(offset, buffer)
+        self._read_pieces(region, [(offset, buffer)])
+
+    def _read_pieces(self, region: Region, pieces: Sequence[tuple[int, memoryview]]) -> None:
+        region.file.read_scattered(pieces)
         if region.crc is not None:
-            self.checksums.record(region, offset, buffer)
+            for offset, buffer in pieces:
+                self.checksums.record(region, offset, buffer, self.task)
 
 
 def _span(array: Bits, strides: tuple[int, ...]) -> int:

@@ -3,6 +3,8 @@
 A slab of a transposed matrix needs a few columns of every source row, and so does a slab of one
 tensor-parallel shard. Its neighbours need the other columns. The first slab to ask opens a window
 on the whole rows, the threads that want it load it together, and it closes when used up.
+Where no neighbour came, as with experts stacked on an inner axis, that array's next windows are
+only as wide as the part that was used.
 """
 
 import threading
@@ -15,8 +17,6 @@ from weightferry.tensors.checksums import Region
 from weightferry.tensors.dtypes import Bits
 from weightferry.tensors.memory import allocate
 from weightferry.units import MIB
-
-ReadRange = Callable[[int, memoryview], None]
 
 _LOAD_STEP = 4 * MIB
 # Beyond this much, a new window first waits for older ones to be used up.
@@ -42,8 +42,16 @@ class Rows(NamedTuple):
     def nbytes(self) -> int:
         return (self.stop - self.start) * self.width
 
+    @property
+    def reads_across_gaps(self) -> bool:
+        """Whether reading the other columns too is quicker than a read for each row."""
+        return self.pitch - self.width <= self.region.file.read_cost and self.pitch <= _LOAD_STEP
+
     def has_columns_of(self, other: "Rows") -> bool:
         return self[:3] == other[:3] and self.left <= other.left and other.right <= self.right
+
+
+ReadRows = Callable[[Rows, Bits], None]
 
 
 class Window:
@@ -53,13 +61,14 @@ class Window:
         self.borrowers = 0
         self.last_turn = 0
         self.untaken = rows.nbytes
-        self._step = max(1, _LOAD_STEP // rows.width)
+        self.used_left, self.used_right = rows.right, rows.left
+        self._step = max(1, _LOAD_STEP // (rows.pitch if rows.reads_across_gaps else rows.width))
         self._unclaimed = list(reversed(range(rows.start, rows.stop, self._step)))
         self._unloaded = len(self._unclaimed)
         self._error: BaseException | None = None
         self._changed = threading.Condition()
 
-    def load(self, read: ReadRange) -> None:
+    def load(self, read: ReadRows) -> None:
         """Read the parts that no other thread has claimed, then wait for theirs."""
         while True:
             with self._changed:
@@ -69,23 +78,14 @@ class Window:
                 if not self._unloaded:
                     return
                 first = self._unclaimed.pop()
+            part = self.rows._replace(start=first, stop=min(first + self._step, self.rows.stop))
             try:
-                self._read_rows(first, min(first + self._step, self.rows.stop), read)
+                read(part, self.buffer[(first - self.rows.start) * part.width :][: part.nbytes])
             except BaseException as error:
                 self._error = error
             with self._changed:
                 self._unloaded -= 1
                 self._changed.notify_all()
-
-    def _read_rows(self, start: int, stop: int, read: ReadRange) -> None:
-        rows = self.rows
-        region_end = rows.region.offset + rows.region.size  # a view's last row may be short
-        step = stop - start if rows.width == rows.pitch else 1
-        for row in range(start, stop, step):
-            offset = rows.origin + row * rows.pitch + rows.left
-            place = (row - rows.start) * rows.width
-            length = min(step * rows.width, region_end - offset)
-            read(offset, self.buffer[place : place + length].data)
 
     def count_taken(self, nbytes: int) -> None:
         with self._changed:
@@ -100,6 +100,8 @@ class Windows:
         self._open: list[Window] = []
         self._spare: list[Bits] = []  # fresh memory costs as much to fault in as to fill
         self._most_needed = 0
+        self._used_widths: dict[tuple[object, ...], int] = {}  # both by array
+        self._too_tall: dict[tuple[object, ...], int] = {}
         self._turns = count(1)
         self._active: set[int] = set()
         self._changed = threading.Condition()
@@ -118,12 +120,14 @@ class Windows:
                 self._changed.notify_all()
 
     @contextmanager
-    def borrow(self, wanted: Rows, turn: int, read: ReadRange) -> Iterator[Window]:
+    def borrow(self, wanted: Rows, turn: int, read: ReadRows) -> Iterator[Window]:
         """A loaded window with the first of the wanted rows, and as many more as it has."""
         with self._changed:
             while not (window := self._find(wanted) or self._try_to_open(wanted, turn)):
                 self._changed.wait()
             window.borrowers += 1
+            window.used_left = min(window.used_left, wanted.left)
+            window.used_right = max(window.used_right, wanted.right)
             window.last_turn = max(window.last_turn, turn)
         try:
             window.load(read)
@@ -141,13 +145,13 @@ class Windows:
         return None
 
     def _try_to_open(self, wanted: Rows, turn: int) -> Window | None:
-        rows = self._widen(wanted)
         oldest = min(self._active, default=turn)
         idle = sorted((w for w in self._open if not w.borrowers), key=lambda w: w.last_turn)
         for window in list(idle):
             if window.untaken <= 0 or window.last_turn < oldest - 1:
                 idle.remove(window)
                 self._close(window)
+        rows = self._widen(wanted)
         if self._held() + rows.nbytes > min(_COMFORTABLE, self._limit) and self._open:
             if turn > oldest:
                 return None
@@ -161,17 +165,35 @@ class Windows:
     def _widen(self, wanted: Rows) -> Rows:
         """Whole rows if they fit, else a stripe; up to where an open window takes over."""
         starts = (w.rows.start for w in self._open if w.rows.has_columns_of(wanted))
-        stop = min([wanted.stop, *(start for start in starts if start > wanted.start)])
-        whole = wanted._replace(stop=stop, left=0, right=wanted.pitch)
-        if whole.nbytes <= self._limit:
-            return whole
-        width = max(wanted.width, self._limit // 2 // (stop - wanted.start))
-        return wanted._replace(stop=stop, right=min(wanted.pitch, wanted.left + width))
+        most_rows = max(1, self._limit // wanted.width)
+        stop = min(
+            [wanted.stop, wanted.start + most_rows, *(s for s in starts if s > wanted.start)]
+        )
+
+        def stripe(width: int) -> Rows:
+            right = min(wanted.pitch, wanted.left + max(wanted.width, width))
+            return wanted._replace(stop=stop, right=right)
+
+        # A slab can begin with the end of a column. Whole rows for that would evict the stripes.
+        height = max(wanted.stop - wanted.start, self._too_tall.get(wanted[:3], 0))
+        if too_tall := height * wanted.pitch > self._limit:
+            self._too_tall[wanted[:3]] = height
+        half = self._limit // 2 // height  # which lets the next stripe load meanwhile
+        if (used := self._used_widths.get(wanted[:3])) and not stripe(used).reads_across_gaps:
+            return stripe(min(used, half))
+        if not too_tall:
+            return wanted._replace(stop=stop, left=0, right=wanted.pitch)
+        # Where each stripe costs a read of the whole rows, the fewest stripes are best.
+        return stripe(2 * half) if stripe(2 * half).reads_across_gaps else stripe(half)
 
     def _held(self) -> int:
         return sum(len(window.buffer) for window in self._open)
 
     def _close(self, window: Window) -> None:
+        used = window.used_right - window.used_left
+        if 2 * used <= window.rows.width:
+            array = window.rows[:3]
+            self._used_widths[array] = max(used, self._used_widths.get(array, 0))
         self._open.remove(window)
         self._spare.append(window.buffer)
 

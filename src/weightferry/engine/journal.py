@@ -1,0 +1,76 @@
+"""Which tasks are done. The target keeps the record, so that a later run can carry on."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import msgspec
+
+from weightferry.engine.schedule import Schedule, Slab
+from weightferry.engine.shift import News, Shift
+from weightferry.storage.target import Target
+from weightferry.units import MIB
+
+Progress = Callable[[int, int], None]  # bytes written so far, and in all
+
+# One entry being written, the next at its fullest, and the slabs in flight: under 1 GB in all.
+_ENTRY_BYTES = 192 * MIB
+_MOST_ENTRY_BYTES = 320 * MIB
+_ENTRY_SECONDS = 2
+
+
+class Journal:
+    def __init__(self, schedule: Schedule, shift: Shift, target: Target) -> None:
+        self._schedule = schedule
+        self._shift = shift
+        self._target = target
+        self._done = bytearray(len(schedule))
+        self._recording = threading.Lock()
+        self._counting = threading.Lock()
+        self._unrecorded = 0
+        self._last_entry = time.monotonic()
+        self.receipts: dict[str, dict[int, str]] = defaultdict(dict)
+        self.recorded_bytes = 0
+        for entry in target.history():
+            with suppress(msgspec.DecodeError):  # torn by the kill: its tasks are done again
+                news = msgspec.json.decode(entry, type=News)
+                shift.learn(news)
+                self._mark(news)
+
+    def pending(self) -> Iterator[int]:
+        return (task for task, done in enumerate(self._done) if not done)
+
+    def count(self, task: int) -> None:
+        """Record the shift's work when enough has gathered. Any thread may call this."""
+        with self._counting:
+            self._unrecorded += self._schedule.weight(task)
+        if self._is_due() and self._recording.acquire(self._unrecorded >= _MOST_ENTRY_BYTES):
+            try:
+                if self._is_due():
+                    self.record_shift()
+            finally:
+                self._recording.release()
+
+    def _is_due(self) -> bool:
+        waited = time.monotonic() - self._last_entry
+        return self._unrecorded >= _ENTRY_BYTES or waited >= _ENTRY_SECONDS
+
+    def record_shift(self) -> None:
+        with self._counting:
+            self._unrecorded, self._last_entry = 0, time.monotonic()
+        if (news := self._shift.news()).done:
+            self.record(news)
+
+    def record(self, news: News) -> None:
+        self._target.record(msgspec.json.encode(news))
+        self._mark(news)
+
+    def _mark(self, news: News) -> None:
+        for task, receipt in news.done:
+            if isinstance(slab := self._schedule[task], Slab) and not self._done[task]:
+                self.recorded_bytes += slab.stop - slab.start
+                if receipt:
+                    self.receipts[self._schedule.plan.files[slab.file].name][slab.start] = receipt
+            self._done[task] = True

@@ -1,0 +1,67 @@
+"""Sources in a bucket."""
+
+import sys
+from contextlib import AbstractContextManager
+
+import obstore
+
+from weightferry.errors import DamagedError
+from weightferry.storage import remote, services
+from weightferry.storage.remote import Entry, Listing, Memo, RemotePath, Tree
+
+
+def open_location(address: str) -> RemotePath:
+    bucket, key = services.split(address)
+    return RemotePath(_Bucket(bucket, key), key)
+
+
+class _Bucket(Tree):
+    """Each folder is listed once. Those above `root` may be huge or forbidden, so they are not."""
+
+    def __init__(self, address: str, root: str) -> None:
+        super().__init__(address)
+        self._below = f"{root}/".lstrip("/")
+        self._listings = Memo[Listing](sys.maxsize)
+
+    def _requesting(self, path: str) -> AbstractContextManager[None]:
+        credentials = services.connect(self.address).credentials
+        return remote.requesting("read", f"{self.address}/{path}", credentials)
+
+    def listing(self, folder: str) -> Listing:
+        return self._listings.get(folder, lambda: self._list(folder))
+
+    def _list(self, folder: str) -> Listing:
+        with self._requesting(folder):
+            found = obstore.list_with_delimiter(
+                services.connect(self.address).store, folder or None
+            )
+        entries = {meta["path"]: remote.entry_of(meta) for meta in found["objects"]}
+        paths = entries | dict.fromkeys(found["common_prefixes"])
+        paths.pop(folder, None)  # the empty object with which a console marks a folder
+        return {path.rpartition("/")[2]: entry for path, entry in paths.items()}
+
+    def entry(self, path: str) -> Entry | None:
+        if path.startswith(self._below):
+            return super().entry(path)
+        if self.is_dir(path):
+            return None
+        with self._requesting(path):
+            try:
+                return remote.entry_of(obstore.head(services.connect(self.address).store, path))
+            except FileNotFoundError:
+                return None
+
+    def is_dir(self, path: str) -> bool:
+        return super().is_dir(path) if path.startswith(self._below) else bool(self.listing(path))
+
+    def fetch(self, path: str, entry: Entry, offset: int, buffer: memoryview) -> None:
+        address = f"{self.address}/{path}"
+        with self._requesting(path):
+            try:
+                found = remote.download(services.connect(self.address).store, path, offset, buffer)
+            except FileNotFoundError:
+                raise remote.missing(address) from None
+        if found != entry:
+            raise DamagedError(
+                address, "it changed while it was being read", "Run again once it is fully written."
+            )
