@@ -27,10 +27,11 @@ def convert_all(arguments: Mapping[str, Any]) -> Report:
     damaged: dict[str, DamagedError] = {}
     for step, name in steps.items():
         folder = posixpath.join(destination, name)
+        options["iteration"] = step
         try:
             # An output appears whole, so one that is there is done. This spares reading its source.
             open_target(folder, overwrite=options["overwrite"], sources=())
-            reports[name] = convert(source, folder, **options | {"iteration": step})
+            reports[name] = convert(source, folder, **options)
         except OccupiedError:
             skipped["Already done"].append(name)
         except BusyError:
