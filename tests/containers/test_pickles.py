@@ -54,7 +54,9 @@ def test_equal_values_give_equal_bytes_whichever_objects_they_share():
 
 
 def test_python_builds_the_objects_that_we_name():
-    namespace = Instance(Global("argparse", "Namespace"), {"size": Call(Global("torch", "Size"), ((2, 3),))})
+    namespace = Instance(
+        Global("argparse", "Namespace"), {"size": Call(Global("torch", "Size"), ((2, 3),))}
+    )
     assert pickle.loads(dumps(namespace)) == argparse.Namespace(size=torch.Size([2, 3]))
 
 
@@ -87,22 +89,22 @@ def test_a_call_is_recorded_and_not_made(tmp_path):
 
 SIZE = b"ctorch\nSize\nq\x00"
 PAST_LIMITS = {
-        "memo index": (b"Nr\xff\xff\xff\x7f", "memo index"),
-        "memo index as text": (b"Np2147483647\n", "no opcode"),
-        "length": (b"\x8e" + (2**60).to_bytes(8, "little"), "truncated"),
-        "frame": (b"\x95" + (2**60).to_bytes(8, "little"), "not a valid pickle"),
-        "deep key": (b"})" + b"\x85" * 1_000_000 + b"Ns", "nests deeper"),
-        "deep key by marks": (b"}" + b"(" * 100_000 + b"t" * 100_000 + b"Ns", "nests deeper"),
-        "deep key by the memo": (b"})" + b"q\x010h\x01\x85" * 100_000 + b"Ns", "nests deeper"),
-        "deep key by calls": (
-            SIZE + b"})q\x010" + b"h\x00]h\x01a\x85Rq\x010" * 100_000 + b"h\x01Ns",
-            "nests deeper",
-        ),
-        "doubling key": (b"})" + b"2\x86" * 60 + b"Ns", "20,000 values"),
-        "copied list": (SIZE + b"](" + b"N" * 1000 + b"e\x85R", "64 axes"),
-        "copied arguments": (b"ca\nb\n(" + b"N" * 1000 + b"tR", "64 arguments"),
-        "classes": (b"".join(b"ca\nb%d\n0" % i for i in range(10_100)), "10,000 classes"),
-        "extension": (b"\x82\x01", "no opcode"),
+    "memo index": (b"Nr\xff\xff\xff\x7f", "memo index"),
+    "memo index as text": (b"Np2147483647\n", "no opcode"),
+    "length": (b"\x8e" + (2**60).to_bytes(8, "little"), "truncated"),
+    "frame": (b"\x95" + (2**60).to_bytes(8, "little"), "not a valid pickle"),
+    "deep key": (b"})" + b"\x85" * 1_000_000 + b"Ns", "nests deeper"),
+    "deep key by marks": (b"}" + b"(" * 100_000 + b"t" * 100_000 + b"Ns", "nests deeper"),
+    "deep key by the memo": (b"})" + b"q\x010h\x01\x85" * 100_000 + b"Ns", "nests deeper"),
+    "deep key by calls": (
+        SIZE + b"})q\x010" + b"h\x00]h\x01a\x85Rq\x010" * 100_000 + b"h\x01Ns",
+        "nests deeper",
+    ),
+    "doubling key": (b"})" + b"2\x86" * 60 + b"Ns", "20,000 values"),
+    "copied list": (SIZE + b"](" + b"N" * 1000 + b"e\x85R", "64 axes"),
+    "copied arguments": (b"ca\nb\n(" + b"N" * 1000 + b"tR", "64 arguments"),
+    "classes": (b"".join(b"ca\nb%d\n0" % i for i in range(10_100)), "10,000 classes"),
+    "extension": (b"\x82\x01", "no opcode"),
 }
 
 

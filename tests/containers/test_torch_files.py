@@ -71,7 +71,9 @@ NAMES = st.text("abc/._0", min_size=1, max_size=80).filter(lambda name: name[-1]
 
 @given(st.dictionaries(NAMES, st.tuples(st.binary(max_size=3000), st.booleans()), max_size=6))
 def test_any_outline_is_a_zip_with_aligned_members(tmp_path_factory, members):
-    outline = zips.outline([(n, len(data) if late else data) for n, (data, late) in members.items()])
+    outline = zips.outline(
+        [(n, len(data) if late else data) for n, (data, late) in members.items()]
+    )
     whole = fill_in(outline, [data for data, late in members.values() if late])
     theirs = zipfile.ZipFile(io.BytesIO(whole))
     assert theirs.testzip() is None

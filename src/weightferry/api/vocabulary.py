@@ -18,13 +18,14 @@ def true_size(
 ) -> int:
     """`written` is the size that weightferry.json recorded, and `base` that of `--base`."""
     stored = model.architecture.vocab_size
-    settled = written or (stored if padding is None else None)
+    unpadded = padding is None or (padding.exact and padding.at_least == stored)
+    settled = written or (stored if unpadded else None)
     if settled and asked is None and not tokenizer_is_new:
         return settled  # without parsing a tokenizer of 30 MB
 
     padding = padding or Padding(multiples=())
     tokens = Tokenizer(model.files).size or 0
-    if tokens > stored:
+    if tokens > stored and tokenizer_is_new:
         findings.object_to(
             "vocab_size",
             f"The tokenizer has {tokens:,} tokens, but the embedding only {stored:,} rows.",

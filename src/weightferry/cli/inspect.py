@@ -9,6 +9,7 @@ from weightferry.api.checkpoint import Checkpoint
 from weightferry.api.reading import read
 from weightferry.cli.options import json_option, source_options
 from weightferry.cli.output import say, say_json, say_list, say_table
+from weightferry.model.architecture import DEFAULTS
 from weightferry.model.stated import show
 
 _FIELDS = (
@@ -59,16 +60,9 @@ def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
     }
     say_table(rows.items())
     say("\nArchitecture (settings not shown are as in plain Llama):")
-    architecture = checkpoint.architecture
-    say_table(
-        (
-            (field.name, show(value))
-            for field in msgspec.structs.fields(architecture)
-            if (value := getattr(architecture, field.name)) != field.default
-            or field.name in ("rope_theta", "tie_word_embeddings")
-        ),
-        indent="  ",
-    )
+    features = msgspec.structs.asdict(checkpoint.architecture).items()
+    plain = {k: v for k, v in DEFAULTS.items() if k not in ("rope_theta", "tie_word_embeddings")}
+    say_table(((k, show(v)) for k, v in features if (k, v) not in plain.items()), indent="  ")
     say_list("Not weights", checkpoint.left_behind)
     say_list("Notes", checkpoint.notes)
     say_list("A conversion would stop at", checkpoint.refusals)

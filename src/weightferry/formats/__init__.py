@@ -49,16 +49,17 @@ ENTRIES = (
         "megatron.format:LEGACY",
     ),
     Entry(
-        "nemo",
-        "A NeMo 2 folder. Also reads NeMo 1 .nemo archives.",
-        "nemo.format:NEMO",
-        ("context", "weights", "*.nemo", "model_config.yaml"),
-    ),
-    Entry(
         "hf",
         "Hugging Face safetensors. Also reads pytorch_model.bin.",
         "hf.format:HUGGING_FACE",
         ("config.json", "*.safetensors", "pytorch_model*.bin", "*.index.json"),
+    ),
+    # After hf, because a hub repository may hold a .nemo beside its safetensors.
+    Entry(
+        "nemo",
+        "A NeMo 2 folder. Also reads NeMo 1 .nemo archives.",
+        "nemo.format:NEMO",
+        ("context", "weights", "*.nemo", "model_config.yaml"),
     ),
     # After hf, because the Model Zoo's converter writes into the folder of its source.
     Entry(

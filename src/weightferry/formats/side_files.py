@@ -22,7 +22,8 @@ _TOKENIZER = (
 _OTHERS = (
     "generation_config.json",
     "*processor_config.json",
-    "*.py",  # the code that a config's or a tokenizer's `auto_map` names
+    # The code that an `auto_map` names, and not a user's own scripts.
+    *("configuration*.py", "modeling*.py", "*processing_*.py"),
     "license*",
     "notice*",
     "use_policy*",

@@ -7,6 +7,7 @@ Features have transformers' names where it has one, because users type them afte
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import fields
 
 from weightferry.model.rope import RopeScaling
 
@@ -153,4 +154,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
         )
 
 
-FEATURES: tuple[str, ...] = Architecture.__struct_fields__
+_FIELDS = fields(Architecture)  # once: it takes half a millisecond
+FEATURES = tuple(field.name for field in _FIELDS)
+TYPES = {field.name: field.type for field in _FIELDS}
+DEFAULTS = {field.name: field.default for field in _FIELDS if not field.required}

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from msgspec.structs import asdict, fields, replace
+from msgspec.structs import asdict, replace
 
-from weightferry.model.architecture import FEATURES, Architecture
+from weightferry.model.architecture import DEFAULTS, FEATURES, Architecture
 from weightferry.model.rope import YarnScaling
 
 _ROPE = (
@@ -51,7 +51,7 @@ def _in_effect(a: Architecture, length: int) -> dict[str, Any]:
     if not a.shared_expert_intermediate_size:
         idle.append("shared_expert_gate")
 
-    values = asdict(a) | {f.name: f.default for f in fields(a) if f.name in idle}
+    values = asdict(a) | {name: DEFAULTS.get(name) for name in idle}
     values["attention_scale"] = _rounded(a.attention_scale or a.head_dim**-0.5)
     values["embedding_scale"] = _rounded(a.embedding_scale)
     values["logit_scale"] = _rounded(a.logit_scale)

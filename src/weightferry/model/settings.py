@@ -12,13 +12,10 @@ list of what it lacks.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
-import msgspec
-
 from weightferry.errors import DamagedError
-from weightferry.model.architecture import Architecture, Layers
+from weightferry.model.architecture import DEFAULTS, TYPES, Architecture, Layers
 from weightferry.model.stated import Stated, show
 
 Values = dict[str, Any]
@@ -31,15 +28,14 @@ class Features(Values):
         super().__init__()
         self._stated = stated
         for name, value in stated.corrections.features.items():
-            self[name] = stated.typed(name, value, _feature_types()[name])
+            self[name] = stated.typed(name, value, TYPES[name])
 
     def __missing__(self, name: str) -> Any:
-        field = next(f for f in msgspec.structs.fields(Architecture) if f.name == name)
-        if field.required:
+        if name not in DEFAULTS:
             raise DamagedError(
                 self._stated.where, f"it does not state {name}", f"Pass --set {name}=VALUE."
             )
-        return field.default
+        return DEFAULTS[name]
 
     def learn(self, values: Mapping[str, Any]) -> None:
         corrected = self._stated.corrections.features
@@ -58,11 +54,6 @@ class Features(Values):
                 f"Correct it with --set {key}=VALUE.",
             )
         return values
-
-
-@cache
-def _feature_types() -> Values:
-    return {field.name: field.type for field in msgspec.structs.fields(Architecture)}
 
 
 class Setting(ABC):
@@ -94,7 +85,7 @@ class Carry(Setting):
 
     def read(self, stated: Stated, features: Features) -> Values:
         name, keys = self.feature or self.key, (self.key, *self.also)
-        kind = self.spelling.kind if self.spelling else _feature_types()[name]
+        kind = self.spelling.kind if self.spelling else TYPES[name]
         present = [key for key in keys if key in stated]
         if name in stated.corrections.features:
             return {}
@@ -139,7 +130,8 @@ class Switch(Setting):
         self._harmless = (None, *harmless)
 
     def read(self, stated: Stated, features: Features) -> Values:
-        if (value := stated.raw(self._key)) not in self._harmless:
+        value = stated.raw(self._key)
+        if value not in self._harmless and self._key not in stated.corrections.features:
             stated.object_to(self._key, value)
         return {}
 
@@ -181,10 +173,8 @@ class Table(Setting):
         features = Features(stated)
         self.read(stated, features)
         features.learn(known)
-        values = {
-            name: stated.typed(name, features[name], kind)
-            for name, kind in _feature_types().items()
-        }
+        needed = (name for name in TYPES if name in features or name not in DEFAULTS)
+        values = {name: stated.typed(name, features[name], TYPES[name]) for name in needed}
         try:
             return Architecture(**values)
         except ValueError as error:

@@ -83,7 +83,7 @@ class _Megatron(Format):
             *side_files.lay_out(model.files, f"{_FOLDER}{reader.SIDE_FILES}/"),
             OutputFile(iterations.TRACKER, iterations.RELEASE.encode()),
         ]
-        if model.files:
+        if any(map(side_files.is_tokenizer_file, model.files)):
             tokenizer = f"{destination}/{_FOLDER}{reader.SIDE_FILES}"
             values |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tokenizer}
         flags = arguments.flags(values)

@@ -159,6 +159,8 @@ CLASSES = (
     NemoClass(
         *("deepseek_v3", "deepseek", "DeepSeekModel", "DeepSeekV3Config", "DeepSeek"),
         admits=lambda a: a.latent_attention and a.num_experts > 0,
+        # megatron-core's default. This class has None, on which prediction layers fail to train.
+        own=[Derived(lambda *_: {}, lambda a: {"mtp_loss_scaling_factor": 0.1})],
         mixes_layers=True,
     ),
     NemoClass(None, "base", "GPTModel", "GPTConfig", "GPTConfig", admits=lambda a: True),
