@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PINS := --constraint tests/requirements/constraints.txt
+# The tests of buckets need an S3 server, and skip without one.
+SERVERS := $(if $(shell command -v micromamba),.envs/seaweedfs/bin/weed)
 DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo test lint bench clean
@@ -10,7 +12,7 @@ demo: .venv/.product
 	$(BIN)/weightferry convert $(DEMO_MODEL) out/megatron --to megatron --overwrite
 	$(BIN)/weightferry convert out/megatron out/hf --to hf --overwrite
 
-test: lint .envs/nemo/.ready
+test: lint .envs/nemo/.ready $(SERVERS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.judges
@@ -19,7 +21,7 @@ lint: .venv/.judges
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.judges .envs/nemo/.ready
+bench: .venv/.judges .envs/nemo/.ready $(SERVERS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
@@ -43,3 +45,6 @@ clean:
 	.envs/nemo/bin/python $(PIP_INSTALL) $(PINS) torch
 	.envs/nemo/bin/python $(PIP_INSTALL) --no-deps --requirement $<
 	touch $@
+
+.envs/seaweedfs/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/seaweedfs --channel conda-forge seaweedfs=4

@@ -64,16 +64,22 @@ def convert(
     dry_run: bool = False,
     threads: int | None = None,
     max_memory: int | str | None = None,
+    ray: str | None = None,
     progress: engine.Progress | None = None,
     **source_options: Unpack[SourceOptions],
 ) -> Report:
-    """Write the checkpoint at `source` to the folder `destination`, in the format `to`.
+    """Write the checkpoint at `source` to the folder or bucket `destination`, in the format `to`.
 
     The keywords are the options of `weightferry convert`. `progress` is called from worker threads
     with the bytes written so far and in all. Raises a `WeightferryError` and leaves the
     destination as it was if the output could not be the same model.
     """
-    delivery = Delivery(dict(locals()))  # every argument, so that a resumed run notices any change
+    arguments = dict(locals())  # all of them, so that a resumed run notices any change
+    if str(source_options.get("iteration")).strip().lower() == "all":
+        from weightferry.api.every_iteration import convert_all
+
+        return convert_all(arguments)
+    delivery = Delivery(arguments)
     started = time.perf_counter()
     entry = formats.named(to)
     options = WriteOptions(

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import msgspec
@@ -16,7 +15,7 @@ from weightferry.model import Findings, Model
 from weightferry.model.restating import restate
 from weightferry.model.stated import Corrections
 from weightferry.proof import slips
-from weightferry.storage import Address, LocalPath, Location, locate
+from weightferry.storage import Address, Location, locate
 
 _PADDING = "megatron", "nemo"
 
@@ -46,11 +45,6 @@ class Reading:
     @property
     def model(self) -> Model:
         return self.source.model
-
-    def local_files(self) -> list[Path]:
-        """Every file on this machine that the model comes from."""
-        local = (place for place in self.locations if isinstance(place, LocalPath))
-        return [path for place in local for path in place.files_used]
 
 
 def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:

@@ -9,6 +9,7 @@ import click
 from weightferry import __version__
 from weightferry.cli import check, convert, diff, formats, inspect, model_zoo
 from weightferry.cli.output import fail
+from weightferry.engine import Preempted
 from weightferry.errors import WeightferryError
 
 
@@ -27,9 +28,13 @@ for _name, _command in model_zoo.COMMANDS.items():
     weightferry.add_command(_command, _name)
 
 
+def _preempt(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler may send it more than once
+    raise Preempted
+
+
 def main() -> NoReturn:
-    # A scheduler's TERM cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _preempt)
     try:
         sys.exit(weightferry.main(prog_name="weightferry", standalone_mode=False))
     except click.ClickException as error:
@@ -37,6 +42,8 @@ def main() -> NoReturn:
         sys.exit(2)
     except WeightferryError as error:
         fail(str(error), type(error).__name__)
+    except Preempted:
+        fail("Stopped. Run the same command again to carry on.", "Interrupted")
     except (click.Abort, KeyboardInterrupt):
         fail("Interrupted. The destination is as it was.", "Interrupted")
     except MemoryError:

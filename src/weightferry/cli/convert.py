@@ -64,6 +64,7 @@ from weightferry.units import MIB, format_size
 @click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
 @click.option("--threads", type=int, metavar="N", help="[default: twice the cores]")
 @click.option("--max-memory", metavar="SIZE", help="[default: 512MiB]")
+@click.option("--ray", metavar="ADDRESS|local", help="Split the work over a Ray cluster.")
 @json_option
 # The spelling of the legacy export script.
 @click.option("--input-dir", hidden=True)
@@ -76,7 +77,11 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Convert the checkpoint SRC, a path or hf://org/name[@revision], into the folder DST."""
+    """Convert the checkpoint SRC into the folder DST.
+
+    Each is a path or an s3://, gs:// or az:// address. SRC may be hf://org/name[@revision].
+    After a kill, the same command carries on. --iteration all exports every step of a run.
+    """
     places = [place for place in (input_dir, *paths, output_dir) if place is not None]
     theirs = model_zoo.translate(options)
     beside = len(paths) == 1 and (theirs["src_fmt"] or theirs["tgt_fmt"])
@@ -96,7 +101,9 @@ def command(
 def _print(report: Report) -> None:
     size = f"{len(report.files):,} files, {format_size(report.bytes)}"
     route = f"{report.parameters:,} parameters, {report.source_format} to {report.format}"
-    if report.dry_run:
+    if not report.files:  # --iteration all
+        say(f"Nothing new to write to {report.destination}.")
+    elif report.dry_run:
         say(f"Would write {report.destination}: {size} ({route}).")
         say(f"It would use {report.threads} threads and at most {report.max_memory // MIB} MiB.")
         if report.missing_disk_bytes:
@@ -105,8 +112,11 @@ def _print(report: Report) -> None:
         say_list("Files", files if len(files) <= 20 else [*files[:10], "...", *files[-9:]])
     else:
         say(f"Wrote {report.destination}: {size} in {report.seconds:.1f} s ({route}).")
+    if report.resumed_bytes:
+        say(f"An earlier run had written {format_size(report.resumed_bytes)} of it.")
     if report.verified:
         say("Verified: it was read back, and every value is as it should be.")
     say_list("Left behind", report.left_behind)
     say_list("Notes", report.notes)
-    say(f"\nLoad it with:\n  {report.how_to_load}")
+    if report.how_to_load:
+        say(f"\nLoad it with:\n  {report.how_to_load}")
