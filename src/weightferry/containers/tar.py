@@ -88,6 +88,7 @@ class TarPath(Location):
     def __init__(self, archive: _Archive, path: str) -> None:
         self._archive = archive
         self._path = path
+        self.remote, self.read_cost = archive.data.remote, archive.data.read_cost
 
     @classmethod
     def open(cls, file: Location) -> Self:

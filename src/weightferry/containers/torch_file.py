@@ -1,7 +1,7 @@
 """What `torch.save` writes: a zip with a pickle, and one member for each storage."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -12,7 +12,7 @@ from weightferry.containers.unpickling import MOST_PICKLE_BYTES, Record, is_reco
 from weightferry.errors import DamagedError
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
-from weightferry.tensors import DType, Region, Shape, Stored, Tensor
+from weightferry.tensors import Deferred, DType, Region, Shape, Stored, Tensor
 from weightferry.tensors.stored import dense_strides
 from weightferry.units import KIB
 
@@ -91,8 +91,12 @@ class TorchFile:
             if len(shape) > 8 or any(type(n) is not int for n in (offset, *shape, *strides)):
                 raise ValueError("its shape or strides are malformed")
             strides = tuple(step * dtype.itemsize for step, _ in zip(strides, shape, strict=True))
-            region = self._archive.region_of(self._folder + "/data/" + key)
-        return Stored.at(region, tuple(shape), dtype, offset * dtype.itemsize, strides)
+            member, shape = self._folder + "/data/" + key, tuple(shape)
+        find = partial(
+            _stored, self._archive, member, shape, dtype, offset * dtype.itemsize, strides
+        )
+        # Each member's header is a request of its own, so from afar the engine's threads make it.
+        return Deferred(shape, dtype, find) if self.file.remote else find()
 
     def entries(self, state: Any) -> Iterator[tuple[str, Any]]:
         """The values in a nested state dict, which is a part of `content`, under dotted names."""
@@ -109,6 +113,12 @@ class TorchFile:
                     stack += [(prefix, items), (f"{prefix}{key}.", iter(value.items()))]
                     break
                 yield f"{prefix}{key}", value
+
+
+def _stored(
+    archive: zips.Archive, member: str, shape: Shape, dtype: DType, offset: int, strides: Shape
+) -> Tensor:
+    return Stored.at(archive.region_of(member), shape, dtype, offset, strides)
 
 
 @lru_cache(maxsize=256)

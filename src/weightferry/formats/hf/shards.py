@@ -9,7 +9,7 @@ from weightferry.containers.documents import MOST_JSON_BYTES, json_bytes, parsin
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, some
 from weightferry.plan import OutputFile
-from weightferry.storage import Location
+from weightferry.storage import Location, read_each
 from weightferry.tensors import Tensor
 
 # In the order in which transformers prefers them.
@@ -42,8 +42,9 @@ def read(entry: Location) -> tuple[dict[str, Tensor], list[str]]:
         places = msgspec.convert(read_json(entry, MOST_JSON_BYTES)["weight_map"], dict[str, str])
     tensors: dict[str, Tensor] = {}
     shards = sorted(set(places.values()))
-    for shard in shards:
-        for name, tensor in _read_file(entry.parent.inside(shard, entry)).items():
+    files = [entry.parent.inside(shard, entry) for shard in shards]
+    for shard, held in zip(shards, read_each(_read_file, files), strict=True):
+        for name, tensor in held.items():
             if places.get(name) != shard:
                 listed = f"places it in {places[name]}" if name in places else "does not list it"
                 raise DamagedError(entry, f"{shard} holds {name}, but the index {listed}")

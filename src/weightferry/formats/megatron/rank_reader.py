@@ -13,7 +13,7 @@ from weightferry.formats.megatron.names import Name
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings
 from weightferry.plan import Check
-from weightferry.storage import Location
+from weightferry.storage import Location, read_each
 from weightferry.tensors import Tensor
 
 FILE = "model_optim_rng.pt"
@@ -68,8 +68,12 @@ def read_megatron_ranks(
     if not isinstance(version, int | float):
         raise DamagedError(first.file, "its checkpoint_version is not a number")
     ranks = {}
-    for name in sorted(present):
-        archive = first if name == first.file.parent.name else TorchFile.open(folder / name / FILE)
+    order = sorted(present)
+    archives = read_each(
+        lambda file: first if str(file) == str(first.file) else TorchFile.open(file),
+        [folder / name / FILE for name in order],
+    )
+    for name, archive in zip(order, archives, strict=True):
         rename = legacy.to_assembled if is_legacy(archive) else from_core
         if archive.content.get("iteration") != first.content.get("iteration"):
             raise DamagedError(archive.file, f"it is from another iteration than {first.file}")
