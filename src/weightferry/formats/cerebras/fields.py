@@ -35,8 +35,8 @@ FUNCTION = {
     **_fields("rope_theta pos_scaling_factor", (2, 1)),
     **_fields("attention_sliding_window_length", (2, 2)),
     **_fields(
-        """attention_inner_dim attention_logit_softcapping final_logit_softcapping pos_scaling_type
-        norm_first_sandwich sliding_window_every_other_decoder_layer mup_base_hidden_size
+        """attention_inner_dim attention_logit_softcapping pos_scaling_type
+        sliding_window_every_other_decoder_layer mup_base_hidden_size
         mup_base_filter_size attention_logits_alpha output_logits_alpha scale_output_logits_by_d
         moe.num_experts moe.top_k moe.moe_implementation""",
         (2, 3),
@@ -49,7 +49,8 @@ FUNCTION = {
             (2, 3),
         ).items()
     },
-    **_fields("name", (2, 4)),
+    # 2.3 accepts these too, but never hands them to its model.
+    **_fields("name norm_first_sandwich final_logit_softcapping", (2, 4)),
     **_fields("moe.expert_weighting_normalization", (2, 5)),
     **_fields(f"sliding_window_every_other_decoder_layer_pattern {ROPE_ARGUMENT}truncate", (2, 10)),
 }

@@ -93,7 +93,8 @@ def _source(model: Model) -> Stated:
 
 def _held(model: Model, release: Release) -> Architecture:
     ours = model.architecture
-    held = settings.read(Stated(settings.write(ours, release, _source(model)), "the output"))
+    written = Stated(settings.write(ours, release, _source(model)), "the output")
+    held = settings.read(written, release)
     if held.positions == "rope" and (held.head_dim, held.rotary_dim) == (
         ours.head_dim,
         ours.rotary_dim,

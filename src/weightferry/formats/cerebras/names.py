@@ -1,11 +1,17 @@
-"""The names of the weights, to the neutral ones and back."""
+"""The stored weights, to the neutral ones and back.
+
+Every Cerebras model rotates neighbouring rows, so that is a way of storing queries and keys here,
+and no feature that another format should inherit.
+"""
 
 import numpy as np
+from msgspec.structs import replace
 
 from weightferry.errors import DamagedError, some
 from weightferry.formats.cerebras.releases import Release
 from weightferry.model import Architecture, Findings, Model, Weight
 from weightferry.model.inventory import Inventory
+from weightferry.model.restating import restate
 from weightferry.model.rules import Rule, read_weights, under, write_weights
 from weightferry.tensors import Tensor
 from weightferry.tensors.arithmetic import Computed, Floats
@@ -56,7 +62,7 @@ _RULES = [
 def write(model: Model, release: Release) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors, and the second names that strict loading wants for some of them."""
     positions = _POSITIONS if release >= (2, 1) else _POSITIONS_TO_2_0
-    tensors = write_weights([*_RULES, positions], model.weights, model.architecture)
+    tensors = write_weights([*_RULES, positions], _interleaved(model, True), model.architecture)
     links = {
         name.replace(_FINAL_NORM, _FINAL_NORM_AGAIN): name
         for name in tensors
@@ -102,7 +108,11 @@ def read(
     if architecture.tie_word_embeddings and is_copy(_HEAD + "weight", embedding):
         inventory.take_tied_head(_HEAD + "weight", embedding)
     inventory.close()
-    return weights
+    return _interleaved(Model(replace(architecture, rope_interleaved=True), weights), False)
+
+
+def _interleaved(model: Model, wanted: bool) -> dict[Weight, Tensor]:
+    return restate(model, replace(model.architecture, rope_interleaved=wanted), Findings()).weights
 
 
 def _apply_sparsity(

@@ -86,7 +86,7 @@ class Params:
             elif "use_rms_norm" in stated:
                 oldest, newest = OLDEST, OLDEST
         values = self.values | settings.default_rotary_dim(stated, oldest, newest)
-        return settings.read(Stated(values, self.where, findings, corrections))
+        return settings.read(Stated(values, self.where, findings, corrections), newest)
 
     def refuse_ignored(
         self, release: Release, findings: Findings, corrections: Corrections

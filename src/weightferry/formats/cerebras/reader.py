@@ -1,7 +1,5 @@
 """Reads a checkpoint of any release: finds its two files, and which release they are of."""
 
-from msgspec.structs import replace
-
 from weightferry.containers.documents import read_yaml
 from weightferry.errors import UsageError, some
 from weightferry.formats import side_files
@@ -10,7 +8,6 @@ from weightferry.formats.cerebras.params import Params
 from weightferry.formats.cerebras.releases import NEWEST, OLDEST, RELEASES, Release
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.model import Architecture, Findings, Model
-from weightferry.model.restating import restate
 from weightferry.storage import Location
 
 ECOSYSTEM = "cerebras"
@@ -42,8 +39,6 @@ def read(
         family=_family(first),
         native_settings={ECOSYSTEM: first.native(options.corrections)},
     )
-    # Every Cerebras model rotates neighbouring rows, so that says nothing about this one.
-    model = restate(model, replace(architecture, rope_interleaved=False), findings)
     known = release or contents.saver or (OLDEST if "use_rms_norm" in first.values else None)
     name = str(known) if known in RELEASES else ECOSYSTEM
     return Source(model=model, format=name, folder=file.parent, container=contents.container)
@@ -56,7 +51,7 @@ def read_config(
     bounds = asked or OLDEST, asked or NEWEST
     architecture = _architecture(found, asked, bounds, options, findings)
     return Model(
-        replace(architecture, rope_interleaved=False),
+        architecture,
         {},
         family=_family(found),
         native_settings={ECOSYSTEM: found.native(options.corrections)},

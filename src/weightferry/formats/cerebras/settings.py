@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from weightferry.errors import DamagedError, RefusedError, UsageError
 from weightferry.formats.cerebras import fields, mup
 from weightferry.formats.cerebras.fields import KEY_VALUE_HEADS, ROPE_ARGUMENT
@@ -31,6 +33,7 @@ _PLAIN |= {"silu": "silu", "swish": "silu", "squared_relu": "relu2"}
 _MULTI_QUERY, _MULTI_HEAD = "multiquery_attention", "aiayn_attention"
 _WINDOW, _ALTERNATE = "attention_sliding_window_length", "sliding_window_every_other_decoder_layer"
 _PATTERN, _WINDOW_FIRST = f"{_ALTERNATE}_pattern", "sliding_window_first"
+_WIDER_WINDOW = Release(2, 2)  # its length leaves out the current token
 _LENGTH = "original_max_position_embeddings"
 
 
@@ -96,7 +99,6 @@ def _read_positions(stated: Stated, features: Features) -> Values:
         fraction = math.nextafter(fraction, 1)
     return {
         "partial_rotary_factor": fraction,
-        "rope_interleaved": True,
         "rope_theta": stated.get("rope_theta", Positive, 10000.0),
         "rope_scaling": _read_scaling(stated),
     }
@@ -231,13 +233,17 @@ _TABLE = Table(
 )
 
 
-def read(stated: Stated) -> Architecture:
+def read(stated: Stated, release: Release) -> Architecture:
     if (name := stated.get("name", str, "llama")).lower() not in _SAME_CLASS:
         raise RefusedError(
             f"{stated.where} describes the model {show(name)}, which is not supported. "
             f"The Cerebras models are {', '.join(FAMILIES)}."
         )
-    return _TABLE.architecture(stated)
+    a = _TABLE.architecture(stated)
+    corrected = "sliding_window" in stated.corrections.features
+    if release == _WIDER_WINDOW and a.sliding_window and not corrected:
+        return replace(a, sliding_window=a.sliding_window + 1)
+    return a
 
 
 def default_rotary_dim(stated: Stated, oldest: Release, newest: Release) -> Values:
@@ -264,6 +270,8 @@ def write(a: Architecture, release: Release, source: Stated) -> Values:
         )
     wanted = _TABLE.write(a) | mup.write(a, release, source)
     values = {key: value for key, value in wanted.items() if fields.accepts(release, key)}
+    if release == _WIDER_WINDOW and _WINDOW in values:
+        values[_WINDOW] -= 1
     # Half of a setting would be read as another setting.
     lost = wanted.keys() - values.keys()
     if "pos_scaling_type" in lost:
