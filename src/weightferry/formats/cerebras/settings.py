@@ -1,4 +1,4 @@
-"""The `model` section as features and back. One class serves all decoders, with GPT-2's defaults."""
+"""The `model` section as features and back. All decoders are one class, with GPT-2's defaults."""
 
 import math
 
