@@ -102,6 +102,12 @@ def main():
                 shutil.rmtree(folder, ignore_errors=True)
                 measure(sys.executable, "-m", "benchmarks.synthetic", route.model, source)
             title, options = f"{route.model}, `{route.options}`", route.options.split()
+            if route.restored_by:
+                measure(WEIGHTFERRY, "convert", source, there, "--overwrite", *options)
+                measure(sys.executable, "-m", f"benchmarks.{route.restored_by}", there)
+                time_against_copy(f"`{route.restored_by}` to hf", route, there, back, [], arguments)
+                shutil.rmtree(back)
+                continue
             ours = [
                 time_against_copy(title, route, source, there, options, arguments),
                 time_against_copy("and back to hf", route, there, back, [], arguments),

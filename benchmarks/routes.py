@@ -56,6 +56,8 @@ class Route(NamedTuple):
     most_ratio: float = 1.0
     most_mib: int = 256
     peer: str | None = None
+    # A module that stores the result as its framework would. Then only the way back is timed.
+    restored_by: str | None = None
 
 
 ROUTES = [
@@ -65,5 +67,7 @@ ROUTES = [
     Route("experts", "experts", "--to megatron"),
     Route("nemo", "llama4", "--to nemo", peer="nemo"),
     Route("transposes", "maverick", "--to nemo", most_mib=512),
+    Route("cerebras", "llama", "--to cerebras"),
+    Route("lz4", "llama", "--to cerebras", most_ratio=1.5, restored_by="lz4_tiles"),
     Route("columns", "wide", "--to megatron-torch --tp 8", most_mib=512),
 ]
