@@ -23,7 +23,7 @@ _LLAMA4 = _LLAMA | {
     "num_local_experts": 16,
 }
 
-# All in bfloat16, and about 3 GB.
+# All in bfloat16. But for `tiny`, each is about 3 GB as it is measured.
 MODELS = {
     "llama": _LLAMA,
     "llama4": _LLAMA4,
@@ -35,6 +35,14 @@ MODELS = {
     "experts": _LLAMA
     | {"model_type": "qwen3_moe", "vocab_size": 2048, "hidden_size": 640, "num_hidden_layers": 24}
     | {"num_attention_heads": 8, "num_experts": 128, "moe_intermediate_size": 256},
+    # No size is a multiple of 64, and some are odd.
+    "odd": _LLAMA
+    | {"vocab_size": 50257, "hidden_size": 1610, "intermediate_size": 4507}
+    | {"num_attention_heads": 23, "num_key_value_heads": 23, "num_hidden_layers": 18},
+    # Nearly all of it is one embedding.
+    "huge": _LLAMA | {"vocab_size": 700_001, "num_hidden_layers": 1, "tie_word_embeddings": True},
+    "tiny": _LLAMA
+    | {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4},
     # Nearly all of it is 5120 x 16384 matrices.
     "wide": _LLAMA
     | {
@@ -47,27 +55,73 @@ MODELS = {
 }
 
 
-class Route(NamedTuple):
-    """A Hugging Face model converted to a format, and the result converted back."""
+FORMATS = {
+    "hf": "--to hf",
+    "megatron": "--to megatron",
+    "nemo": "--to nemo",
+    "cerebras": "--to cerebras",
+    "ranks": "--to megatron-torch --tp 8 --pp 2",
+    "legacy": "--to megatron-legacy --tp 8 --pp 2",
+}
+_PLAIN = {"hf", "megatron", "nemo"}  # whole rows, in the same order
 
-    name: str
-    model: str
+
+class Route(NamedTuple):
+    target: str
     options: str
     most_ratio: float = 1.0
     most_mib: int = 256
-    peer: str | None = None
-    # A module that stores the result as its framework would. Then only the way back is timed.
-    restored_by: str | None = None
+    peer: tuple[str, str] | None = None  # a vendor's tool, and its function for the same job
 
 
-ROUTES = [
-    Route("megatron", "llama", "--to megatron", most_ratio=0.7, peer="bridge"),
-    Route("legacy", "llama", "--to megatron-legacy --tp 8 --pp 2"),
-    Route("ranks", "llama", "--to megatron-torch --tp 8 --pp 2"),
-    Route("experts", "experts", "--to megatron"),
-    Route("nemo", "llama4", "--to nemo", peer="nemo"),
-    Route("transposes", "maverick", "--to nemo", most_mib=512),
-    Route("cerebras", "llama", "--to cerebras"),
-    Route("lz4", "llama", "--to cerebras", most_ratio=1.5, restored_by="lz4_tiles"),
-    Route("columns", "wide", "--to megatron-torch --tp 8", most_mib=512),
+class Source(NamedTuple):
+    """A model, as some options convert it, and the routes that start from there."""
+
+    model: str
+    stored_as: str
+    options: str
+    routes: list[Route]
+    restored_by: str | None = None  # a module that stores it as its framework would
+
+    @property
+    def name(self):
+        return f"{self.model}/{self.stored_as}"
+
+
+def _to_every_format(source):
+    peers = {("hf", "megatron"): ("bridge", "from_hf"), ("megatron", "hf"): ("bridge", "to_hf")}
+    return [
+        Route(
+            target,
+            options,
+            0.7 if {source, target} <= _PLAIN else 1.0,
+            peer=peers.get((source, target)),
+        )
+        for target, options in FORMATS.items()
+    ]
+
+
+def _both_ways(model, name, options=None, *, dtype="", most_mib=256, peer=None):
+    options = options or FORMATS[name]
+    there = Route(name, options, most_mib=most_mib, peer=peer and (peer, "from_hf"))
+    back = Route("hf", "", most_mib=most_mib, peer=peer and (peer, "to_hf"))
+    return [Source(model, "hf", dtype, [there]), Source(model, name, f"{options} {dtype}", [back])]
+
+
+SOURCES = [
+    *(Source("llama", name, options, _to_every_format(name)) for name, options in FORMATS.items()),
+    Source("llama", "lz4", FORMATS["cerebras"], [Route("hf", "", 1.5)], restored_by="lz4_tiles"),
+    Source(
+        "llama",
+        "bfloat16",
+        "",
+        [Route(name, f"--dtype {name}") for name in ("float16", "float32", "fp8")],
+    ),
+    Source("llama", "fp8", "--dtype fp8", [Route("bfloat16", "--dtype bfloat16")]),
+    *_both_ways("llama4", "nemo", peer="nemo"),
+    *_both_ways("maverick", "nemo", most_mib=512),
+    *_both_ways("wide", "ranks", "--to megatron-torch --tp 8", most_mib=512),
+    *_both_ways("experts", "megatron"),
+    *_both_ways("odd", "megatron", dtype="--dtype float32"),
+    *_both_ways("huge", "megatron"),
 ]

@@ -1,0 +1,34 @@
+"""Draws the ratios to `cp` plus `sync` as an SVG."""
+
+from xml.sax.saxutils import escape
+
+_ROW, _LABELS, _SCALE, _TOP = 20, 270, 360, 44
+_INK, _BAR, _MISSED = "#24292f", "#2a78b8", "#c2571a"
+
+
+def draw(results, title):
+    height = _TOP + _ROW * len(results) + 26
+    width = _LABELS + round(_SCALE * max(1.15, *(result.ratio + 0.15 for result in results)))
+    parts = [
+        f'<rect width="{width}" height="{height}" fill="#fff"/>',
+        f'<text x="12" y="24" font-size="14" font-weight="bold">{escape(title)}</text>',
+    ]
+    for row, result in enumerate(results):
+        y, length = _TOP + row * _ROW, round(_SCALE * result.ratio)
+        colour, mark = (_BAR, "") if result.met else (_MISSED, " (target missed)")
+        parts += [
+            f'<text x="{_LABELS - 8}" y="{y + 12}" text-anchor="end">{escape(result.name)}</text>',
+            f'<rect x="{_LABELS}" y="{y + 1}" width="{length}" height="{_ROW - 6}" fill="{colour}"/>',
+            f'<text x="{_LABELS + 6}" y="{y + 12}" fill="#fff">{result.ratio:.2f}{mark}</text>',
+        ]
+    x = _LABELS + _SCALE
+    parts += [
+        f'<path d="M{x} {_TOP - 4}V{height - 24}" stroke="{_INK}" stroke-dasharray="3 3"/>',
+        f'<text x="{x}" y="{height - 9}" text-anchor="middle">cp + sync</text>',
+    ]
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'font-family="sans-serif" font-size="12" fill="{_INK}">\n'
+        + "\n".join(parts)
+        + "\n</svg>\n"
+    )
