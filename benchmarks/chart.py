@@ -18,7 +18,7 @@ def draw(results, title):
         colour, mark = (_BAR, "") if result.met else (_MISSED, " (target missed)")
         parts += [
             f'<text x="{_LABELS - 8}" y="{y + 12}" text-anchor="end">{escape(result.name)}</text>',
-            f'<rect x="{_LABELS}" y="{y + 1}" width="{length}" height="{_ROW - 6}" fill="{colour}"/>',
+            f'<rect x="{_LABELS}" y="{y + 1}" width="{length}" height="14" fill="{colour}"/>',
             f'<text x="{_LABELS + 6}" y="{y + 12}" fill="#fff">{result.ratio:.2f}{mark}</text>',
         ]
     x = _LABELS + _SCALE
