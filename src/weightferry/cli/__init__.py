@@ -1,5 +1,6 @@
 """The command line. It only parses and prints."""
 
+import gc
 import signal
 import sys
 from typing import NoReturn
@@ -35,6 +36,7 @@ def _preempt(*_: object) -> NoReturn:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _preempt)
+    gc.set_threshold(20_000)  # a plan is millions of objects, and none of them is garbage
     try:
         sys.exit(weightferry.main(prog_name="weightferry", standalone_mode=False))
     except click.ClickException as error:

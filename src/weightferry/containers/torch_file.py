@@ -1,7 +1,8 @@
 """What `torch.save` writes: a zip with a pickle, and one member for each storage."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import lru_cache, partial
+from itertools import count
 from math import prod
 from typing import Any
 
@@ -128,13 +129,13 @@ def _unpickle_small(data: bytes, file: Location) -> Any:
 
 
 def _describe(shape: Shape, dtype: DType, key: int) -> Call:
-    count, hooks = prod(shape), Call(Global("collections", "OrderedDict"))
+    size, hooks = prod(shape), Call(Global("collections", "OrderedDict"))
     view = 0, shape, dense_strides(shape, 1), False, hooks
     if dtype in _STORAGES:
-        storage = Reference(("storage", Global("torch", _STORAGES[dtype]), str(key), "cpu", count))
+        storage = Reference(("storage", Global("torch", _STORAGES[dtype]), str(key), "cpu", size))
         return Call(Global("torch._utils", "_rebuild_tensor_v2"), (storage, *view))
     untyped = Global("torch.storage", "UntypedStorage")
-    storage = Reference(("storage", untyped, str(key), "cpu", count * dtype.itemsize))
+    storage = Reference(("storage", untyped, str(key), "cpu", size * dtype.itemsize))
     return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *view, dtype_global(dtype)))
 
 
@@ -155,25 +156,47 @@ def without_tensors(content: Any) -> bytes:
     return _outline(content, []).between[0]
 
 
-def lay_out(name: str, content: Mapping[str, Any], *, team: str = "") -> OutputFile:
-    """A file that `torch.load` reads as `content`, nested dictionaries with tensors in them."""
+def lay_out(
+    name: str,
+    content: Mapping[str, Any],
+    *,
+    team: str = "",
+    outlines: dict[Hashable, zips.Outline] | None = None,
+) -> OutputFile:
+    """A file that `torch.load` reads as `content`, nested dictionaries with tensors in them.
+
+    Files that differ only in their tensors' data, as ranks do, share their headers in `outlines`.
+    """
     tensors: list[tuple[str, Tensor]] = []
-
-    def describe(key: str, tensor: Tensor) -> Call:
-        tensors.append((key, tensor))
-        return _describe(tensor.shape, tensor.dtype, len(tensors) - 1)
-
-    described = _replace_tensors(content, describe)
+    form, numbers = _form(content, tensors), count()
+    outlines = {} if outlines is None else outlines
+    if not (outline := outlines.get(form)):
+        described = _replace_tensors(content, lambda t: _describe(t.shape, t.dtype, next(numbers)))
+        outline = outlines[form] = _outline(described, [tensor.nbytes for _, tensor in tensors])
     file = OutputFile(name, team=team)
-    _outline(described, [tensor.nbytes for _, tensor in tensors]).append_to(file, tensors)
+    outline.append_to(file, tensors)
     return file
 
 
-def _replace_tensors(content: Mapping[str, Any], by: Callable[[str, Tensor], Call]) -> Any:
+def _form(content: Mapping[str, Any], tensors: list[tuple[str, Tensor]]) -> Hashable:
+    """All of `content` but the data of its tensors, which are added to `tensors`."""
+    parts: list[Hashable] = []
+    for key, value in content.items():
+        if isinstance(value, Tensor):
+            tensors.append((key, value))
+            parts.append((key, value.shape, value.dtype))
+        elif isinstance(value, dict):
+            parts.append((key, _form(value, tensors)))
+        else:
+            parts.append((key, None if value is None else dumps(value)))
+    return tuple(parts)
+
+
+def _replace_tensors(content: Mapping[str, Any], by: Callable[[Tensor], Call]) -> Any:
     replaced = dict(content)
     for key, value in content.items():
         if isinstance(value, Tensor):
-            replaced[key] = by(key, value)
+            replaced[key] = by(value)
         elif isinstance(value, dict):
             replaced[key] = _replace_tensors(value, by)
     return replaced

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -27,6 +28,7 @@ def lay_out(
 ) -> list[OutputFile]:
     """`header` has what every file holds beside its model."""
     files = []
+    lay_out_file = partial(torch_file.lay_out, outlines={})
     chunks = _divide(tensors, a, layout, engine=engine)
     for stage in range(layout.pp):
         for tp, ep in layout.ranks():
@@ -39,7 +41,7 @@ def lay_out(
                     else _core_state_dict(mine, engine=engine)
                 )
             name = f"{folder}{layout.folder(tp, stage, ep)}/{FILE}"
-            files.append(torch_file.lay_out(name, content, team=f"stage {stage}, experts {ep}"))
+            files.append(lay_out_file(name, content, team=f"stage {stage}, experts {ep}"))
     return files
 
 
@@ -59,12 +61,12 @@ def _divide(
     if a.tie_word_embeddings and layout.pp > 1:  # the last stage needs its own copy
         tensors = {**tensors, HEAD: tensors[EMBEDDING]}
 
-    by_expert_rank = defaultdict(list)
-    for tp, ep in layout.ranks():
+    ranks, by_expert_rank = list(layout.ranks()), defaultdict(list)
+    for tp, ep in ranks:
         by_expert_rank[ep].append((tp, ep))
     chunks: dict[tuple[int, int, int, int], dict[str, Tensor]] = defaultdict(dict)
     for text, tensor in tensors.items():
-        name, holders, count = Name.parse(text), list(layout.ranks()), layout.tp
+        name, holders, count = Name.parse(text), ranks, layout.tp
         chunk = order[0] if text.startswith("embedding.") else order[-1]
         if name.layer is not None and name.stack == names.DECODER:
             chunk, local = homes[name.layer]
@@ -73,8 +75,9 @@ def _divide(
             ep, local = divmod(name.expert, a.num_experts // layout.ep)
             name, holders, count = name._replace(expert=local), by_expert_rank[ep], layout.etp
         shards = parallel.split(text, tensor, count, gated=a.gated_mlp, engine=engine)
+        key = str(name)
         for tp, ep in holders:
-            chunks[(*chunk, tp, ep)][str(name)] = shards[tp % count]
+            chunks[(*chunk, tp, ep)][key] = shards[tp % count]
             if text == EMBEDDING and a.num_nextn_predict_layers:  # they embed the next token
                 chunks[(*order[-1], tp, ep)][text] = shards[tp]
     return chunks
@@ -83,16 +86,23 @@ def _divide(
 def _core_state_dict(tensors: dict[str, Tensor], *, engine: bool) -> dict[str, Tensor | None]:
     state: dict[str, Tensor | None] = {}
     for text, tensor in tensors.items():
-        name = Name.parse(names.to_engine(text, tensors) if engine else text)
-        key, suffix = str(name), ""
-        if name.expert is not None and engine:  # one grouped module holds all the experts
-            key, suffix = str(name._replace(expert=None)), str(name.expert)
-        elif name.expert is not None:
-            key = key.replace(".experts.", ".experts.local_experts.")
-        key = names.in_wrapper(key, "mtp_model_layer")
-        state[key + suffix] = tensor
-        for module in names.modules_with_extra_state(key, engine=engine):
-            state[f"{module}._extra_state"] = None
+        key, extra_states = _core_keys(names.to_engine(text, tensors) if engine else text, engine)
+        state[key] = tensor
+        state |= extra_states
     if "decoder.final_layernorm.weight" in tensors:
         state["output_layer._extra_state"] = None
     return state
+
+
+@lru_cache(maxsize=1 << 14)  # every rank asks for the same names
+def _core_keys(text: str, engine: bool) -> tuple[str, Mapping[str, None]]:
+    """A tensor's key in a rank's file, and the empty extra states that come with it."""
+    name = Name.parse(text)
+    key, suffix = str(name), ""
+    if name.expert is not None and engine:  # one grouped module holds all the experts
+        key, suffix = str(name._replace(expert=None)), str(name.expert)
+    elif name.expert is not None:
+        key = key.replace(".experts.", ".experts.local_experts.")
+    key = names.in_wrapper(key, "mtp_model_layer")
+    modules = names.modules_with_extra_state(key, engine=engine)
+    return key + suffix, {f"{module}._extra_state": None for module in modules}
