@@ -1,0 +1,35 @@
+"""Writes a full-size checkpoint as sparse files with only headers: hollow.py MODEL FOLDER FORMAT"""
+
+import sys
+from pathlib import Path
+
+from benchmarks.scale_models import MODELS
+from weightferry import formats
+from weightferry.api import fitting
+from weightferry.formats.hf import config
+from weightferry.formats.interface import WriteOptions
+from weightferry.model import Findings, Model
+from weightferry.model.weights import shapes
+from weightferry.tensors import DType, Zeros
+
+
+def write(settings, folder, name):
+    family, architecture = config.read(settings, "the benchmark's model")
+    weights = {w: Zeros(shape, DType.bfloat16) for w, shape in shapes(architecture).items()}
+    model = Model(architecture, weights, family=family.model_type, hf_config=settings)
+    model.files["tokenizer_config.json"] = Zeros((2,), DType.uint8)  # NeMo needs one
+    writer, options, findings = formats.named(name).load(), WriteOptions(), Findings()
+    model = fitting.fit_to(writer, name, model, options, None, findings)
+    for file in writer.lay_out(model, options, "", findings).files:
+        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / file.name).open("wb") as out:
+            out.truncate(file.size)
+            for extent in file.extents:
+                if isinstance(extent.content, bytes):
+                    out.seek(extent.offset)
+                    out.write(extent.content)
+    next(folder.rglob("tokenizer_config.json")).write_text("{}")
+
+
+if __name__ == "__main__":
+    write(MODELS[sys.argv[1]], Path(sys.argv[2]), sys.argv[3])

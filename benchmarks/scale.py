@@ -1,0 +1,128 @@
+"""Planning at full size, memory on 16 GB, and a bucket with latency: python -m benchmarks.scale"""
+
+import argparse
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.measuring import measure, median, prepare, size_of
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+WEIGHTFERRY = sys.executable, "-m", "weightferry"
+RANKS = "megatron-torch --tp 8 --ep 16"
+PLANS = [("hf", "megatron"), ("hf", "nemo"), ("hf", RANKS), ("megatron", "hf"), ("nemo", "hf")]
+
+
+def print_table(titles, rows):
+    print()
+    for cells in (titles, ["---"] * len(titles)):
+        print("|", " | ".join(cells), "|")
+    for cells in rows:
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+def synthesise(model, folder):
+    program = "import sys, pathlib; from benchmarks import scale_models as m, synthetic as s; "
+    program += "s.write(m.MODELS[sys.argv[1]], pathlib.Path(sys.argv[2]))"
+    measure(sys.executable, "-c", program, model, folder)
+    return folder
+
+
+def planning(folder, runs):
+    def rows():
+        for model in ("Maverick", "Maverick x 10"):
+            for origin, to in PLANS:
+                if not (source := folder / model / origin).exists():
+                    measure(sys.executable, "-m", "benchmarks.hollow", model, source, origin)
+                command = "convert", source, folder / "out", "--dry-run", "--to", *to.split()
+                run = median([measure(*WEIGHTFERRY, *command) for _ in range(runs)])
+                size = f"{size_of(source) / 1e9:,.0f}"
+                yield (
+                    model,
+                    size,
+                    f"{origin} to `{to}`",
+                    f"{run.seconds:.1f}",
+                    f"{run.peak_mib:.0f}",
+                )
+
+    print_table(("`--dry-run` of", "GB", "Route", "Seconds", "Peak (MiB)"), rows())
+
+
+def memory(folder, runs):
+    def rows():
+        for model in ("llama", "Llama 3 8B"):
+            source, out = synthesise(model, folder / "source"), folder / "out"
+            commands = {
+                "cp": ("sh", "-c", 'cp -r "$0" "$1" && sync', source, out),
+                **{
+                    limit: (*WEIGHTFERRY, "convert", source, out, "--to=megatron", limit)
+                    for limit in ("--max-memory=512MiB", "--max-memory=192MiB")
+                },
+            }
+            results = {name: [] for name in commands}
+            for _ in range(runs):
+                for name, command in commands.items():
+                    # 16 GB may not fit the page cache, so both sizes are read from the disk.
+                    prepare(source, out, cold=True)
+                    results[name].append(measure(*command))
+            copied = median(results.pop("cp")).seconds
+            for limit, run in ((name, median(found)) for name, found in results.items()):
+                numbers = size_of(source) / 1e9, copied, run.seconds, run.seconds / copied
+                yield f"`{limit}`", *(f"{n:.2f}" for n in numbers), f"{run.peak_mib:.0f}"
+
+    print_table(("To megatron", "GB", "cp + sync (s)", "Ours (s)", "Ratio", "Peak (MiB)"), rows())
+
+
+def latency(folder, runs):
+    from support import servers
+
+    if not servers.WEED.exists():
+        print(f"\nThe latency benchmark {servers.NO_WEED}.")
+        return
+    source = synthesise("llama", folder / "source")
+    (folder / "weed").mkdir()
+    places = [source, *(f"s3://{servers.BUCKET}/{name}" for name in "ab"), folder / "out"]
+    routes = {
+        "disk to bucket, to megatron": (*places[0:2], "--to=megatron"),
+        "bucket to bucket, to hf": (*places[1:3], "--to=hf"),
+        "bucket to disk, to 8 ranks": (*places[2:4], "--to=megatron-torch", "--tp=8"),
+    }
+
+    def rows(proxy):
+        for title, route in routes.items():
+            results = {0: [], 0.02: []}
+            for delay in [*results] * runs:
+                proxy.before = lambda request, delay=delay: time.sleep(delay)
+                proxy.requests.clear()
+                results[delay].append(measure(*WEIGHTFERRY, "convert", *route, "--overwrite"))
+            near, far = map(median, results.values())
+            rates = (f"{size_of(source) / 1e6 / run.seconds:.0f}" for run in (near, far))
+            kept = f"{near.seconds / far.seconds:.0%}"
+            yield title, *rates, kept, f"{len(proxy.requests):,}", f"{far.peak_mib:.0f}"
+
+    with servers.seaweedfs(folder / "weed") as client, servers.proxy(client) as proxy:
+        os.environ.update(servers.s3_environment(proxy.url))
+        titles = "3 GB, SeaweedFS", "MB/s", "With 20 ms", "Rate kept", "Requests", "Peak (MiB)"
+        print_table(titles, rows(proxy))
+
+
+def main():
+    parts = {part.__name__: part for part in (planning, memory, latency)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale")
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs 35 GB")
+    arguments = parser.parse_args()
+    folder = arguments.folder.absolute() / f"run-{os.getpid()}"
+    for name in arguments.parts or parts:
+        try:
+            parts[name](folder, arguments.runs)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()
