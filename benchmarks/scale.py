@@ -54,9 +54,11 @@ def planning(folder, runs):
 def memory(folder, runs):
     def rows():
         for model in ("llama", "Llama 3 8B"):
-            source, out = synthesise(model, folder / "source"), folder / "out"
+            # 16 GB may not fit the page cache. A sparse source costs no disk reads at any size.
+            source, out = folder / model, folder / "out"
+            measure(sys.executable, "-m", "benchmarks.hollow", model, source, "hf")
             commands = {
-                "cp": ("sh", "-c", 'cp -r "$0" "$1" && sync', source, out),
+                "cp": ("sh", "-c", 'cp -r --sparse=never "$0" "$1" && sync', source, out),
                 **{
                     limit: (*WEIGHTFERRY, "convert", source, out, "--to=megatron", limit)
                     for limit in ("--max-memory=512MiB", "--max-memory=192MiB")
@@ -65,7 +67,6 @@ def memory(folder, runs):
             results = {name: [] for name in commands}
             for _ in range(runs):
                 for name, command in commands.items():
-                    # 16 GB may not fit the page cache, so both sizes are read from the disk.
                     prepare(source, out, cold=True)
                     results[name].append(measure(*command))
             copied = median(results.pop("cp")).seconds
@@ -114,7 +115,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale")
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs 35 GB")
+    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs 17 GB")
     arguments = parser.parse_args()
     folder = arguments.folder.absolute() / f"run-{os.getpid()}"
     for name in arguments.parts or parts:

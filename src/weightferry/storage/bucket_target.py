@@ -73,6 +73,7 @@ class BucketTarget(Target):
         self._store = self._service.store
         self._lease = Lease(self._store, f"{self._work}lock", self._shown)
         self._run: _Run | None = None
+        self._resumed = False
         self._sizes: dict[str, int] = {}
         for source in sources:
             if source.startswith(f"{self._shown}/"):
@@ -115,6 +116,7 @@ class BucketTarget(Target):
             if run and not (run.fingerprint == fingerprint and self._is_intact(run, ours)):
                 self._discard(run)
                 run = None
+            self._resumed = run is not None
             self._run = run or self._start(fingerprint)
         part_sizes = {name: self.slab_size(size) for name, size in sizes.items()}
         return _BucketWriter(self._bucket, self._prefix, self._run.uploads, part_sizes)
@@ -124,7 +126,6 @@ class BucketTarget(Target):
             text = obstore.get(self._store, f"{self._work}run").bytes()
             return msgspec.json.decode(bytes(text), type=_Run)
         except (FileNotFoundError, msgspec.DecodeError):
-            self._clear_work()
             return None
 
     def _start(self, fingerprint: str) -> _Run:
@@ -191,6 +192,8 @@ class BucketTarget(Target):
 
     def history(self) -> Iterator[bytes]:
         assert self._run
+        if not self._resumed:
+            return
         folder = f"{self._work}journal/{self._run.token}/"
         with self._requesting():
             names = iter(sorted(self._list(folder)))
@@ -222,12 +225,12 @@ class BucketTarget(Target):
         *files, last = self._sizes
         with self._requesting():
             self._lease.confirm()
+            published = self._published(run)
             if run.replaced is None:
                 if (old := self._content()) and not self._overwrite:  # written since we began
                     raise OccupiedError.of(self._shown, old)
                 self._save(msgspec.structs.replace(run, replaced=old))
                 run.replaced = old
-            published = self._published(run)
             # What makes a checkpoint loadable leaves first and arrives last.
             self._delete(self._prefix, run.replaced.keys() & {last})
             self._delete(self._prefix, run.replaced.keys() - self._sizes.keys())
