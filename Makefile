@@ -6,7 +6,7 @@ PINS := --constraint tests/requirements/constraints.txt
 SERVERS := $(if $(shell command -v micromamba),.envs/seaweedfs/bin/weed)
 DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench support clean
 
 demo: .venv/.product
 	$(BIN)/weightferry convert $(DEMO_MODEL) out/megatron --to megatron --overwrite
@@ -23,6 +23,9 @@ lint: .venv/.judges
 
 bench: .venv/.judges .envs/nemo/.ready $(SERVERS)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+support: .venv/.judges
+	cd tests && ../$(BIN)/python -m support.table
 
 clean:
 	rm -rf .venv .envs .bench out

@@ -6,6 +6,7 @@ import pytest
 import torch
 from judges import RejectedError
 from support import models
+from support.table import IN_RANK_FILES
 
 import weightferry
 from weightferry.formats.megatron import names
@@ -53,8 +54,13 @@ def test_the_saved_args_restore_the_model(saved, out, megatron):
     assert models.error(found, models.logits(saved("qwen2"))) < TOLERANCE
 
 
+@pytest.mark.parametrize("recipe", IN_RANK_FILES)
+def test_a_rank_file_of_each_family(recipe, saved, out, megatron):
+    report = weightferry.convert(saved(recipe), out, "megatron-torch")
+    assert error_in(megatron, report, saved(recipe)) < TOLERANCE
+
+
 LAYOUTS = [
-    ("llama", 1, {}),
     ("llama_biases", 4, {"tp": 2, "pp": 2}),
     ("llama", 4, {"tp": 4}),  # more ranks than key-value heads
     ("llama_tied", 2, {"pp": 2, "vp": 2}),

@@ -4,28 +4,14 @@ import pytest
 import sentencepiece
 import torch
 from support import models, samples
+from support.table import NEMO_CLASSES
 
 import weightferry
 
 TOLERANCE = 1e-5
 
-CLASSES = {
-    "llama_tied": "LlamaConfig",
-    "llama_biases": "LlamaConfig",
-    "llama_linear": "LlamaConfig",
-    "llama_3": "Llama31Config",
-    "mistral": "MistralConfig7B",
-    "mixtral": "MixtralConfig",
-    "qwen2": "Qwen2Config",
-    "qwen3": "Qwen3Config",
-    "qwen3_moe": "Qwen3MoEConfig",
-    "gemma": "GemmaConfig",
-    "scout_text": "Llama4Config",
-    "deepseek_v3_direct": "DeepSeekV3Config",
-}
 
-
-@pytest.mark.parametrize(("recipe", "config_class"), CLASSES.items())
+@pytest.mark.parametrize(("recipe", "config_class"), NEMO_CLASSES.items())
 def test_nemo_gives_the_logits_of_transformers(recipe, config_class, saved, out, nemo):
     weightferry.convert(saved(recipe), out, "nemo")
     result = nemo("run", folder=out, ids=models.IDS)

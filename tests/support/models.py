@@ -94,6 +94,7 @@ RECIPES = {
     ),
     "mistral": ("mistral", {"sliding_window": 5}),
     "mixtral": ("mixtral", {"num_local_experts": 12, "num_experts_per_tok": 3}),
+    "gpt2": ("gpt2", {"n_inner": 88, "layer_norm_epsilon": 3e-4}),
     "phi3": ("phi3", {"partial_rotary_factor": 0.6}),
     "qwen2": ("qwen2", {}),
     "qwen2_windows": (
@@ -123,6 +124,8 @@ MORE_RECIPES = {
         "deepseek_v3",
         _LATENT | {"q_lora_rank": None, "rope_interleave": False},
     ),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", {"sliding_window": 5, "query_pre_attn_scalar": 16}),
     "scout_text": ("llama4_text", _LLAMA4),
     "scout": (
         "llama4",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from weightferry.api import precision
 from weightferry.formats.interface import Format, WriteOptions
 from weightferry.model import Architecture, Findings, Model
+from weightferry.model.comparing import without_details
 from weightferry.model.restating import losses, restate, untied_if_needed
 from weightferry.model.stated import show
 
@@ -37,7 +38,7 @@ def fit(
 ) -> Model:
     """`held` is the target's nearest architecture."""
     ours, wanted = model.architecture, precision.named(dtype, target)
-    for name in losses(ours, held):
+    for name in without_details(losses(ours, held)):
         if name in _WAYS_OUT:
             findings.refusals.append(_WAYS_OUT[name].format(target=target))
         elif name not in findings.objected_to:

@@ -17,6 +17,20 @@ _ROPE = (
 _EXPERTS = FEATURES[FEATURES.index("num_experts") :]
 
 
+_LATENT = FEATURES[FEATURES.index("latent_attention") : FEATURES.index("positions")]
+# Where the first differs, the others do too, and say nothing more.
+_DETAILS = {
+    "num_experts": (*_EXPERTS[1:], "intermediate_size"),
+    "dense_layers": ("intermediate_size",),
+    "latent_attention": _LATENT[1:],
+}
+
+
+def without_details(names: list[str]) -> list[str]:
+    details = {detail for name in names for detail in _DETAILS.get(name, ())}
+    return [name for name in names if name not in details]
+
+
 def differences(first: Architecture, second: Architecture) -> list[str]:
     return [name for name in FEATURES if getattr(first, name) != getattr(second, name)]
 

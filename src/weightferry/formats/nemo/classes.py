@@ -21,6 +21,12 @@ _IGNORED = re.compile(
 )
 
 
+def _like_llama(a: Architecture) -> bool:
+    """NeMo's exporters assume this much of every dense family."""
+    usual = (a.positions, a.partial_rotary_factor, a.norm, a.gated_mlp) == ("rope", 1, "rms", True)
+    return usual and not a.num_experts and not a.latent_attention
+
+
 @dataclass(frozen=True)
 class NemoClass:
     family: str | None  # of Hugging Face
@@ -28,7 +34,7 @@ class NemoClass:
     model: str
     config: str
     reads: str  # matches the names of this config and its presets
-    admits: Callable[[Architecture], bool] = lambda a: not (a.num_experts or a.latent_attention)
+    admits: Callable[[Architecture], bool] = _like_llama
     own: Sequence[Setting] = ()
     default_length: int = 4096
     mixes_layers: bool = False  # whether its layer spec can have dense layers among the experts
@@ -131,7 +137,7 @@ CLASSES = (
     LLAMA4,
     NemoClass(
         *("llama", "llama", "LlamaModel", "Llama31Config", "Llama3[12]Config"),
-        admits=lambda a: isinstance(a.rope_scaling, Llama3Scaling) and not a.num_experts,
+        admits=lambda a: isinstance(a.rope_scaling, Llama3Scaling) and _like_llama(a),
         own=[Derived(lambda *_: {}, _write_llama3)],
     ),
     NemoClass("llama", "llama", "LlamaModel", "LlamaConfig", r"(Code|MLPerfLoRA)?Llama\d*Config"),
