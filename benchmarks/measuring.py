@@ -16,7 +16,7 @@ class Measurement(NamedTuple):
     reads: int
 
 
-def measure(*command):
+def measure(*command, status=0):
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     errors = process.stderr.read()
@@ -25,9 +25,9 @@ def measure(*command):
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
         lines = Path(f"/proc/{process.pid}/io").read_text().splitlines()
         counters = {name: int(value) for name, value in (line.split(": ") for line in lines)}
-    _, status, usage = os.wait4(process.pid, 0)
+    _, ended, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - started
-    if status:
+    if os.waitstatus_to_exitcode(ended) != status:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{errors.decode()[-3000:]}")
     peak = usage.ru_maxrss / (1024 if sys.platform == "linux" else 1024**2)
     return Measurement(seconds, peak, counters.get("rchar", 0), counters.get("syscr", 0))

@@ -102,8 +102,16 @@ def convert(
     findings = reading.findings
     whole, options = heads.adjust(reading.model, entry.name, options, findings, init_head=init_head)
     plan, fitted, how_to_load = _plan(whole, entry, dtype, options, delivery.address, findings)
-    read_back = partial(verifying.verify, fitted, plan, entry) if verify else None
-    outcome = delivery.run(plan, reading.locations, read_back)
+    read_back = partial(
+        verifying.verify,
+        fitted,
+        plan,
+        entry,
+        sources=reading.locations,
+        threads=threads,
+        max_memory=max_memory,
+    )
+    outcome = delivery.run(plan, reading.locations, read_back if verify else None)
     return Report(
         source=str(reading.source.folder),
         source_format=reading.source.format,

@@ -67,7 +67,7 @@ class Stated:
     def typed(self, key: str, value: Any, kind: object) -> Any:
         try:
             return msgspec.convert(value, kind, strict=False)  # so the text "1e-5" is a number
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             where = "--set" if key in self.corrections.values else self.where
             raise DamagedError(
                 where,

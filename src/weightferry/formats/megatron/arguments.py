@@ -14,7 +14,7 @@ from weightferry.formats.megatron.rope import RopeKeys, YarnKeys, positions
 from weightferry.model import Architecture
 from weightferry.model.architecture import Size
 from weightferry.model.settings import NEGATED, Carry, Derived, Features, Switch, Table, Values
-from weightferry.model.stated import Stated
+from weightferry.model.stated import Stated, show
 from weightferry.tensors import DType
 
 
@@ -112,7 +112,7 @@ def saved_in(content: Any, where: object) -> Values | None:
     values = saved.state if isinstance(saved, Record) else saved
     if saved is not None and not isinstance(values, dict):
         raise DamagedError(
-            where, f"its args are {saved!r:.80}, not settings; nothing in it was run"
+            where, f"its args are {show(saved)}, not settings; nothing in it was run"
         )
     return values
 

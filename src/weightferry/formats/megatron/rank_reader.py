@@ -12,6 +12,7 @@ from weightferry.formats.megatron.assembled import Assembled
 from weightferry.formats.megatron.names import Name
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings
+from weightferry.model.stated import show
 from weightferry.plan import Check
 from weightferry.storage import Location, read_each
 from weightferry.tensors import Tensor
@@ -75,7 +76,7 @@ def read_megatron_ranks(
     )
     for name, archive in zip(order, archives, strict=True):
         rename = legacy.to_assembled if is_legacy(archive) else from_core
-        if archive.content.get("iteration") != first.content.get("iteration"):
+        if show(archive.content.get("iteration")) != show(first.content.get("iteration")):
             raise DamagedError(archive.file, f"it is from another iteration than {first.file}")
         for key in archive.content:
             if isinstance(key, str) and (group := names.non_weight_group(key)):
