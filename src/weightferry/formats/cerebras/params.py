@@ -1,11 +1,12 @@
 """The params document: finding it, and its `model` section in either layout."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from weightferry.containers.documents import Document, read_yaml
+from weightferry.containers.documents import Document, parsing, read_yaml
 from weightferry.errors import DamagedError, UsageError, some
 from weightferry.formats.cerebras import fields, mup, settings
 from weightferry.formats.cerebras.releases import NEWEST, OLDEST, Release
@@ -107,18 +108,19 @@ class Params:
             release, release, Findings(), corrections
         )
         if names := real_differences(ours, theirs):
+            values = (f"{n}={msgspec.json.encode(getattr(theirs, n)).decode()}" for n in names)
             findings.refusals.append(
                 f"{self.where} sets {some(names)} by fields that {release} ignores. To apply them, "
                 "name a later release with --from; if the run did ignore them, pass "
-                + " ".join(f"--set {key}=null" for key in sorted(newer))
-                + "."
+                f"{' '.join('--set ' + shlex.quote(value) for value in values)}."
             )
 
     def native(self, corrections: Corrections) -> Values:
         """What another release takes over, beyond the architecture."""
         values = self.values | corrections.values
         values[mup.LEARNING_RATE_SCALE] = self.learning_rate_scale
-        plain: Values = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
+        with parsing(self.where, "model section"):
+            plain: Values = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
         return plain
 
 

@@ -34,26 +34,30 @@ _MULTI_QUERY, _MULTI_HEAD = "multiquery_attention", "aiayn_attention"
 _WINDOW, _ALTERNATE = "attention_sliding_window_length", "sliding_window_every_other_decoder_layer"
 _PATTERN, _WINDOW_FIRST = f"{_ALTERNATE}_pattern", "sliding_window_first"
 _WIDER_WINDOW = Release(2, 2)  # its length leaves out the current token
-_LENGTH = "original_max_position_embeddings"
+_SCALING, _LENGTH = "pos_scaling_type", "original_max_position_embeddings"
+_LLAMA3_DEFAULTS: Values = {_LENGTH: 8192, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def _word(stated: Stated, key: str, *choices: str) -> str:
     """The first choice is the default. A null is not: it turns the thing off."""
     word = stated.get(key, str, "none" if stated.has_key(key) else choices[0]).lower()
-    if word in choices:
-        return word
-    stated.object_to(key, stated.raw(key))
-    return choices[0]
+    if word not in choices:
+        stated.object_to(key, stated.raw(key))
+    return word
 
 
 def _read_heads(stated: Stated, features: Features) -> Values:
     heads = features["num_attention_heads"]
     grouped = _word(stated, "attention_module", _MULTI_HEAD, _MULTI_QUERY) == _MULTI_QUERY
     groups = stated.get(KEY_VALUE_HEADS, Size, 1)
-    return {
-        "num_key_value_heads": groups if grouped else heads,
-        "head_dim": stated.get("attention_inner_dim", Size, features["hidden_size"]) // heads,
-    }
+    inner = stated.get("attention_inner_dim", Size, features["hidden_size"])
+    if inner % heads:
+        raise DamagedError(
+            stated.where,
+            f"num_heads ({heads}) does not divide the width of attention ({inner})",
+            "Correct it with --set num_heads=N.",
+        )
+    return {"num_key_value_heads": groups if grouped else heads, "head_dim": inner // heads}
 
 
 def _write_heads(a: Architecture) -> Values:
@@ -100,37 +104,32 @@ def _read_positions(stated: Stated, features: Features) -> Values:
     return {
         "partial_rotary_factor": fraction,
         "rope_theta": stated.get("rope_theta", Positive, 10000.0),
-        "rope_scaling": _read_scaling(stated),
+        "rope_scaling": None
+        if "rope_scaling" in stated.corrections.features
+        else _read_scaling(stated),
     }
 
 
 def _read_scaling(stated: Stated) -> RopeScaling | None:
-    def argument(name: str, default: object, kind: object = float) -> float:
-        value: float = stated.get(ROPE_ARGUMENT + name, kind, default)
-        return value
+    def arguments(*names: str) -> Values:
+        given = {name: stated.raw(ROPE_ARGUMENT + name) for name in names}
+        return {name: value for name, value in given.items() if value is not None}
 
     factor = stated.get("pos_scaling_factor", Positive, 1.0)
-    kind = "pos_scaling_type" in stated and _word(
-        stated, "pos_scaling_type", "linear", "llama3", "yarn"
-    )
+    kind = _SCALING in stated and _word(stated, _SCALING, "linear", "llama3", "yarn")
     if kind == "llama3":
-        frequencies = argument("low_freq_factor", 1.0), argument("high_freq_factor", 4.0)
-        return Llama3Scaling(factor, *frequencies, int(argument(_LENGTH, 8192, Size)))
-    if kind != "yarn":
+        values = _LLAMA3_DEFAULTS | arguments(*_LLAMA3_DEFAULTS)
+    elif kind == "yarn":
+        values = arguments(_LENGTH, "beta_fast", "beta_slow", "truncate")
+        slope = stated.get(ROPE_ARGUMENT + "mscale_a", float, 0.1)
+        intercept = stated.get(ROPE_ARGUMENT + "mscale_b", float, 1.0)
+        if factor > 1 and (slope, intercept) != (0.1, 1.0):
+            values["attention_factor"] = slope * math.log(factor) + intercept
+    else:
         return None if factor == 1 else LinearScaling(factor)
-    if not (length := argument(_LENGTH, None, Size)):
-        key = ROPE_ARGUMENT + _LENGTH
-        raise DamagedError(stated.where, f"YaRN needs {key}", f"Pass --set {key}=N.")
-    slope, intercept = argument("mscale_a", 0.1), argument("mscale_b", 1.0)
-    usual = factor <= 1 or (slope, intercept) == (0.1, 1.0)
-    return YarnScaling(
-        factor,
-        int(length),
-        beta_fast=argument("beta_fast", 32.0),
-        beta_slow=argument("beta_slow", 1.0),
-        truncate=bool(argument("truncate", True, bool)),
-        attention_factor=None if usual else slope * math.log(factor) + intercept,
-    )
+    values |= {"rope_type": kind, "factor": factor}
+    scaling: RopeScaling = stated.typed(ROPE_ARGUMENT[:-1], values, RopeScaling)
+    return scaling
 
 
 def _write_positions(a: Architecture) -> Values:
@@ -144,24 +143,25 @@ def _write_positions(a: Architecture) -> Values:
         "pos_scaling_factor": scaling.factor if scaling else 1.0,
     }
     if isinstance(scaling, Llama3Scaling):
-        values["pos_scaling_type"] = "llama3"
-        arguments = {
-            n: getattr(scaling, n) for n in (_LENGTH, "low_freq_factor", "high_freq_factor")
-        }
+        values[_SCALING] = "llama3"
+        arguments = {name: getattr(scaling, name) for name in _LLAMA3_DEFAULTS}
     elif isinstance(scaling, YarnScaling):
-        values["pos_scaling_type"] = "yarn"
-        arguments = {name: getattr(scaling, name) for name in (_LENGTH, "beta_fast", "beta_slow")}
+        values[_SCALING] = "yarn"
+        usual = YarnScaling(scaling.factor, 0)
+        arguments = {
+            name: value
+            for name in (_LENGTH, "beta_fast", "beta_slow", "truncate")
+            if (value := getattr(scaling, name)) != getattr(usual, name)
+        }
         if scaling.amplitude != scaling.gain(1.0):
             arguments |= {"mscale_a": 0.0, "mscale_b": scaling.amplitude}
-        if not scaling.truncate:
-            arguments["truncate"] = False
     return values | {ROPE_ARGUMENT + name: value for name, value in arguments.items()}
 
 
 def _read_activation(stated: Stated, features: Features) -> Values:
     word = _word(stated, "nonlinearity", *_PLAIN, *_GATED)
-    if word != str(stated.raw("nonlinearity") or word).lower():  # objected to, but shapes must fit
-        word = "swiglu" if "glu" in stated.raw("nonlinearity") else word
+    if word not in _PLAIN | _GATED:  # objected to, but the weights must still fit
+        word = "swiglu" if "glu" in word else "gelu"
     return {"hidden_act": (_PLAIN | _GATED)[word], "gated_mlp": word in _GATED}
 
 
@@ -274,7 +274,7 @@ def write(a: Architecture, release: Release, source: Stated) -> Values:
         values[_WINDOW] -= 1
     # Half of a setting would be read as another setting.
     lost = wanted.keys() - values.keys()
-    if "pos_scaling_type" in lost:
+    if _SCALING in lost:
         values.pop("pos_scaling_factor", None)
     if KEY_VALUE_HEADS in lost and a.num_key_value_heads > 1:
         del values["attention_module"]
