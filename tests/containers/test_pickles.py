@@ -1,4 +1,4 @@
-"""The writer is judged by Python's own unpickler, and the reader by what Python's pickler writes."""
+"""The writer is judged by Python's unpickler, and the reader by what Python's pickler writes."""
 
 import argparse
 import collections

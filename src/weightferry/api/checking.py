@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.resources import files
+from pathlib import Path
 from typing import Unpack
 
 from weightferry.api.checkpoint import Checkpoint, fitted_to_hf, reading_of
@@ -14,10 +14,12 @@ from weightferry.proof.passes import Pass
 from weightferry.proof.verdict import Verdict, judge, suspects
 from weightferry.storage import Address
 
+_SAMPLE = Path(__file__).parents[1] / "proof/sample.txt"
+
 TOKENS = 1024
 MOST_TOKENS = 4096  # attention takes memory for the square of this
 _LEAST_TOKENS = 16
-_TRIAL_TOKENS = 160
+_TRIAL_TOKENS = 128
 _MOST_CHARACTERS_IN_A_TOKEN = 64
 
 
@@ -47,14 +49,14 @@ def check(
     from weightferry.proof import streamed, transformers_model
     from weightferry.proof.layerwise import Runner, Variant
 
-    reading_pass = Pass()
+    reading_pass = Pass(reading.locations)
     runner = Runner(replace(reading.model, fp8=None), reading_pass)  # the values, not the codes
     model, family = fitted_to_hf(runner.switched, reading.findings)
     document = config.write(model, family) | {"architectures": [family.causal_class]}
     model_class, settings = transformers_model.class_and_config(document)
 
     if text is None:
-        text = (files("weightferry.proof") / "sample.txt").read_text("utf-8")
+        text = _SAMPLE.read_text("utf-8")
     a, notes = model.architecture, list(reading.findings.notes)
     length = min(tokens, a.max_position_embeddings)
     ids = transformers_model.tokenize(

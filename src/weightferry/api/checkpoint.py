@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -10,9 +11,10 @@ from weightferry.api import fitting
 from weightferry.api.lazy_weight import LazyWeight
 from weightferry.api.reading import Reading, SourceOptions, read
 from weightferry.errors import UsageError, some
+from weightferry.formats.interface import WriteOptions
 from weightferry.model import Architecture, Findings, Model
-from weightferry.model.restating import losses
-from weightferry.proof.passes import PIECE, Pass
+from weightferry.model.restating import losses, untied_if_needed
+from weightferry.proof.passes import Pass
 from weightferry.storage import Address
 from weightferry.tensors import Tensor
 from weightferry.tensors.dtypes import Bits
@@ -49,8 +51,11 @@ class Checkpoint:
         """The Hugging Face `model_type` that computes the same, if there is one."""
         from weightferry.formats.hf.config import choose_family
 
-        family, held = choose_family(self._reading.model, None)
-        return None if losses(self.architecture, held) else family.model_type
+        def chosen(architecture: Architecture) -> tuple["Family", Architecture]:
+            return choose_family(replace(self._reading.model, architecture=architecture), None)
+
+        held = untied_if_needed(self.architecture, lambda a: chosen(a)[1])
+        return None if losses(self.architecture, held) else chosen(held)[0].model_type
 
     @property
     def config(self) -> dict[str, Any]:
@@ -60,12 +65,16 @@ class Checkpoint:
     @cached_property
     def weights(self) -> Mapping[str, LazyWeight]:
         """The tensors that converting to `hf` would write, by their names there."""
-        return {name: LazyWeight(tensor, _read_alone) for name, tensor in self._as_hf[1].items()}
+
+        def read_alone(tensor: Tensor) -> Bits:
+            return Pass(self._reading.locations).read(tensor)
+
+        return {name: LazyWeight(tensor, read_alone) for name, tensor in self._as_hf[1].items()}
 
     @contextmanager
     def checked_weights(self) -> Iterator[Mapping[str, LazyWeight]]:
         """`weights` for a reader of them all, with every check of the data that `convert` makes."""
-        reading, lock = Pass(), threading.Lock()
+        reading, lock = Pass(self._reading.locations), threading.Lock()
 
         def read_in_turn(tensor: Tensor) -> Bits:
             with lock:
@@ -90,15 +99,13 @@ class Checkpoint:
         return as_stored(*fitted_to_hf(self._reading.model, self._reading.findings))
 
 
-def _read_alone(tensor: Tensor) -> Bits:
-    return Pass().read(tensor) if tensor.nbytes > PIECE else tensor.read()
-
-
 def fitted_to_hf(model: Model, findings: Findings) -> tuple[Model, "Family"]:
     from weightferry.formats.hf.config import choose_family
+    from weightferry.formats.hf.format import HUGGING_FACE
 
-    family, held = choose_family(model, None)
-    return fitting.fit(model, held, "hf", None, Findings(accept=findings.accept)), family
+    own = Findings(accept=findings.accept)
+    fitted = fitting.fit_to(HUGGING_FACE, "hf", model, WriteOptions(), None, own)
+    return fitted, choose_family(fitted, None)[0]
 
 
 def reading_of(source: Address | Checkpoint, **options: Unpack[SourceOptions]) -> Reading:

@@ -33,6 +33,6 @@ def diff(
     words: SourceOptions = {"drop": options.get("drop", ()), "accept": options.get("accept", ())}
     first = reading_of(a, **options)
     second = reading_of(b) if isinstance(b, Checkpoint) else reading_of(b, **words)
-    reading = Pass(threads=threads)
+    reading = Pass([*first.locations, *second.locations], threads)
     reading.enforce([*first.findings.checks, *second.findings.checks])
     return compare(first.source, second.source, Tolerance(atol, rtol), reading, progress)

@@ -1,25 +1,40 @@
 """`convert --verify`: reads the output back, before it is put in place."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from msgspec.structs import replace
 
 from weightferry import formats
 from weightferry.errors import StorageError, WeightferryError, some
 from weightferry.formats.interface import ReadOptions
 from weightferry.model import Findings, Model
 from weightferry.model.comparing import real_differences
+from weightferry.model.restating import restate
 from weightferry.plan import Plan
 from weightferry.proof.comparison import paired
-from weightferry.proof.passes import Pass
+from weightferry.proof.passes import MEMORY, Pass
 from weightferry.proof.values import Tolerance, gaps
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
+from weightferry.units import parse_size
 
 
-def verify(model: Model, plan: Plan, entry: formats.Entry, output: Location) -> None:
+def verify(
+    model: Model,
+    plan: Plan,
+    entry: formats.Entry,
+    output: Location,
+    *,
+    sources: Iterable[Location] = (),
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+) -> None:
     """`model` is the one that was laid out, so every value must be equal."""
+    memory = min(MEMORY, parse_size(max_memory or MEMORY, "--max-memory"))
+    reading = Pass(sources, threads, memory)
     try:
-        wrong = _files_unlike(plan, output) or _parts_unlike(model, plan, entry, output)
+        wrong = _files_unlike(plan, output) or _parts_unlike(model, plan, entry, output, reading)
     except WeightferryError as error:
         raise _failed(f"cannot be read back ({error})") from error
     if wrong:
@@ -38,11 +53,16 @@ def _files_unlike(plan: Plan, output: Location) -> list[str]:
     ]
 
 
-def _parts_unlike(model: Model, plan: Plan, entry: formats.Entry, output: Location) -> list[object]:
-    findings, reading = Findings(), Pass()
+def _parts_unlike(
+    model: Model, plan: Plan, entry: formats.Entry, output: Location, reading: Pass
+) -> list[object]:
+    findings = Findings()
     found = entry.load().read(output, ReadOptions(), findings).model
     findings.stop_if_refused()
     reading.enforce(findings.checks)
+    # A reader may put the rows of RoPE in their usual order.
+    layout = replace(found.architecture, rope_interleaved=model.architecture.rope_interleaved)
+    found = restate(found, layout, findings)
     pairs = paired(model, found)
     compared: Mapping[Any, tuple[Tensor, Tensor]] = pairs
     if found.fp8:  # quantising rounds, so it is the codes and scales that must be equal

@@ -50,7 +50,7 @@ class Screened(io.RawIOBase):
     """The pickle as a file. It is screened as it is read, so a refusal comes without delay."""
 
     def __init__(self, data: bytes) -> None:
-        self._parts = _parts(data)
+        self._parts: Iterator[memoryview] = filter(None, _parts(data))
         self._part = memoryview(b"")
 
     def readable(self) -> bool:
@@ -58,7 +58,7 @@ class Screened(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         filled = 0
-        while filled < len(buffer) and (part := self._part or next(self._parts, None)) is not None:
+        while filled < len(buffer) and (part := self._part or next(self._parts, self._part)):
             count = min(len(part), len(buffer) - filled)
             buffer[filled : filled + count], self._part = part[:count], part[count:]
             filled += count

@@ -15,9 +15,14 @@ from weightferry.proof.explaining import explain
 from weightferry.proof.passes import Pass
 from weightferry.proof.values import Gap, Tolerance, gaps
 from weightferry.tensors import DType, Tensor
+from weightferry.tensors.arithmetic import Formula
 
-# The most that rounding to a type changes a value: by this much, plus this share of it.
-_ROUNDING = {DType.bfloat16: "--rtol 0.004", DType.float16: "--rtol 0.0005 --atol 3e-8"}
+# The most that rounding to a type changes a value, the coarsest first.
+_ROUNDING = {
+    DType.bfloat16: "--rtol 0.004 --atol 3e-8",
+    DType.float16: "--rtol 0.0005 --atol 3e-8",
+    DType.float32: "--rtol 3e-7",
+}
 
 
 class SettingDifference(msgspec.Struct, frozen=True):
@@ -150,13 +155,14 @@ def _role(weight: Weight) -> str:
 
 
 def _on_dtypes(pairs: dict[Weight, tuple[Tensor, Tensor]], differing: list[Weight]) -> list[str]:
-    casts = {(a.dtype, b.dtype): False for a, b in pairs.values() if a.dtype is not b.dtype}
-    for a, b in map(pairs.__getitem__, differing):
-        if a.dtype is not b.dtype:
-            casts[a.dtype, b.dtype] = True
-    notes = []
-    for types, differ in casts.items():
-        flags = next((_ROUNDING[dtype] for dtype in reversed(types) if dtype in _ROUNDING), None)
-        hint = f" {flags} allows for that cast." if differ and flags else ""
-        notes.append("Some weights are {} in A and {} in B.".format(*types) + hint)
+    casts = dict.fromkeys((a.dtype, b.dtype) for a, b in pairs.values() if a.dtype is not b.dtype)
+    notes = ["Some weights are {} in A and {} in B.".format(*types) for types in casts]
+    rounded = {
+        tensor.dtype
+        for a, b in map(pairs.__getitem__, differing)
+        if a.dtype is not b.dtype or isinstance(a, Formula) or isinstance(b, Formula)
+        for tensor in (a, b)
+    }
+    if flags := next((flags for dtype, flags in _ROUNDING.items() if dtype in rounded), None):
+        notes.append(f"Weights that differ were cast or scaled. {flags} allows for that rounding.")
     return notes

@@ -18,6 +18,7 @@ _SPOTS = 16  # along the diagonal, so that every shard of rows or of columns has
 _SPOT_WIDTH = 32
 _RANK_COUNTS = (2, 3, 4, 6, 8, 16, 32)
 _CLOSE = 0.05  # a slip removes at least 95% of an error, and causes one of 5% of the values
+_PROOFS = 3  # weights of one role that a slip fits at every spot, before one spot is enough
 _PATIENCE = 8  # weights of one role that no slip explains, before the search gives up on it
 
 
@@ -32,17 +33,21 @@ def explain(first: Model, second: Model, differing: Sequence[Weight]) -> list[Ex
     found: dict[Slip, list[Weight]] = defaultdict(list)
     failures: Counter[str] = Counter()
     unexplained = []
+    proven: Counter[tuple[str, Slip]] = Counter()
     for weight in differing:
-        slip = None
-        if failures[weight.role] < _PATIENCE and search.is_far(weight):
+        trusted = (slip for slip in found if proven[weight.role, slip] >= _PROOFS)
+        slip = next((slip for slip in trusted if search.fits_at_a_glance(weight, slip)), None)
+        if not slip and failures[weight.role] < _PATIENCE and search.is_far(weight):
             slip = search.first_fit(weight, chain(found, slips.usual(), search.orders(weight)))
         if slip:
             found[slip].append(weight)
+            proven[weight.role, slip] += 1
         else:
             failures[weight.role] += 1
             unexplained.append(weight)
     for weight in unexplained if found else ():
-        if slip := search.first_fit(weight, iter(found)):
+        likely = (slip for slip in found if search.fits_at_a_glance(weight, slip))
+        if slip := search.first_fit(weight, likely):
             found[slip].append(weight)
     return [_confined(slip, weights, second) for slip, weights in found.items()]
 
@@ -79,6 +84,15 @@ class _Search:
                 ):
                     return slip
         return None
+
+    def fits_at_a_glance(self, weight: Weight, slip: Slip) -> bool:
+        """At the first spot that differs: a model can have 100,000 weights."""
+        if mended := self._mender(slip)(weight):
+            tensors = self._ours[weight], self._second.weights[weight], mended
+            for ours, theirs, undone in zip(*map(self._spots, tensors), strict=True):
+                if error := _size(ours - theirs):
+                    return _size(ours - undone) < _CLOSE * error
+        return False
 
     def orders(self, weight: Weight) -> Iterator[Slip]:
         """Orders of ranks, experts and layers in which the weights' first values match up."""
@@ -130,8 +144,8 @@ class _Search:
             out = np.empty((*[1] * len(outer), width), tensor.dtype.bits)
             tensor.fill(corner, out, self._reader)
             values = to_floats(out.reshape(-1), tensor.dtype).astype(np.float64)
-            yield np.nan_to_num(values, posinf=0, neginf=0)
+            yield np.where(np.isfinite(values), values, 0)
 
 
 def _size(values: Floats) -> float:
-    return float(np.abs(values).mean())
+    return float(np.abs(values).sum()) / len(values)

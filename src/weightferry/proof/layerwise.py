@@ -90,7 +90,7 @@ class _RecordedError(Exception):
 
 class Runner:
     def __init__(self, model: Model, reading: Pass) -> None:
-        self._store, self._reader = _Store(reading), Reader()
+        self._store, self._reader = _Store(reading), reading.reader
         self.model = replace(
             model, weights={w: _Kept(t, self._store) for w, t in model.weights.items()}
         )

@@ -1,6 +1,6 @@
 """Reads tensors with the engine's threads and shared windows, and checks their CRCs on the way."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -8,14 +8,15 @@ import numpy as np
 from weightferry.engine import Budget, comparing
 from weightferry.engine.workers import Crew, Worker
 from weightferry.plan import Check
-from weightferry.tensors import Tensor
+from weightferry.storage import Location
+from weightferry.tensors import Reader, Tensor
 from weightferry.tensors.dtypes import Bits
 from weightferry.units import MIB
 
 Task = TypeVar("Task")
 
 MEMORY = 256 * MIB
-PIECE = 2 * MIB  # of one tensor at a time
+PIECE = 4 * MIB  # of one tensor at a time
 
 
 def runs(size: int, itemsize: int) -> Iterator[slice]:
@@ -25,9 +26,13 @@ def runs(size: int, itemsize: int) -> Iterator[slice]:
 
 
 class Pass:
-    def __init__(self, memory: int = MEMORY, threads: int | None = None) -> None:
-        budget = Budget.divide(memory, threads, 2 * PIECE)
+    def __init__(
+        self, sources: Iterable[Location], threads: int | None = None, memory: int = MEMORY
+    ) -> None:
+        remote = any(source.remote for source in sources)
+        budget = Budget.divide(memory, threads, 2 * PIECE, remote=remote)
         self._crew = Crew(budget.threads, budget.window_bytes)
+        self.reader = Reader(checksums=self._crew.checksums)  # for the calling thread
 
     def run(self, work: Callable[[Task, Worker], None], tasks: Iterable[Task]) -> None:
         def take_turn(task: Task, worker: Worker) -> None:
@@ -36,10 +41,13 @@ class Pass:
 
         self._crew.run(take_turn, tasks)
 
-    def enforce(self, checks: Iterable[Check]) -> None:
-        self.run(lambda check, w: comparing.enforce(check, w.reader), comparing.pieces(checks))
+    def enforce(self, checks: Sequence[Check]) -> None:
+        if checks:
+            self.run(lambda check, w: comparing.enforce(check, w.reader), comparing.pieces(checks))
 
     def read(self, tensor: Tensor) -> Bits:
+        if tensor.nbytes <= PIECE:
+            return tensor.read(self.reader)
         out, flat = np.empty(tensor.size, tensor.dtype.bits), tensor.flatten()
         self.run(
             lambda run, worker: flat.fill((run.start,), out[run], worker.reader),

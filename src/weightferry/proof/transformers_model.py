@@ -59,8 +59,13 @@ def tokenize(text: str, files: Mapping[str, Tensor], config: Any) -> list[int]:
         for name in names:
             data = files[name].read().tobytes()
             Path(folder, name).write_bytes(data.removeprefix(b"\xef\xbb\xbf"))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False, local_files_only=True
+        # A family's own class would rebuild tokenizer.json in the way of that family's releases.
+        tokenizer = (
+            transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            if "tokenizer.json" in names
+            else transformers.AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False
+            )
         )
         ids: list[int] = tokenizer(text, verbose=False)["input_ids"]
     return ids

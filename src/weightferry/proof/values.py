@@ -15,7 +15,7 @@ from weightferry.tensors.dtypes import Bits
 
 Key = TypeVar("Key")
 
-_BLOCK = 1 << 16  # elements: the temporaries of one block stay in the L2 cache
+_BLOCK = 1 << 17  # elements: the temporaries of one block stay in the L2 cache
 
 
 class Tolerance(NamedTuple):

@@ -18,6 +18,7 @@ NEAR_CHANCE = (
 )
 LEAST_GAIN = 0.05  # in nats
 LEAST_STANDARD_ERRORS = 3.0
+CLEAR_SHARE = 0.25  # of the loss: such a gain counts even on a short text, where the noise is large
 
 
 class Trial(msgspec.Struct, frozen=True, kw_only=True):
@@ -115,5 +116,5 @@ def _clearly_lower(theirs: Losses, ours: Losses, chance: float) -> bool:
     if _mean(ours) is None:
         return True
     gains = ours - theirs
-    noise = gains.std() / sqrt(len(gains))
-    return bool(gains.mean() > max(LEAST_GAIN, LEAST_STANDARD_ERRORS * noise))
+    noise = LEAST_STANDARD_ERRORS * gains.std() / sqrt(len(gains))
+    return bool(gains.mean() > max(LEAST_GAIN, min(noise, CLEAR_SHARE * ours.mean())))
