@@ -100,6 +100,7 @@ PAST_LIMITS = {
         SIZE + b"})q\x010" + b"h\x00]h\x01a\x85Rq\x010" * 100_000 + b"h\x01Ns",
         "nests deeper",
     ),
+    "deep list": (b"]" * 200_000 + b"a" * 199_999, "nests deeper"),
     "doubling key": (b"})" + b"2\x86" * 60 + b"Ns", "20,000 values"),
     "copied list": (SIZE + b"](" + b"N" * 1000 + b"e\x85R", "64 axes"),
     "copied arguments": (b"ca\nb\n(" + b"N" * 1000 + b"tR", "64 arguments"),
@@ -115,7 +116,7 @@ def test_a_pickle_past_a_limit_is_refused(case):
         unpickle(b"\x80\x04" + body + b".", "the-file")
 
 
-def test_deep_lists_are_harmless():
-    found = unpickle(b"\x80\x02" + b"]" * 200_000 + b"a" * 199_999 + b".", "file")
+def test_a_deep_list_that_no_pickler_would_write_so_is_harmless():
+    found = unpickle(b"\x80\x02" + b"]" * 200_000 + b"aN0" * 199_999 + b".", "file")
     assert len(found) == 1
     del found  # frees them without recursing

@@ -151,6 +151,7 @@ TOKEN_EDITS = {
     "chat templates": lambda folder: (folder / "chat_template.jinja").write_text("other"),
     "other ids to 'w100'": lambda folder: models.save_tokenizer(folder, 100),
     "differs in normalizer": lambda f: edit_json(f / "tokenizer.json", normalizer={"type": "NFKC"}),
+    "differs in post_processor": lambda f: models.save_tokenizer(f, add_bos_token=True),
     "tokenizer's eos": lambda f: edit_json(f / "tokenizer_config.json", eos_token="<pad>"),
 }
 
@@ -168,6 +169,7 @@ def test_how_a_tokenizer_is_saved_is_no_difference(saved, llama):
     template = llama / "chat_template.jinja"
     edit_json(llama / "tokenizer_config.json", chat_template=template.read_text())
     template.unlink()
+    edit_json(llama / "tokenizer.json", post_processor={"type": "ByteLevel"})
     edit_json(llama / "generation_config.json", eos_token_id=[5, 2], temperature=0.5)
     for file in llama.glob("*.json"):
         file.write_text(

@@ -27,7 +27,8 @@ _HARMLESS = re.compile(
         h. | j....                                          # from the memo
       | %(number)s (?: (?:\x85 | %(number)s (?:\x86 | %(number)s \x87)) %(memoize)s?+ \x85?+ )?+
       | \( (?: %(number)s{0,8}+ t | \( %(number)s{0,8}+ tt )  %(memoize)s?+ \x85?+  # a shape
-      | [\x94)(\]}NRabesu\x81\x88\x89\x8f\x90\x91\x92\x93012]++  # no argument, and no new tuple
+      | [\x94)(\]}NR\x81\x88\x89\x8f\x90\x91\x92\x93012]++  # no argument, and no new tuple
+      | [abesu]{1,1000}+ (?![abesu])                        # each closes one more level
       | q. | r..[\x00-\x3f]\x00 | G.{8} | \x80. | c[^\n]*+\n[^\n]*+\n
     )*+"""
     % _PARTS,
@@ -89,6 +90,8 @@ def _parts(data: bytes) -> Iterator[memoryview]:
             if (index := int.from_bytes(data[at : at + 4], "little")) > at // 5:
                 raise ValueError(f"the memo index {index:,} is past all that it could have stored")
             at += 4
+        elif opcode in b"abesu":
+            raise ValueError("it nests deeper than the limit of 1,000 levels")
         elif opcode == pickle.STOP[0]:
             yield view[given:at]
             return

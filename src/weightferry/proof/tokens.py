@@ -61,7 +61,20 @@ class _Side:
                 del model["vocab"]
             merges = model.get("merges") or []
             model["merges"] = [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
+            whole["post_processor"] = _additions(whole.get("post_processor"))
         return {step: whole.get(step) for step in _PIPELINE}
+
+
+def _additions(processor: Document | None) -> list[Any]:
+    """What a post-processor puts around a text. Several spell "nothing"."""
+    match processor:
+        case None | {"type": "ByteLevel"}:
+            return []
+        case {"type": "Sequence", "processors": steps}:
+            return [addition for step in steps for addition in _additions(step)]
+        case {"type": "TemplateProcessing", "single": pieces}:
+            return pieces if len(pieces) > 1 else []
+    return [processor]
 
 
 def differences(first: Model, second: Model, notes: list[str]) -> list[str]:
