@@ -1,0 +1,105 @@
+"""Lays out an adapter as a PEFT folder."""
+
+from collections.abc import Sequence
+
+from weightferry.containers import safetensors
+from weightferry.containers.documents import json_bytes
+from weightferry.errors import RefusedError
+from weightferry.formats import side_files
+from weightferry.formats.hf import adapter_config
+from weightferry.formats.hf.adapter import (
+    LINEAR,
+    LOOKUP,
+    LOOKUP_ROLES,
+    PREFIX,
+    WEIGHTS,
+    WRAPPED,
+    is_transposed,
+)
+from weightferry.formats.hf.family import Family
+from weightferry.model import Architecture, Weight
+from weightferry.model.adapter import Adapter, Update, fusion_of, untied
+from weightferry.model.rules import Rule, bind, write_weights
+from weightferry.model.weights import shapes
+from weightferry.plan import OutputFile
+from weightferry.tensors import DType, Tensor, concat, stack
+from weightferry.tensors.arithmetic import cast
+
+
+def lay_out(
+    adapter: Adapter, family: Family, architecture: Architecture, dtype: DType | None
+) -> list[OutputFile]:
+    """`architecture` is the family's, and the adapter is in its layout."""
+    every, seen = shapes(untied(architecture)), set[Weight]()
+    tensors: dict[str, Tensor] = {}
+    # With transformers 5, peft joins separate experts only if all their matrices have the adapter's
+    # general rank and alpha. Other adapters get that release's own form, with the experts stacked.
+    of_experts = {_size(adapter.updates.get(w)) for w in every if _is_expert_matrix(w)}
+    rules = sorted(family.rules, key=lambda rule: len(of_experts) > 1 and "{expert}" in rule.name)
+    general = of_experts.pop() if len(of_experts) == 1 else None
+    updates, parameters, candidates, transposed = dict[str, Update](), [], [], False
+    for rule, name, contents in bind(rules, every):
+        held = [weight for member in contents for weight in member]
+        if held[0] in seen or len(every[held[0]]) != 2:
+            continue
+        seen.update(held)
+        module = name.rpartition(".")[0]
+        candidates.append(module)
+        if not any(weight in adapter.updates for weight in held):
+            continue
+        joined = [_joined(adapter, member, rule, name) for member in contents]
+        (b, a, *_), endings = joined[0], LINEAR
+        if rule.stacks(held[0]):
+            if len(set(map(_size, joined))) > 1:
+                raise RefusedError(f"peft takes one rank and one alpha for all of {name}.")
+            b, a = _stacked(joined, is_transposed(rule))
+            # peft wraps a module once for each parameter, the last one outermost.
+            for key in (PREFIX + module + ending for ending in LINEAR):
+                if key in tensors:
+                    tensors[key.replace(module, module + WRAPPED)] = tensors.pop(key)
+            parameters.append(name)
+        elif held[0].role in LOOKUP_ROLES:
+            b, a, endings = b.permute(1, 0), a.permute(1, 0), LOOKUP
+        else:
+            transposed |= is_transposed(rule)
+        updates[name if name in parameters[-1:] else module] = joined[0]
+        for ending, factor in zip(endings, (b, a), strict=True):
+            tensors[PREFIX + module + ending] = cast(factor, dtype or factor.dtype)
+    if homeless := adapter.updates.keys() - seen:
+        raise RefusedError(f"{family.model_type} has no {min(map(str, homeless))}. Pass --model.")
+
+    for name, tensor in write_weights(family.rules, adapter.replaced, architecture).items():
+        module, _, part = name.rpartition(".")
+        tensors[f"{PREFIX}{module}{WRAPPED * (module in updates)}.{part}"] = tensor
+    document = adapter_config.written(updates, parameters, candidates, general, adapter.base_name)
+    return [
+        safetensors.lay_out(WEIGHTS, tensors),
+        *side_files.lay_out(adapter.files),
+        OutputFile(adapter_config.NAME, json_bytes(document | {"fan_in_fan_out": transposed})),
+    ]
+
+
+def _is_expert_matrix(weight: Weight) -> bool:
+    return weight.expert is not None and weight.part == "weight"
+
+
+def _size(update: Update | None) -> tuple[int, float] | None:
+    return update and (update.rank, update.alpha)
+
+
+def _joined(adapter: Adapter, member: Sequence[Weight], rule: Rule, name: str) -> Update:
+    parts = [adapter.updates[weight] for weight in member if weight in adapter.updates]
+    if len(parts) < len(member) or any(part.a is not parts[0].a for part in parts):
+        raise RefusedError(
+            f"peft takes one adapter for all of {name}, and {adapter.where} trains its parts "
+            "separately. Merge it into its base model with --lora."
+        )
+    (b,) = fusion_of(rule).apply([part.b for part in parts], adapter.architecture)
+    return parts[0]._replace(b=b)
+
+
+def _stacked(experts: Sequence[Update], transposed: bool) -> tuple[Tensor, Tensor]:
+    """`a` has the experts one after another, and `b` has them interleaved."""
+    pairs = [(u.a.permute(1, 0), u.b.permute(1, 0)) if transposed else (u.b, u.a) for u in experts]
+    b = stack([b for b, _ in pairs], 2)
+    return b.reshape((b.shape[0], b.shape[1] * len(pairs))), concat([a for _, a in pairs])
