@@ -68,3 +68,10 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
         if sys.platform == "darwin":  # where fsync stops at the drive's cache
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def uncache(path: Path) -> None:
+    """Make the next read of a flushed file come from the disk."""
+    if sys.platform == "linux":
+        with opened(path, os.O_RDONLY) as descriptor:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

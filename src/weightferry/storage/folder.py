@@ -200,6 +200,9 @@ class FolderTarget(Target):
             self._folders_flushed = True
 
     def staged(self) -> LocalPath:
+        for name in self._sizes:
+            with _writing(self._shown / name):
+                disk.uncache(self._stage / "new" / name)
         return LocalPath(self._stage / "new")
 
     def commit(self, receipts: Receipts) -> None:
