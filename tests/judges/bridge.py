@@ -57,4 +57,5 @@ def to_hf(source, destination, twin):
     return _peak_bytes(lambda: bridge.export_ckpt(source, destination, show_progress=False))
 
 
-serving.serve(from_hf, to_hf)
+if __name__ == "__main__":
+    serving.serve(from_hf, to_hf)

@@ -27,9 +27,12 @@ def _run(function, arguments, ranks, scratch):
     def run_rank(rank, pipe):
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), JUDGE_SCRATCH=scratch)
         try:
-            pipe.send({"result": function(**arguments)})
+            reply = {"result": function(**arguments)}
         except BaseException:  # torch's CheckpointException is not an Exception
-            pipe.send({"error": traceback.format_exc()[-6000:]})
+            reply = {"error": traceback.format_exc()[-6000:]}
+        for child in multiprocessing.active_children():  # an orphan would hold our pipes open
+            child.kill()
+        pipe.send(reply)
 
     pipes, processes = [], []
     for rank in range(ranks):

@@ -23,8 +23,8 @@ _TUNABLE = (
 _LAYOUT = ("vocab_size", "rope_interleaved", "zero_centered_norms")
 
 
-def read_base(base: Location, source: Source, findings: Findings) -> tuple[Sidecar, int]:
-    """What converting the base to the source's format would have put aside, and its vocabulary."""
+def described(base: Location, findings: Findings) -> Model:
+    """From its config alone, so without weights."""
     from weightferry.formats.hf import config, quantisation, spelling
 
     if not (file := base / config.NAME).is_file():
@@ -32,7 +32,13 @@ def read_base(base: Location, source: Source, findings: Findings) -> tuple[Sidec
     document = quantisation.without_config(config.load(file))  # the run's weights have their type
     family, architecture = config.read(document, file, findings)
     kept = {key: value for key, value in document.items() if key not in spelling.DTYPE_KEYS}
-    model = Model(architecture, {}, family=family.model_type, hf_config=kept)
+    return Model(architecture, {}, family=family.model_type, hf_config=kept)
+
+
+def read_base(base: Location, source: Source, findings: Findings) -> tuple[Sidecar, int]:
+    """What converting the base to the source's format would have put aside, and its vocabulary."""
+    model = described(base, findings)
+    architecture = model.architecture
     stored = formats.named(source.format).load().nearest(model, WriteOptions())
 
     ours = source.model.architecture

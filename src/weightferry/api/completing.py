@@ -38,7 +38,7 @@ def complete(
         memory, base_size = read_base(base, source, findings)
         # Training has moved the biases that a target made us add.
         model = _recall(model, memory, base, {*corrected, *BIASES}, findings)
-        model = _with_files(model, side_files.collect(base))
+        model = with_files(model, side_files.collect(base))
     if tokenizer:
         model = _with_tokenizer(model, tokenizer)
     elif not model.hf_config:
@@ -94,14 +94,14 @@ def _with_tokenizer(model: Model, folder: Location) -> Model:
         and ids["eos_token_id"] in stops
     ):
         del ids["eos_token_id"]
-    return replace(_with_files(model, files), hf_config=model.hf_config | ids)
+    return replace(with_files(model, files), hf_config=model.hf_config | ids)
 
 
 def _special_ids(model: Model, files: dict[str, Tensor]) -> dict[str, object]:
     return Tokenizer(files).special_ids(images=model.architecture.vision is not None)
 
 
-def _with_files(model: Model, files: dict[str, Tensor]) -> Model:
+def with_files(model: Model, files: dict[str, Tensor]) -> Model:
     """One tokenizer replaces the other whole: a mixture of their files would be neither."""
     kept = model.files
     if any(map(side_files.is_tokenizer_file, files)):

@@ -8,7 +8,7 @@ from typing import Unpack
 import msgspec
 
 from weightferry import engine, formats
-from weightferry.api import fitting, heads, verifying
+from weightferry.api import adapting, fitting, heads, verifying
 from weightferry.api.delivering import Delivery
 from weightferry.api.reading import SourceOptions, read
 from weightferry.errors import UsageError
@@ -98,19 +98,28 @@ def convert(
     )
     _refuse_foreign_options(options, entry)
 
-    reading = read(source, **source_options)
+    reading = read(source, True, **source_options)
     findings = reading.findings
-    whole, options = heads.adjust(reading.model, entry.name, options, findings, init_head=init_head)
-    plan, fitted, how_to_load = _plan(whole, entry, dtype, options, delivery.address, findings)
-    read_back = partial(
-        verifying.verify,
-        fitted,
-        plan,
-        entry,
-        sources=reading.locations,
-        threads=threads,
-        max_memory=max_memory,
-    )
+    if reading.adapter:
+        whole = reading.model
+        plan, how_to_load = adapting.as_peft(
+            reading.adapter, whole, entry.name, dtype, options, delivery.address, findings
+        )
+        read_back = partial(verifying.verify_as_planned, plan)
+    else:
+        whole, options = heads.adjust(
+            reading.model, entry.name, options, findings, init_head=init_head
+        )
+        plan, fitted, how_to_load = _plan(whole, entry, dtype, options, delivery.address, findings)
+        read_back = partial(
+            verifying.verify,
+            fitted,
+            plan,
+            entry,
+            sources=reading.locations,
+            threads=threads,
+            max_memory=max_memory,
+        )
     outcome = delivery.run(plan, reading.locations, read_back if verify else None)
     return Report(
         source=str(reading.source.folder),

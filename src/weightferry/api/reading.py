@@ -7,11 +7,12 @@ from typing import Any, TypedDict, Unpack
 import msgspec
 
 from weightferry import formats
-from weightferry.api import completing
+from weightferry.api import adapting, completing
 from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.tokenizer import SPECIAL_IDS
 from weightferry.model import Findings, Model
+from weightferry.model.adapter import Adapter
 from weightferry.model.restating import restate
 from weightferry.model.stated import Corrections
 from weightferry.proof import slips
@@ -28,6 +29,7 @@ class SourceOptions(TypedDict, total=False):
     iteration: int | str | None
     tokenizer: Address | None
     base: Address | None
+    lora: Address | None
     vocab_size: int | None
     text_only: bool
     undo: Collection[str]
@@ -41,13 +43,16 @@ class Reading:
     source: Source
     findings: Findings
     locations: list[Location]
+    adapter: Adapter | None = None  # if that is all that the source holds
 
     @property
     def model(self) -> Model:
         return self.source.model
 
 
-def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:
+def read(
+    address: Address, or_adapter: bool = False, /, **options: Unpack[SourceOptions]
+) -> Reading:
     """Refusals are left in the findings: `inspect` lists them where `convert` stops."""
     if unknown := options.keys() - SourceOptions.__annotations__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -64,15 +69,21 @@ def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:
     config = None if (named_config := options.get("config")) is None else locate(named_config)
     if config and entry.name.startswith(_PADDING):
         raise UsageError(f"--config is for hf and Cerebras, and {location} is {entry.name}.")
-    source = entry.load().read(
-        location, ReadOptions(corrections=corrections, iteration=iteration, config=config), findings
+    base, tokenizer, lora = (
+        None if given is None else locate(given)
+        for given in (options.get("base"), options.get("tokenizer"), options.get("lora"))
     )
+    places = [place for place in (location, config, base, tokenizer, lora) if place]
+    how = ReadOptions(corrections=corrections, iteration=iteration, config=config)
+    if adapting.is_adapter(entry, location, how):
+        adapting.require_alone(location, options, allowed=or_adapter)
+        adapter, model = adapting.read_alone(entry, location, base, how, findings)
+        model = _with_plain_keys(model, corrections)
+        source = Source(model=model, format=entry.name, folder=location, container="adapter")
+        return Reading(source, findings, places, adapter)
+    source = entry.load().read(location, how, findings)
     if iteration is not None and not source.format.startswith("megatron"):
         raise UsageError(f"--iteration is for a Megatron run, and {location} is {source.format}.")
-    base, tokenizer = (
-        None if given is None else locate(given)
-        for given in (options.get("base"), options.get("tokenizer"))
-    )
     asked = options.get("vocab_size")
     model = completing.complete(
         source,
@@ -82,13 +93,13 @@ def read(address: Address, **options: Unpack[SourceOptions]) -> Reading:
         tokenizer=tokenizer,
         vocab_size=vocab_size if asked is None else asked,
     )
+    if lora:
+        model = adapting.merged(model, lora, findings, keep_tokenizer=bool(tokenizer))
     if options.get("text_only"):
         model = _without_vision(model, findings)
     model = slips.undo(model, _several(options.get("undo")), findings)
     source = replace(source, model=_with_plain_keys(model, corrections))
-    return Reading(
-        source, findings, [place for place in (location, config, base, tokenizer) if place]
-    )
+    return Reading(source, findings, places)
 
 
 def _several(words: Collection[str] | None) -> Collection[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from weightferry import formats
+from weightferry.containers import safetensors
 from weightferry.errors import StorageError, WeightferryError, some
 from weightferry.formats.interface import ReadOptions
 from weightferry.model import Findings, Model
@@ -38,6 +39,15 @@ def verify(
     except WeightferryError as error:
         raise _failed(f"cannot be read back ({error})") from error
     if wrong:
+        raise _failed(f"differs from the source in {some(wrong)}")
+
+
+def verify_as_planned(plan: Plan, output: Location) -> None:
+    """For an adapter, which is no model: its first file has all the tensors."""
+    planned = {extent.label: extent.content for extent in plan.files[0].extents}
+    stored, reading = safetensors.read(output / plan.files[0].name), Pass()
+    pairs = {n: (t, stored[n]) for n, t in planned.items() if isinstance(t, Tensor) and n in stored}
+    if wrong := [*_files_unlike(plan, output), *gaps(pairs, Tolerance(), reading)]:
         raise _failed(f"differs from the source in {some(wrong)}")
 
 

@@ -66,6 +66,7 @@ source_options = group(
     click.option(
         "--vocab-size", type=int, metavar="N", help="Cut the padded vocabulary to N rows."
     ),
+    click.option("--lora", metavar="ADAPTER", help="Merge this PEFT, NeMo 2 or Bridge adapter."),
     click.option("--text-only", is_flag=True, help="Leave a vision tower out."),
     click.option(
         "--undo", multiple=True, metavar="SLIP", help="Mend a slip that diff or check has named."

@@ -52,7 +52,7 @@ ENTRIES = (
         "hf",
         "Hugging Face safetensors. Also reads pytorch_model.bin.",
         "hf.format:HUGGING_FACE",
-        ("config.json", "*.safetensors", "pytorch_model*.bin", "*.index.json"),
+        ("config.json", "*.safetensors", "pytorch_model*.bin", "*.index.json", "adapter_[cm]*"),
     ),
     # After hf, because a hub repository may hold a .nemo beside its safetensors.
     Entry(

@@ -69,8 +69,15 @@ def restate(model: Model, new: Architecture, findings: Findings) -> Model:
     old = model.architecture
     if new == old:
         return model
+    weights = restate_weights(model.weights, old, new, findings)
+    return replace(model, architecture=new, weights=_complete(weights, new, findings))
+
+
+def restate_weights(
+    given: Mapping[Weight, Tensor], old: Architecture, new: Architecture, findings: Findings
+) -> dict[Weight, Tensor]:
     changed = set(real_differences(old, new)) - set(losses(old, new))
-    weights = dict(model.weights)
+    weights = dict(given)
 
     def change(roles: tuple[str, ...], how: Callable[[Tensor], Tensor]) -> None:
         weights.update({w: how(tensor) for w, tensor in weights.items() if w.role in roles})
@@ -103,7 +110,7 @@ def restate(model: Model, new: Architecture, findings: Findings) -> Model:
             f"Changed the norm weights by {amount:+g}, since only one side stores them centred on "
             "zero. In 16 bits that can round; --dtype float32 avoids it."
         )
-    return replace(model, architecture=new, weights=_complete(weights, new, findings))
+    return weights
 
 
 def _complete(

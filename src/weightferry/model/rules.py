@@ -120,7 +120,7 @@ class Rule:
     def renamed(self, name: str) -> "Rule":
         return Rule(name, *self.roles, via=self.steps, expert_axis=self.expert_axis)
 
-    def _stacks(self, weight: Weight) -> bool:
+    def stacks(self, weight: Weight) -> bool:
         return weight.expert is not None and "{expert}" not in self.name
 
     def _store(self, tensors: list[Tensor], architecture: Architecture) -> list[list[Tensor]]:
@@ -139,7 +139,7 @@ def under(prefix: str, *rules: Rule) -> list[Rule]:
 _Contents = list[list[Weight]]
 
 
-def _bind(
+def bind(
     rules: Iterable[Rule], weights: Mapping[Weight, object]
 ) -> Iterator[tuple[Rule, str, _Contents]]:
     by_role = defaultdict(list)
@@ -162,7 +162,7 @@ def write_weights(
     """The stored tensors, in the order of the weights."""
     unwritten = {weight: place for place, weight in enumerate(weights)}
     written = []
-    for rule, name, contents in _bind(rules, weights):
+    for rule, name, contents in bind(rules, weights):
         if contents[0][0] in unwritten:
             held = [weight for member in contents for weight in member]
             require_one_dtype(name, map(weights.__getitem__, held))
@@ -170,20 +170,23 @@ def write_weights(
                 rule._store([weights[weight] for weight in member], architecture)[-1][0]
                 for member in contents
             ]
-            tensor = stack(parts, rule.expert_axis) if rule._stacks(held[0]) else parts[0]
+            tensor = stack(parts, rule.expert_axis) if rule.stacks(held[0]) else parts[0]
             written.append((min(list(map(unwritten.pop, held))), name, tensor))
     assert not unwritten, f"no rule stores {some(unwritten)}"
     return {name: tensor for _, name, tensor in sorted(written)}
 
 
 def read_weights(
-    rules: Iterable[Rule], inventory: Inventory, architecture: Architecture
+    rules: Iterable[Rule],
+    inventory: Inventory,
+    architecture: Architecture,
+    only: Mapping[Weight, Shape] | None = None,
 ) -> dict[Weight, Tensor]:
-    expected = shapes(architecture)
+    expected = shapes(architecture) if only is None else only
     found: dict[Weight, Tensor] = {}
     first_names: dict[Weight, str] = {}
     known_stages: dict[tuple[Rule, str], list[list[Shape]]] = {}
-    for rule, name, contents in _bind(rules, expected):
+    for rule, name, contents in bind(rules, expected):
         first = contents[0][0]
         if first in found or name not in inventory:
             for member in contents:
@@ -195,7 +198,7 @@ def read_weights(
             known_stages[rule, first.part] = [[t.shape for t in stage] for stage in stages]
         *befores, (shape,) = known_stages[rule, first.part]
 
-        axis, stacked = rule.expert_axis, rule._stacks(first)
+        axis, stacked = rule.expert_axis, rule.stacks(first)
         whole = (*shape[:axis], len(contents), *shape[axis:]) if stacked else shape
         tensor = _take(inventory, name, whole)
         for member, part in zip(

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from weightferry.containers.documents import Document, read_yaml
-from weightferry.errors import DamagedError, RefusedError
+from weightferry.errors import DamagedError
 from weightferry.formats import side_files
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.megatron import arguments, global_keys, model_config, names
@@ -31,10 +31,6 @@ _STOCK_LAYERS = (
 
 def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     weights, file = folder / WEIGHTS, folder / CONTEXT / "model.yaml"
-    if (weights / "adapter_metadata.json").is_file():
-        raise RefusedError(
-            f"{folder} holds only a LoRA adapter. Convert its base model with --lora {folder}."
-        )
     if (weights / "modelopt_state").exists():
         findings.object_to(
             "modelopt_state", f"{folder} was changed by ModelOpt, perhaps quantised."
@@ -42,7 +38,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     document = read_yaml(file)
     config, stated = _settings(document, file, options, findings)
     cls = _class_of(stated, config)
-    assembled = global_keys.read(weights, findings, _strip)
+    assembled = global_keys.read(weights, findings, strip)
     architecture = _architecture(cls, stated, config, assembled.vocabulary_rows(), file)
 
     layout = arguments.layout(Stated(config, file))
@@ -62,9 +58,11 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     )
 
 
-def read_config(file: Location, options: ReadOptions, findings: Findings) -> Model:
+def read_config(
+    file: Location, options: ReadOptions, findings: Findings, vocab_size: int | None = None
+) -> Model:
     config, stated = _settings(read_yaml(file), file, options, findings)
-    cls, size = _class_of(stated, config), model_config.vocabulary_size(stated)
+    cls, size = _class_of(stated, config), vocab_size or model_config.vocabulary_size(stated)
     return Model(_architecture(cls, stated, config, size, file), {}, family=cls.family)
 
 
@@ -93,7 +91,7 @@ def _architecture(
     return architecture
 
 
-def _strip(key: str) -> str:
+def strip(key: str) -> str:
     return key.removeprefix(PREFIX).removeprefix(vision.TEXT_PREFIX)
 
 
