@@ -1,6 +1,7 @@
 """HDF5 files with every dataset at the root. h5py handles the metadata, and never the data."""
 
 import io
+import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,21 +20,44 @@ from weightferry.plan import OutputFile
 from weightferry.storage import Location
 from weightferry.tensors import DType, Region, Shape, Stored, Tensor
 from weightferry.tensors.dtypes import Bits
+from weightferry.units import MIB, round_up
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_HEAP = b"GCOL"
+_HEAP_HEADER = struct.Struct("<H6xQ")  # of a heap, and of each string in it
+_MOST_HEAP_BYTES = 256 * MIB
 _ALIGNMENT = 64
 _PAGE = 4096
 
 
-def is_hdf5(file: Location) -> bool:
-    return file.size >= len(_SIGNATURE) and file.read(0, len(_SIGNATURE)) == _SIGNATURE
+class _CheckedStream(Stream):
+    """libhdf5 loops for ever on a heap of strings with zeros in it, as a failed copy leaves."""
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self._position, super().readinto(buffer)
+        header = bytes(buffer[: min(count, _HEAP_HEADER.size)])
+        if len(header) == _HEAP_HEADER.size and header.startswith(_HEAP):
+            size = _HEAP_HEADER.unpack(header)[1]
+            if size > _MOST_HEAP_BYTES or not _can_walk(self._file.read(start, size)):
+                raise DamagedError(self._file, f"its strings at offset {start:,} are damaged")
+        return count
+
+
+def _can_walk(heap: bytes) -> bool:
+    position = _HEAP_HEADER.size
+    while position + _HEAP_HEADER.size <= len(heap):
+        number, size = _HEAP_HEADER.unpack_from(heap, position)
+        # Number 0 is the free space, whose size includes its header.
+        position += _HEAP_HEADER.size + round_up(size, 8) if number else size
+        if not (number or size):
+            return False
+    return position <= len(heap)
 
 
 @contextmanager
 def _opened(file: Location) -> Iterator[Any]:
     with parsing(file, "HDF5 file"):
         try:
-            with h5py.File(Stream(file), "r") as root:
+            with h5py.File(_CheckedStream(file), "r") as root:
                 yield root
         except (OSError, RuntimeError) as error:
             raise ValueError(error) from error

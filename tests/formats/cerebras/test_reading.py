@@ -243,6 +243,13 @@ def half_written(file):
         del root.attrs["__SUCCESS__"]
 
 
+def zeroed_strings(file):
+    data = bytearray(file.read_bytes())
+    start = data.rindex(b"GCOL") + 16
+    data[start : start + 512] = bytes(512)
+    file.write_bytes(data)
+
+
 def newer(file):
     with h5py.File(file, "a") as root:
         root.attrs["__version__"] = np.float64(0.6)
@@ -255,6 +262,7 @@ def newer(file):
         (lambda file: file.write_bytes(b""), "neither HDF5"),
         (lambda file: file.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs"),
         (half_written, "half written"),
+        (zeroed_strings, "damaged"),
         (newer, "Upgrade"),
     ],
 )
