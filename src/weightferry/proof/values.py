@@ -87,6 +87,7 @@ def _gap(ours: Bits, our_type: DType, theirs: Bits, their_type: DType, tolerance
 
 
 def _gap_of_values(first: Floats, second: Floats, tolerance: Tolerance, start: int) -> Gap:
+    """Overwrites `first`, which is quicker than a fresh array for each step."""
     errors = first - second
     np.abs(errors, out=errors)
     at = errors.argmax()  # that of a NaN, if there is one
@@ -94,7 +95,12 @@ def _gap_of_values(first: Floats, second: Floats, tolerance: Tolerance, start: i
         errors[np.isnan(errors)] = np.inf
         errors[(first == second) | (np.isnan(first) & np.isnan(second))] = 0
         first, at = np.nan_to_num(first, posinf=0, neginf=0), errors.argmax()
+    gap = Gap(float(errors[at]), start + int(at))
+    if gap.largest <= tolerance.absolute:
+        return gap
     allowed: float | Floats = tolerance.absolute
     if tolerance.relative:
-        allowed = tolerance.absolute + tolerance.relative * np.abs(first)
-    return Gap(float(errors[at]), start + int(at), int(np.count_nonzero(errors > allowed)))
+        allowed = np.abs(first, out=first)
+        allowed *= tolerance.relative
+        allowed += tolerance.absolute
+    return gap._replace(beyond=int(np.count_nonzero(errors > allowed)))
