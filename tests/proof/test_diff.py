@@ -165,12 +165,19 @@ def test_another_tokenizer_or_stop_token_is_a_difference(saved, llama, complaint
     assert re.search(complaint, line)
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_a_damaged_side_file_is_named_with_its_side(saved, llama, name):
+    (llama / name).write_text("{")
+    with pytest.raises(weightferry.DamagedError, match=f"{name} of B: "):
+        diff(saved("llama"), llama)
+
+
 def test_how_a_tokenizer_is_saved_is_no_difference(saved, llama):
     template = llama / "chat_template.jinja"
     edit_json(llama / "tokenizer_config.json", chat_template=template.read_text())
     template.unlink()
     edit_json(llama / "tokenizer.json", post_processor={"type": "ByteLevel"})
-    edit_json(llama / "generation_config.json", eos_token_id=[5, 2], temperature=0.5)
+    edit_json(llama / "generation_config.json", eos_token_id=[5, 2.0], temperature=0.5)
     for file in llama.glob("*.json"):
         file.write_text(
             json.dumps(json.loads(file.read_text()), indent=1), "utf-8-sig", newline="\r\n"

@@ -26,6 +26,7 @@ from weightferry.units import GIB
 
 # Room for a layer or the head of a 70B model. What is beyond it is read again for each variant.
 MOST_HELD = 3 * GIB
+_EMBEDDING = Weight("embedding")
 _TOKENS_AT_ONCE = 256  # through the head: their logits take 4 bytes for each row of it
 
 
@@ -91,9 +92,10 @@ class _RecordedError(Exception):
 class Runner:
     def __init__(self, model: Model, reading: Pass) -> None:
         self._store, self._reader = _Store(reading), reading.reader
-        self.model = replace(
-            model, weights={w: _Kept(t, self._store) for w, t in model.weights.items()}
-        )
+        kept: dict[Weight, Tensor] = {w: _Kept(t, self._store) for w, t in model.weights.items()}
+        if not model.architecture.tie_word_embeddings:  # only a few of its rows are needed
+            kept[_EMBEDDING] = model.weights[_EMBEDDING]
+        self.model = replace(model, weights=kept)
         switches = {weight: _Switched(tensor) for weight, tensor in self.model.weights.items()}
         self.switched = replace(model, weights=dict(switches))
         self._switches: dict[int | None, dict[Weight, _Switched]] = defaultdict(dict)

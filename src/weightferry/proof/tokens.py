@@ -18,22 +18,36 @@ _TEMPLATES = "additional_chat_templates/"
 
 
 class _Side:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, label: str) -> None:
+        self.label = label
         self.config = model.hf_config
         self.files = model.files
         self.tokenizer_files = set(filter(is_tokenizer_file, model.files))
-        self.tokenizer = Tokenizer({name: model.files[name] for name in self.tokenizer_files})
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer({name: self.files[name] for name in self.tokenizer_files})
+        try:
+            _ = tokenizer.ids, tokenizer.special_ids(images=False)
+        except DamagedError as error:
+            raise DamagedError(self._shown(error.args[0]), *error.args[1:]) from None
+        return tokenizer
+
+    def _shown(self, name: str) -> str:
+        return f"{name} of {self.label}"
 
     def data(self, name: str) -> bytes:
         if self.files[name].nbytes > MOST_JSON_BYTES:
-            raise DamagedError(name, "it is past the limit of 128 MiB", "Check the tokenizer.")
+            raise DamagedError(
+                self._shown(name), "it is past the limit of 128 MiB", "Check the tokenizer."
+            )
         return self.files[name].read().tobytes()
 
     def lines(self, name: str) -> list[bytes]:
         return self.data(name).removeprefix(b"\xef\xbb\xbf").splitlines()
 
     def document(self, name: str) -> Document:
-        with parsing(name, "JSON file"):
+        with parsing(self._shown(name), "JSON file"):
             return {**json.loads(self.data(name))} if name in self.files else {}
 
     @cached_property
@@ -44,7 +58,7 @@ class _Side:
         """By name, as lines: Jinja reads every line ending alike."""
         stated = self.document("chat_template.json") or self.document("tokenizer_config.json")
         given = stated.get("chat_template") or []
-        with parsing("tokenizer_config.json", "chat template"):
+        with parsing(self._shown("tokenizer_config.json"), "chat template"):
             listed = [{"name": "default", "template": given}] if isinstance(given, str) else given
             inline = {entry["name"]: entry["template"].encode().splitlines() for entry in listed}
         files = {n.removeprefix(_TEMPLATES)[:-6]: n for n in self.files if n.startswith(_TEMPLATES)}
@@ -55,7 +69,7 @@ class _Side:
     def pipeline(self) -> Document:
         """tokenizer.json, but for its vocabulary."""
         whole = self.document("tokenizer.json")
-        with parsing("tokenizer.json", "tokenizer file"):
+        with parsing(self._shown("tokenizer.json"), "tokenizer file"):
             model = whole["model"]
             if isinstance(model["vocab"], dict):  # a list has scores too
                 del model["vocab"]
@@ -78,7 +92,7 @@ def _additions(processor: Document | None) -> list[Any]:
 
 
 def differences(first: Model, second: Model, notes: list[str]) -> list[str]:
-    a, b = _Side(first), _Side(second)
+    a, b = _Side(first, "A"), _Side(second, "B")
     return [*_of_tokenizers(a, b, notes), *_of_special_ids(a, b, notes)]
 
 
@@ -137,7 +151,7 @@ def _contrasts(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
 def _of_special_ids(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
     # transformers stops at those of generation_config.json, if it has any. vLLM adds the config's.
     for key, what in (("eos_token_id", "stop tokens"), ("bos_token_id", "start token")):
-        if silent := [n for n, s in (("A", a), ("B", b)) if key not in s.config | s.generation]:
+        if silent := [s.label for s in (a, b) if key not in s.config | s.generation]:
             notes.append(f"{key} was not compared: it is not recorded in {' or '.join(silent)}.")
             continue
         stated = [(_ids(side.generation.get(key)), _ids(side.config.get(key))) for side in (a, b)]
@@ -153,7 +167,8 @@ def _of_special_ids(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
 
 
 def _ids(stated: Any) -> set[str]:
-    return {show(n) for n in (stated if isinstance(stated, list) else [stated]) if n is not None}
+    listed = stated if isinstance(stated, list) else [stated]
+    return {show(number).removesuffix(".0") for number in listed if number is not None}
 
 
 def _listed(ids: set[str]) -> str:
