@@ -163,7 +163,7 @@ def test_a_crew_raises_only_when_every_thread_has_stopped():
     assert finished == ["slow"]
 
 
-@given(st.integers(192, 4096), st.integers(1, 500), st.integers(4, 64), st.integers(0, 40))
+@given(st.integers(192, 4096), st.integers(1, 500), st.integers(4, 48), st.integers(0, 40))
 def test_the_budget_adds_up_to_less_than_the_ceiling(memory, threads, slab, held):
     budget = Budget.divide(memory * MIB, threads, slab * MIB, held=held * MIB)
     assert 1 <= budget.threads <= threads

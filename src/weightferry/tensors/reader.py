@@ -65,6 +65,7 @@ class Reader:
                     part.shape, part.dtype, window.buffer, corner, (held.width, *strides)
                 )
                 copy(view, part)
+                del view  # or it would keep the window's memory while we wait for the next
                 window.count_taken(part.nbytes)
             out, wanted = out[len(part) :], wanted._replace(start=wanted.start + len(part))
 

@@ -196,6 +196,7 @@ class Windows:
             self._used_widths[array] = max(used, self._used_widths.get(array, 0))
         self._open.remove(window)
         self._spare.append(window.buffer)
+        del window.buffer  # a past borrower may still refer to the window
 
     def _buffer(self, nbytes: int) -> Bits:
         """Open and spare buffers together stay within the most that windows have needed."""
