@@ -42,10 +42,10 @@ def verify(
         raise _failed(f"differs from the source in {some(wrong)}")
 
 
-def verify_as_planned(plan: Plan, output: Location) -> None:
+def verify_as_planned(plan: Plan, sources: Iterable[Location], output: Location) -> None:
     """For an adapter, which is no model: its first file has all the tensors."""
     planned = {extent.label: extent.content for extent in plan.files[0].extents}
-    stored, reading = safetensors.read(output / plan.files[0].name), Pass()
+    stored, reading = safetensors.read(output / plan.files[0].name), Pass(sources)
     pairs = {n: (t, stored[n]) for n, t in planned.items() if isinstance(t, Tensor) and n in stored}
     if wrong := [*_files_unlike(plan, output), *gaps(pairs, Tolerance(), reading)]:
         raise _failed(f"differs from the source in {some(wrong)}")
