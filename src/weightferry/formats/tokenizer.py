@@ -95,9 +95,10 @@ class Tokenizer:
 
         try:
             model = SentencePieceProcessor(model_proto=data)
-        except RuntimeError:  # Llama 3 keeps a tiktoken table under this name
+            pieces = [model.id_to_piece(number) for number in range(model.get_piece_size())]
+        except (RuntimeError, UnicodeError):  # Llama 3 keeps a tiktoken table under this name
             return {}
-        return {model.id_to_piece(number): number for number in range(model.get_piece_size())}
+        return {piece: number for number, piece in enumerate(pieces)}
 
     def _load(self, name: str, kind: Any) -> Any:
         if (data := self._read(name)) is None:
