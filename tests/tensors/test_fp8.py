@@ -48,6 +48,26 @@ def test_any_box_of_a_stack_dequantises_as_in_torch(block, box, transposed):
     assert_same_values(evaluated(view), expected[1, rows, columns])
 
 
+@given(st.sampled_from([(64, 64), (32, 150), (150, 150)]), boxes_in((150, 150)), st.booleans())
+def test_any_box_of_large_blocks_is_looked_up_as_in_torch(block, box, transposed):
+    _, scales = reference.quantised(noise(150, 150), block)
+    codes = (noise(150, 150) * 1000).int().byte().view(torch.float8_e4m3fn)
+    lazy = cast(fp8.Dequantised(Held(codes), Held(scales), block), DType.bfloat16)
+    expected = reference.dequantised(codes, scales, block).bfloat16()
+    assert_same_values(box_of(lazy, box, transposed=transposed), expected[box])
+
+
+def test_only_a_code_that_occurs_can_overflow():
+    def dequantised(code):
+        codes = torch.full((64, 64), code).to(torch.float8_e4m3fn)
+        lazy = fp8.Dequantised(Held(codes), Held(torch.tensor([[1000.0]])), (64, 64))
+        return evaluated(cast(lazy, DType.float16))
+
+    assert dequantised(2.0).eq(2000).all()
+    with pytest.raises(RefusedError, match="overflows float16"):
+        dequantised(128.0)
+
+
 @given(BLOCKS, boxes_in(SHAPE), st.data())
 def test_any_box_quantises_as_in_torch(block, box, data):
     values = noise(*SHAPE).bfloat16()

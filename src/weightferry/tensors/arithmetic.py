@@ -6,6 +6,7 @@ not do for its own float16, and importing ml_dtypes would take 0.6 s.
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -171,6 +172,12 @@ def load(tensor: Tensor, start: Shape, shape: Shape, reader: Reader) -> Loaded:
     return lambda box: to_floats(bits[box], tensor.dtype)
 
 
+@cache
+def _keep_temporaries() -> None:
+    """glibc gives freed memory back, to be faulted in again, until it has seen this much freed."""
+    np.empty(4 * MOST_LOADED, np.uint8)
+
+
 class Piecewise(Tensor):
     """Filled in pieces of bounded size, each in row-major order, whatever box is asked for."""
 
@@ -180,6 +187,7 @@ class Piecewise(Tensor):
     def fill_piece(self, start: Shape, out: Bits, reader: Reader) -> None: ...
 
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
+        _keep_temporaries()
         for box in boxes(out.shape, MOST_LOADED):
             wanted = out[box]
             piece = wanted if wanted.flags.c_contiguous else np.empty(wanted.shape, out.dtype)
@@ -202,6 +210,9 @@ class Formula(Piecewise):
             values = self.load(start, out.shape, reader)
             for box in boxes(out.shape, BLOCK):
                 from_floats(values(box), self.dtype, out[box])
+
+    def rounded_to(self, dtype: DType) -> Tensor:
+        return Cast(self, dtype)
 
 
 class Computed(Formula):
@@ -247,7 +258,7 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
         return tensor
     assert tensor.dtype in FLOATS
     assert tensor.shape, "no weight is a scalar"
-    return Cast(tensor, dtype)
+    return tensor.rounded_to(dtype) if isinstance(tensor, Formula) else Cast(tensor, dtype)
 
 
 def offset(tensor: Tensor, amount: float) -> Tensor:

@@ -1,6 +1,8 @@
 """FP8 codes with one scale for each block of them: to the values that they stand for, and back."""
 
 from collections.abc import Iterator
+from functools import cache
+from math import prod
 
 import numpy as np
 
@@ -9,12 +11,14 @@ from weightferry.tensors.arithmetic import (
     BLOCK,
     MOST_LOADED,
     Box,
+    Cast,
     Computed,
     Floats,
     Formula,
     Loaded,
     Piecewise,
     boxes,
+    from_floats,
     load,
     moved,
     narrow_floats,
@@ -27,6 +31,7 @@ from weightferry.tensors.tensor import Shape, Tensor, spliced
 
 CODES = (DType.float8_e4m3fn, DType.float8_e5m2)
 
+_EVERY_CODE = np.arange(256, dtype=np.uint8)
 _LARGEST_CODE = np.float32(448)
 
 
@@ -69,6 +74,10 @@ class Dequantised(Formula):
 
         return values
 
+    def rounded_to(self, dtype: DType) -> Tensor:
+        large = len(self.shape) == 2 and self.block[0] >= 32 and prod(self.block) >= 4096
+        return _LookedUp(self, dtype) if large else super().rounded_to(dtype)
+
     # The views that unstack and unfuse experts keep the codes and scales in sight where they can.
 
     def _narrow(self, axis: int, start: int, length: int) -> Tensor:
@@ -84,6 +93,39 @@ class Dequantised(Formula):
             return super()._reshape(shape)
         scales = self.scales.reshape(spliced(self.scales.shape, 0))
         return Dequantised(self.codes.reshape(shape), scales, self.block[1:])
+
+
+class _LookedUp(Cast):
+    """A block has only 256 different values, so it is quicker to work those out and look up."""
+
+    __slots__ = ()
+    _base: Dequantised
+
+    def fill_piece(self, start: Shape, out: Bits, reader: Reader) -> None:
+        base, (height, width) = self._base, self._base.block
+        first = start[0] // height, start[1] // width
+        last = grid((start[0] + out.shape[0], start[1] + out.shape[1]), base.block)
+        met = last[0] - first[0], last[1] - first[1]
+        scales = to_floats(read_box(base.scales, first, met, reader), base.scales.dtype)
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                tables = from_floats(scales[..., None] * _values_of(base.codes.dtype), self.dtype)
+        except RefusedError:  # perhaps for a code that does not occur
+            super().fill_piece(start, out, reader)
+            return
+        codes = read_box(base.codes, start, out.shape, reader)
+        blocks = np.arange(start[1], start[1] + out.shape[1]) // width - first[1]
+        offsets = (blocks * len(_EVERY_CODE)).astype(np.min_scalar_type(tables[0].size - 1))
+        for number, table in enumerate(tables, first[0]):
+            rows = slice(max(0, number * height - start[0]), (number + 1) * height - start[0])
+            band, wanted = codes[rows], out[rows]
+            for box in boxes(band.shape, 2 * BLOCK):
+                table.take(band[box] + offsets[box[1]], out=wanted[box], mode="wrap")
+
+
+@cache
+def _values_of(dtype: DType) -> Floats:
+    return to_floats(_EVERY_CODE, dtype)
 
 
 def stored_dtype(tensor: Tensor) -> DType:
