@@ -44,10 +44,19 @@ def verify(
 
 def verify_as_planned(plan: Plan, sources: Iterable[Location], output: Location) -> None:
     """For an adapter, which is no model: its first file has all the tensors."""
-    planned = {extent.label: extent.content for extent in plan.files[0].extents}
-    stored, reading = safetensors.read(output / plan.files[0].name), Pass(sources)
-    pairs = {n: (t, stored[n]) for n, t in planned.items() if isinstance(t, Tensor) and n in stored}
-    if wrong := [*_files_unlike(plan, output), *gaps(pairs, Tolerance(), reading)]:
+    file = plan.files[0]
+    planned = {e.label: e.content for e in file.extents if isinstance(e.content, Tensor)}
+    stored = safetensors.read(output / file.name)
+    pairs = {
+        name: (ours, theirs)
+        for name, ours in planned.items()
+        if (theirs := stored.get(name)) and theirs.shape == ours.shape
+    }
+    if wrong := [
+        *_files_unlike(plan, output),
+        *(name for name in planned if name not in pairs),
+        *gaps(pairs, Tolerance(), Pass([output])),
+    ]:
         raise _failed(f"differs from the source in {some(wrong)}")
 
 
