@@ -105,7 +105,7 @@ def convert(
         plan, how_to_load = adapting.as_peft(
             reading.adapter, whole, entry.name, dtype, options, delivery.address, findings
         )
-        read_back = partial(verifying.verify_as_planned, plan)
+        read_back = partial(verifying.verify_as_planned, plan, reading.locations)
     else:
         whole, options = heads.adjust(
             reading.model, entry.name, options, findings, init_head=init_head
