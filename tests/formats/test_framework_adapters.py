@@ -1,0 +1,85 @@
+"""NeMo 2 and Megatron-Bridge write each adapter and run it. peft and our merge must agree."""
+
+import shutil
+
+import pytest
+import torch
+import yaml
+from judges import NEMO_PYTHON, Judge
+from support import adapters, models
+
+import weightferry
+from weightferry import RefusedError
+
+TOLERANCE = 1e-5
+CANONICAL = "canonical_lora.CanonicalLoRA"
+FUSED = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
+LATENT = [f"linear_{name}_proj" for name in ("q_down", "q_up", "kv_down", "kv_up")]
+
+
+@pytest.fixture(scope="module")
+def judges():
+    with Judge("nemo_adapters", python=NEMO_PYTHON) as nemo, Judge("bridge_adapters") as bridge:
+        yield {"nemo": nemo, "bridge": bridge}
+
+
+@pytest.fixture
+def train(judges, tmp_path):
+    def train(framework, recipe, **settings):
+        base = start = models.save(tmp_path / "base", recipe, dtype=torch.float32, vocab_size=104)
+        if framework == "nemo":
+            weightferry.convert(base, start := tmp_path / "start", "nemo")
+        lora = tmp_path / "lora"
+        found = judges[framework](
+            "adapt", base=start, destination=lora, ids=models.IDS, dim=6, alpha=9, **settings
+        )
+        assert models.error(found, models.logits(base)) > 0.01
+        return base, lora, found
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("framework", "recipe", "settings"),
+    [
+        ("nemo", "qwen3", {}),
+        ("nemo", "qwen3_moe", {}),
+        ("nemo", "scout_text", {}),
+        ("bridge", "llama", {"ranks": 2, "target_modules": [*FUSED, "output_layer"]}),
+        ("bridge", "llama", {"ranks": 2, "kind": CANONICAL}),
+        ("bridge", "qwen3_moe", {"normalize_moe_lora": True}),
+        ("bridge", "deepseek_v3", {"target_modules": [*LATENT, "linear_proj"]}),
+    ],
+)
+def test_both_routes_compute_what_the_framework_did(framework, recipe, settings, train, tmp_path):
+    base, lora, theirs = train(framework, recipe, **settings)
+    weightferry.convert(base, tmp_path / "merged", lora=lora)
+    assert models.error(theirs, models.logits(tmp_path / "merged")) < TOLERANCE
+
+    weightferry.convert(lora, tmp_path / "peft", verify=True)
+    assert models.error(theirs, adapters.logits(base, tmp_path / "peft")) < TOLERANCE
+    weightferry.convert(base, tmp_path / "again", lora=tmp_path / "peft")
+    assert models.error(theirs, models.logits(tmp_path / "again")) < TOLERANCE
+
+
+def test_nemo_canonical_attention_is_refused(train, out):
+    base, lora, _ = train("nemo", "llama_square", kind="CanonicalLoRA")
+    with pytest.raises(RefusedError, match="end to end"):
+        weightferry.convert(base, out, lora=lora)
+
+
+def test_what_does_not_belong_to_the_model_is_refused(train, tmp_path, out):
+    base, lora, _ = train("bridge", "llama")
+    for name, value in (("num_hidden_layers", 5), ("hidden_size", 64)):
+        with pytest.raises(RefusedError, match="Name the model that the adapter was trained on"):
+            weightferry.convert(models.save(tmp_path / name, **{name: value}), out, lora=lora)
+    with pytest.raises(RefusedError, match="--accept rope_theta"):
+        weightferry.convert(base, out, lora=lora, set={"rope_theta": 1e6})
+
+    dora = shutil.copytree(lora, tmp_path / "dora")
+    (file,) = dora.rglob("run_config.yaml")
+    config = yaml.safe_load(file.read_text())
+    config["peft"]["_target_"] = "megatron.bridge.peft.dora.DoRA"
+    file.write_text(yaml.safe_dump(config))
+    with pytest.raises(RefusedError, match="DoRA"):
+        weightferry.convert(dora, out)

@@ -1,0 +1,32 @@
+"""What the two frameworks that write adapters have in common."""
+
+import torch
+
+from judges import engine_stand_in
+
+
+def _also_returning_the_norm(self, x, forward=engine_stand_in.LayerNormLinear.forward, **options):
+    """An adapter beside a fused norm asks Transformer Engine for that norm's output."""
+    result = forward(self, x, **options)
+    if not getattr(self, "return_layernorm_output", False):
+        return result
+    weights = self.layer_norm_weight, self.layer_norm_bias
+    normed = engine_stand_in._norm(x, *weights, self.eps, self.zero_centered_gamma)
+    return (*result, normed) if self.return_bias else (result, normed)
+
+
+engine_stand_in.LayerNormLinear.forward = _also_returning_the_norm
+
+
+@torch.no_grad()
+def randomise_adapters(model):
+    """In place of training. B starts as zeros, which any wrong merge would get right."""
+    random = torch.Generator().manual_seed(torch.distributed.get_rank())
+    for name, parameter in model.named_parameters():
+        if ".adapter." in name:
+            parameter.copy_(torch.randn(parameter.shape, generator=random) * 0.1)
+
+
+@torch.no_grad()
+def logits(model, ids):
+    return model(torch.tensor([ids]), torch.arange(len(ids))[None], None)[0].tolist()
