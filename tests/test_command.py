@@ -87,7 +87,7 @@ def test_text_from_a_checkpoint_stays_text(llama, out):
         (["--max-memory", "lots"], "not a size"),
         (["--set", "rope_theta"], "KEY=VALUE"),
         (["--set", "rope_theta=high"], "rope_theta is 'high'"),
-        (["--iteration", "5"], "is for a Megatron run"),
+        (["--iteration", "5"], "--iteration is for megatron"),
     ],
 )
 def test_a_wrong_option_gets_exit_2_and_the_way_out(arguments, message, saved, out):

@@ -32,6 +32,10 @@ class StorageError(WeightferryError):
     """A file could not be read or written."""
 
 
+class Preempted(BaseException):
+    """Stops a run as Ctrl-C does, but keeps its work for the next. Raise it on SIGTERM."""
+
+
 def some(names: Iterable[object], limit: int = 6) -> str:
     """The first few of `names`, so that a message stays readable when there are thousands."""
     texts = [str(name) for name in names]

@@ -13,7 +13,7 @@ import pytest
 from support import models, plans, stopping
 
 import weightferry
-from weightferry.engine import Preempted
+from weightferry.errors import Preempted
 from weightferry.plan import OutputFile
 from weightferry.storage import disk
 from weightferry.storage.target import OccupiedError

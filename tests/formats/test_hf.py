@@ -155,6 +155,18 @@ def test_a_missing_size_is_asked_for_and_not_assumed(llama, out):
     assert models.config(out)["vocab_size"] == 101
 
 
+def test_values_that_we_read_leniently_are_written_as_transformers_wants_them(saved, llama, out):
+    models.edit_config(llama, rms_norm_eps="3e-4", hidden_size="48", hidden_act="SILU", mlp_bias=0)
+    weightferry.convert(llama, out)
+    assert models.settings(out) == models.settings(saved("llama"))
+
+
+def test_set_takes_the_configs_own_spelling(saved, out):
+    changes = {"rope_scaling": {"type": "linear", "factor": 4.0}, "hidden_act": "swish"}
+    weightferry.convert(saved("llama"), out, set=changes)
+    assert models.error(models.logits(out), models.logits(saved("llama_linear"))) == 0
+
+
 def test_a_mistyped_correction_gets_a_suggestion(saved, out):
     with pytest.raises(UsageError, match="Did you mean rope_theta"):
         weightferry.convert(saved("llama"), out, set={"rope_teta": 1})

@@ -133,6 +133,32 @@ def test_the_run_wins_over_its_base_and_another_architecture_is_refused(trained,
         weightferry.open(run, base=saved("qwen3"))
 
 
+def test_base_keeps_a_tokenizer_that_training_extended(saved, tmp_path, out):
+    tuned = models.save_tokenizer(
+        models.save(tmp_path / "tuned", vocab_size=105), 105, eos_token="w104"
+    )
+    weightferry.convert(tuned, tmp_path / "run", "megatron-torch")
+    for name in ("weightferry.json", "tokenizer/generation_config.json"):
+        (tmp_path / "run/release" / name).unlink()
+    report = weightferry.convert(tmp_path / "run", out, base=saved("llama"))
+    models.assert_same_weights(out, tuned)
+    assert models.contents(out)["tokenizer.json"] == models.contents(tuned)["tokenizer.json"]
+    assert "Kept the checkpoint's own tokenizer" in report.notes[0]
+    assert models.config(out)["eos_token_id"] == 104
+    assert not (out / "generation_config.json").exists()  # the base's would not stop at 104
+
+
+def test_a_run_may_leave_out_its_bases_prediction_layers(trained, copy_of):
+    base = models.add_prediction_layer(copy_of("glm4_moe"))
+    assert weightferry.open(trained("glm4_moe"), base=base).config["num_nextn_predict_layers"] == 0
+
+
+def test_a_key_that_only_hugging_face_has_cannot_be_set_on_a_run(saved, out):
+    weightferry.convert(saved("qwen2"), out, "megatron")
+    with pytest.raises(UsageError, match="use_sliding_window is a key of Hugging Face"):
+        weightferry.open(out, set={"use_sliding_window": True})
+
+
 def test_an_accepted_loss_comes_back_unless_the_checkpoint_has_changed(tmp_path):
     scaling = models.LLAMA3 | {"high_freq_factor": 2.0}
     source, run = (
@@ -189,6 +215,8 @@ def test_args_and_run_config_that_disagree_are_named(saved, out):
     file.write_text(yaml.safe_dump(document))
     with pytest.raises(RefusedError, match=r"rope_theta is 5000\.0 by the args"):
         weightferry.open(out)
+    with pytest.raises(RefusedError, match="rope_theta"):
+        weightferry.open(out, set={"pad_token_id": 0})
     assert weightferry.open(out, set={"rope_theta": 1e6}).architecture.rope_theta == 1e6
 
 

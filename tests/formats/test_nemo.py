@@ -90,6 +90,22 @@ def test_after_training_base_restores_the_factors_and_the_length(saved, tmp_path
     assert models.settings(out) == models.settings(saved("scout"))
 
 
+def test_base_supplies_the_length_that_the_importer_lost(saved, tmp_path, out):
+    weightferry.convert(saved("mistral"), tmp_path / "nemo", "nemo")
+    (tmp_path / "nemo/weightferry.json").unlink()
+    file = tmp_path / "nemo/context/model.yaml"
+    file.write_text(file.read_text().replace("seq_length: 256", "seq_length: null"))
+    assert "131,072, the family's default" in "".join(weightferry.open(tmp_path / "nemo").notes)
+    weightferry.convert(tmp_path / "nemo", out, base=saved("mistral"))
+    assert models.config(out)["max_position_embeddings"] == 256
+
+
+def test_no_accept_is_offered_where_it_could_not_help(saved, out):
+    with pytest.raises(RefusedError, match="Choose another target") as error:
+        weightferry.convert(saved("glm4_moe"), out, "nemo")
+    assert "--accept" not in str(error.value)
+
+
 def test_a_source_without_a_tokenizer_is_told_to_pass_one(saved, out):
     run = samples.folders("megatron")["dist_llama_rope_interleaved_v019"] / "checkpoint"
     with pytest.raises(UsageError, match="--tokenizer"):
@@ -107,7 +123,7 @@ def test_a_source_without_a_tokenizer_is_told_to_pass_one(saved, out):
     ],
 )
 def test_what_no_nemo_class_computes_is_refused(recipe, feature, saved, out):
-    with pytest.raises(RefusedError, match=f"--accept {feature}"):
+    with pytest.raises(RefusedError, match=feature):
         weightferry.convert(saved(recipe), out, "nemo")
 
 

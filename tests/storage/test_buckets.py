@@ -14,7 +14,7 @@ from support.servers import BUCKET, OPEN_BUCKET
 
 import weightferry
 from weightferry import DamagedError, StorageError, UsageError, convert
-from weightferry.engine import Preempted
+from weightferry.errors import Preempted
 from weightferry.storage import lease, open_target, services
 
 pytestmark = pytest.mark.skipif(not servers.WEED.exists(), reason=servers.NO_WEED)

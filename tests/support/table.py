@@ -67,7 +67,7 @@ def _cell(source, kind, to, scratch):
     try:
         weightferry.convert(source, scratch / "there", to, overwrite=True)
     except weightferry.RefusedError as refusal:
-        setting = re.search(r"--accept (\w+)", str(refusal))
+        setting = re.search(r"(?:The model has|--accept) (\w+)", str(refusal))
         return "`vision`" if "--text-only" in str(refusal) else f"`{setting[1]}`"
     weightferry.convert(scratch / "there", scratch / "back", overwrite=True)
     assert models.error(models.logits(scratch / "back"), models.logits(source)) < 1e-5, (kind, to)

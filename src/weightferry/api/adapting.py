@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from weightferry import formats
-from weightferry.api import base_model, completing, precision
+from weightferry.api import base_model, precision, tokenizers
 from weightferry.errors import RefusedError, UsageError, some
 from weightferry.formats.interface import ReadOptions, WriteOptions
 from weightferry.formats.tokenizer import Tokenizer
@@ -83,7 +83,7 @@ def _with_files(model: Model, adapter: Adapter, findings: Findings) -> Model:
             f"The tokenizer of {adapter.where} has {tokens:,} tokens, but the embedding only "
             f"{model.architecture.vocab_size:,} rows.",
         )
-    return completing.with_files(model, adapter.files)
+    return tokenizers.with_files(model, adapter.files)
 
 
 def _read_for(

@@ -19,6 +19,7 @@ _TUNABLE = (
     "sliding_window",
     "full_attention_layers",
     "num_experts_per_tok",
+    "num_nextn_predict_layers",
 )
 _LAYOUT = ("vocab_size", "rope_interleaved", "zero_centered_norms")
 
@@ -35,15 +36,17 @@ def described(base: Location, findings: Findings) -> Model:
     return Model(architecture, {}, family=family.model_type, hf_config=kept)
 
 
-def read_base(base: Location, source: Source, findings: Findings) -> tuple[Sidecar, int]:
-    """What converting the base to the source's format would have put aside, and its vocabulary."""
-    model = described(base, findings)
+def put_aside(model: Model, base: Location, source: Source, findings: Findings) -> Sidecar:
+    """What converting the base's `model` to the source's format would have recorded."""
     architecture = model.architecture
     stored = formats.named(source.format).load().nearest(model, WriteOptions())
 
     ours = source.model.architecture
     # A setting agrees with the base as the format would store it, or as the base itself has it.
     differing = set(real_differences(ours, stored)) & set(real_differences(ours, architecture))
+    lengths = architecture.max_position_embeddings, stored.max_position_embeddings
+    if ours.max_position_embeddings not in lengths and not source.doubtful_length:
+        differing.add("max_position_embeddings")
     contrasts = {
         name: f"{name} is {show(getattr(ours, name))} in the checkpoint and "
         f"{show(getattr(architecture, name))} in the base"
@@ -57,4 +60,4 @@ def read_base(base: Location, source: Source, findings: Findings) -> tuple[Sidec
         )
     for text in contrasts.values():
         findings.note(f"{text}. The checkpoint's value is kept.")
-    return Sidecar.of(model, stored), architecture.vocab_size
+    return Sidecar.of(model, stored)

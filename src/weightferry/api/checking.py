@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Unpack
 
 from weightferry.api.checkpoint import Checkpoint, fitted_to_hf, reading_of
-from weightferry.api.reading import SourceOptions
+from weightferry.api.options import SourceOptions
 from weightferry.errors import RefusedError, UsageError
 from weightferry.model.rules import write_weights
 from weightferry.proof.arrays import require

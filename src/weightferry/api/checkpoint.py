@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from weightferry.api import fitting
 from weightferry.api.lazy_weight import LazyWeight
-from weightferry.api.reading import Reading, SourceOptions, read
+from weightferry.api.options import SourceOptions, reject_unknown
+from weightferry.api.reading import Reading, read
 from weightferry.errors import UsageError, some
 from weightferry.formats.interface import WriteOptions
 from weightferry.model import Architecture, Findings, Model
@@ -110,8 +111,9 @@ def fitted_to_hf(model: Model, findings: Findings) -> tuple[Model, "Family"]:
 
 def reading_of(source: Address | Checkpoint, **options: Unpack[SourceOptions]) -> Reading:
     """A checkpoint that is open was read with options of its own."""
+    reject_unknown(options, SourceOptions)
     if not isinstance(source, Checkpoint):
-        reading = read(source, **options)
+        reading = read(source, options)
     elif given := [name for name, value in options.items() if value]:
         raise UsageError(f"{source.path} is already open. Give {some(given)} to `open`.")
     else:

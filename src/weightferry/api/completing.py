@@ -5,20 +5,18 @@ from dataclasses import replace
 
 import msgspec
 
-from weightferry.api import vocabulary
-from weightferry.api.base_model import read_base
-from weightferry.errors import UsageError
-from weightferry.formats import side_files, sidecar
-from weightferry.formats.interface import Source
+from weightferry.api import base_model, tokenizers, vocabulary
+from weightferry.formats import sidecar
+from weightferry.formats.interface import DoubtfulLength, Source
 from weightferry.formats.sidecar import Sidecar
-from weightferry.formats.tokenizer import SPECIAL_IDS, Tokenizer
+from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Findings, Model
 from weightferry.model.comparing import real_differences
 from weightferry.model.restating import BIASES, restate
 from weightferry.model.stated import show
 from weightferry.plan import Check
 from weightferry.storage import Location
-from weightferry.tensors import Tensor, Zeros
+from weightferry.tensors import Zeros
 
 
 def complete(
@@ -30,27 +28,35 @@ def complete(
     tokenizer: Location | None,
     vocab_size: int | None,
 ) -> Model:
-    model, written_size, base_size = source.model, None, None
+    model, written_size = source.model, None
+    original = base_model.described(base, findings) if base else None
     if memory := sidecar.read(source.folder):
         model = _recall(model, memory, source.folder / sidecar.NAME, corrected, findings)
         written_size = memory.vocab_size_within(model.architecture.vocab_size)
-    if base:
-        memory, base_size = read_base(base, source, findings)
+    if base and original:
+        put_aside = base_model.put_aside(original, base, source, findings)
         # Training has moved the biases that a target made us add.
-        model = _recall(model, memory, base, {*corrected, *BIASES}, findings)
-        model = with_files(model, side_files.collect(base))
+        model = _recall(model, put_aside, base, {*corrected, *BIASES}, findings)
+        model = tokenizers.with_files_of_base(model, base, findings)
+    if source.doubtful_length and not memory and "max_position_embeddings" not in corrected:
+        model = _with_length(model, source.doubtful_length, original, findings)
+
+    padding = source.padding
     if tokenizer:
-        model = _with_tokenizer(model, tokenizer)
+        if padding:  # the rows of the tokenizer that it replaces were real too
+            own = Tokenizer(source.model.files).size or 0
+            padding = padding._replace(at_least=max(padding.at_least, own))
+        model = tokenizers.with_tokenizer(model, tokenizer, findings)
     elif not model.hf_config:
-        model = replace(model, hf_config=_special_ids(model, model.files))
+        model = replace(model, hf_config=tokenizers.special_ids(model, model.files))
 
     size = vocabulary.true_size(
         model,
-        source.padding,
+        padding,
         findings,
         asked=vocab_size,
         written=written_size,
-        base=base_size,
+        base=original.architecture.vocab_size if original else None,
         tokenizer_is_new=bool(tokenizer or base),
     )
     return restate(model, msgspec.structs.replace(model.architecture, vocab_size=size), findings)
@@ -78,32 +84,18 @@ def _recall(
     )
 
 
-def _with_tokenizer(model: Model, folder: Location) -> Model:
-    files = side_files.collect(folder, tokenizer_only=True)
-    if folder.is_file() and side_files.is_tokenizer_file(folder.name):
-        files = side_files.collect(folder.parent, tokenizer_only=True)
-    if not files:
-        raise UsageError(
-            f"--tokenizer {folder} holds no tokenizer. Name the folder with its files, such as "
-            "tokenizer.json or tokenizer.model."
+def _with_length(
+    model: Model, doubt: DoubtfulLength, base: Model | None, findings: Findings
+) -> Model:
+    ours = model.architecture
+    if base is None:
+        findings.note(
+            f"max_position_embeddings is {ours.max_position_embeddings:,}, {doubt.origin}"
+            ", which need not be the original model's. --base or "
+            "--set max_position_embeddings=N corrects it."
         )
-    ids: dict[str, object] = dict.fromkeys(SPECIAL_IDS) | _special_ids(model, files)
-    # A config may list several stop tokens, of which a tokenizer names only one.
-    if (
-        isinstance(stops := model.hf_config.get("eos_token_id"), list)
-        and ids["eos_token_id"] in stops
-    ):
-        del ids["eos_token_id"]
-    return replace(with_files(model, files), hf_config=model.hf_config | ids)
-
-
-def _special_ids(model: Model, files: dict[str, Tensor]) -> dict[str, object]:
-    return Tokenizer(files).special_ids(images=model.architecture.vision is not None)
-
-
-def with_files(model: Model, files: dict[str, Tensor]) -> Model:
-    """One tokenizer replaces the other whole: a mixture of their files would be neither."""
-    kept = model.files
-    if any(map(side_files.is_tokenizer_file, files)):
-        kept = {name: file for name, file in kept.items() if not side_files.is_tokenizer_file(name)}
-    return replace(model, files=kept | files)
+        return model
+    length = max(base.architecture.max_position_embeddings, doubt.trained)
+    return replace(
+        model, architecture=msgspec.structs.replace(ours, max_position_embeddings=length)
+    )

@@ -12,6 +12,7 @@ from weightferry.api import fitting, heads
 from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, WriteOptions
 from weightferry.model import Findings, Model
+from weightferry.model.architecture import FEATURES
 from weightferry.model.comparing import real_differences
 from weightferry.model.stated import Corrections
 from weightferry.model.weights import shapes
@@ -43,7 +44,9 @@ def convert_config(
     reader = formats.named(source_format or _format_of(file)).load()
     described = reader.read_config(file, ReadOptions(corrections=corrections), findings)
     for key in corrections.unknown():
-        raise UsageError(f"--set {key} names no setting.{suggestion(key, corrections.known)}")
+        raise UsageError(
+            f"--set {key} names no setting.{suggestion(key, {*corrections.known, *FEATURES})}"
+        )
 
     # Rank files keep their settings inside, and a run_config.yaml describes the same model.
     target = formats.named(to).name

@@ -7,18 +7,14 @@ from typing import Any, NamedTuple
 
 import weightferry
 from weightferry import engine
+from weightferry.api.options import ConvertOptions, RunOptions
 from weightferry.engine.budget import DEFAULT_MEMORY, Budget, resident_bytes
 from weightferry.errors import StorageError, UsageError
 from weightferry.plan import Plan
-from weightferry.storage import Location, destination_named, open_target
+from weightferry.storage import Address, Location, destination_named, open_target
 from weightferry.storage.target import Target
 from weightferry.units import format_size, parse_size
 
-# Any other argument of `convert` may change the output, so a run with another value starts afresh.
-_SAME_OUTPUT = frozenset(
-    {"source", "destination", "overwrite", "dry_run", "verify"}
-    | {"threads", "max_memory", "ray", "progress"}
-)
 # What a run adds to the plan as it goes: CRCs, the places of source chunks, and receipts.
 _BYTES_PER_EXTENT = 500
 _BYTES_PER_RECEIPT = 200
@@ -32,14 +28,14 @@ class Outcome(NamedTuple):
 
 
 class Delivery:
-    """Made before the source is read, from all the arguments of `convert`."""
+    """Made before the source is read, so that the memory which reading takes is counted."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._given = arguments
+    def __init__(self, destination: Address, to: str, options: ConvertOptions) -> None:
+        self._to, self._given = to, options
         self._resident_before = resident_bytes()  # a caller's own memory is not ours to count
-        asked = arguments["max_memory"]
+        asked = options.get("max_memory")
         self._memory = None if asked is None else parse_size(asked, "--max-memory")
-        self.address = destination_named(arguments["destination"])
+        self.address = destination_named(destination)
 
     def run(
         self,
@@ -50,7 +46,7 @@ class Delivery:
         """`verify` is given the whole output, still out of sight, and raises to reject it."""
         given = self._given
         stamps = {file: stamp for place in sources for file, stamp in place.stamps().items()}
-        target = open_target(self.address, overwrite=given["overwrite"], sources=stamps)
+        target = open_target(self.address, overwrite=given.get("overwrite", False), sources=stamps)
         if verify and target.remote:
             raise UsageError(
                 "--verify needs a folder: a bucket lets no upload be read before it is in place. "
@@ -60,7 +56,7 @@ class Delivery:
         memory, budget = self._budget(plan, target, remote)
         free = target.free_space()
         missing = 0 if free is None else max(0, plan.size - free)
-        if given["dry_run"]:
+        if given.get("dry_run", False):
             return Outcome(budget.threads, memory, missing, 0)
         if missing:
             raise StorageError(
@@ -71,7 +67,7 @@ class Delivery:
             plan,
             target,
             budget,
-            given["progress"],
+            given.get("progress"),
             (lambda: verify(target.staged())) if verify else None,
             fingerprint=self._fingerprint(plan, stamps),
             ray=given.get("ray"),
@@ -86,16 +82,15 @@ class Delivery:
             held += _BYTES_PER_RECEIPT * sum(f.size // target.slab_size(f.size) for f in plan.files)
         # A plan of a million tensors is itself larger than the default.
         memory = self._memory or max(DEFAULT_MEMORY, Budget.least(4 * slab_size, held))
-        threads = self._given["threads"]
+        threads = self._given.get("threads")
         return memory, Budget.divide(memory, threads, slab_size, held=held, remote=remote)
 
     def _fingerprint(self, plan: Plan, stamps: Mapping[str, object]) -> str:
         """Changes with the program, an option, a source file or the layout of the output."""
-        given = {**self._given, "source_options": None, **self._given["source_options"]}
         options = [
             (name, value)
-            for name, value in _plain(given)
-            if name not in _SAME_OUTPUT and value is not None and value is not False
+            for name, value in _plain({"to": self._to, **self._given})
+            if name not in RunOptions.__annotations__ and value is not None and value is not False
         ]
         facts = weightferry.__version__, options, sorted(stamps.items()), len(plan.checks)
         digest = hashlib.sha256(ascii(facts).encode())

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from weightferry.api.checkpoint import Checkpoint, reading_of
-from weightferry.api.reading import SourceOptions
+from weightferry.api.options import SourceOptions
 from weightferry.engine import Progress
 from weightferry.errors import UsageError
 from weightferry.proof.comparison import Comparison, compare

@@ -2,24 +2,28 @@
 
 import posixpath
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
 
 from weightferry import formats
-from weightferry.api.converting import Report, convert
+from weightferry.api.options import ConvertOptions
+from weightferry.api.report import Report
 from weightferry.errors import DamagedError, UsageError, some
 from weightferry.formats.megatron import iterations
-from weightferry.storage import Location, destination_named, locate, open_target
+from weightferry.storage import Address, Location, destination_named, locate, open_target
 from weightferry.storage.target import BusyError, OccupiedError
 
 
-def convert_all(arguments: Mapping[str, Any]) -> Report:
-    """`arguments` are those of `convert`. The report adds up the steps that this call wrote."""
+def convert_all(
+    convert: Callable[..., Report],
+    source: Address,
+    destination: Address,
+    to: str,
+    options: ConvertOptions,
+) -> Report:
+    """The report adds up the steps that this call wrote."""
     started = time.perf_counter()
-    options = dict(arguments)
-    options |= options.pop("source_options")
-    source, destination = options.pop("source"), destination_named(options.pop("destination"))
-    entry, run = formats.named(options["to"]), locate(source)
+    entry, run, destination = formats.named(to), locate(source), destination_named(destination)
+    dry_run = options.get("dry_run", False)
     steps, unfinished = _steps(run)
 
     reports: dict[str, Report] = {}
@@ -27,11 +31,10 @@ def convert_all(arguments: Mapping[str, Any]) -> Report:
     damaged: dict[str, DamagedError] = {}
     for step, name in steps.items():
         folder = posixpath.join(destination, name)
-        options["iteration"] = step
         try:
             # An output appears whole, so one that is there is done. This spares reading its source.
-            open_target(folder, overwrite=options["overwrite"], sources=())
-            reports[name] = convert(source, folder, **options)
+            open_target(folder, overwrite=options.get("overwrite", False), sources=())
+            reports[name] = convert(source, folder, to, **{**options, "iteration": step})
         except OccupiedError:
             skipped["Already done"].append(name)
         except BusyError:
@@ -50,12 +53,12 @@ def convert_all(arguments: Mapping[str, Any]) -> Report:
         source_format=done[-1].source_format if done else "megatron",
         destination=destination,
         format=entry.name,
-        dry_run=options["dry_run"],
+        dry_run=dry_run,
         verified=bool(done) and all(report.verified for report in done),
         parameters=done[-1].parameters if done else 0,
         files={f"{name}/{file}": n for name in reports for file, n in reports[name].files.items()},
         bytes=sum(report.bytes for report in done),
-        missing_disk_bytes=_missing_for_all(done, destination) if options["dry_run"] else 0,
+        missing_disk_bytes=_missing_for_all(done, destination) if dry_run else 0,
         resumed_bytes=sum(report.resumed_bytes for report in done),
         threads=max((report.threads for report in done), default=0),
         max_memory=max((report.max_memory for report in done), default=0),

@@ -6,7 +6,7 @@ from weightferry.api import precision
 from weightferry.formats.interface import Format, WriteOptions
 from weightferry.model import Architecture, Findings, Model
 from weightferry.model.comparing import without_details
-from weightferry.model.restating import losses, restate, untied_if_needed
+from weightferry.model.restating import losses, needs_new_weights, restate, untied_if_needed
 from weightferry.model.stated import show
 
 # Losses that --accept is not the word for.
@@ -38,15 +38,19 @@ def fit(
 ) -> Model:
     """`held` is the target's nearest architecture."""
     ours, wanted = model.architecture, precision.named(dtype, target)
-    for name in without_details(losses(ours, held)):
+    lost = without_details(losses(ours, held))
+    hopeless = lost and needs_new_weights(ours, held)
+    for name in lost:
+        contrast = (
+            f"The model has {name} = {show(getattr(ours, name))}, and the nearest that "
+            f"{target} can hold is {show(getattr(held, name))}, which computes something else."
+        )
         if name in _WAYS_OUT:
             findings.refusals.append(_WAYS_OUT[name].format(target=target))
+        elif hopeless:
+            findings.refusals.append(f"{contrast} Choose another target.")
         elif name not in findings.objected_to:
-            findings.object_to(
-                name,
-                f"The model has {name} = {show(getattr(ours, name))}, and the nearest that "
-                f"{target} can hold is {show(getattr(held, name))}, which computes something else.",
-            )
+            findings.object_to(name, contrast)
     if held.max_position_embeddings < ours.max_position_embeddings:
         findings.note(
             f"The length is written as {held.max_position_embeddings:,}, not "

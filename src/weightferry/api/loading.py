@@ -4,7 +4,7 @@ from typing import Any
 
 from weightferry.api.checkpoint import Checkpoint, reading_of
 from weightferry.api.lazy_weight import LazyWeight
-from weightferry.api.reading import SourceOptions
+from weightferry.api.options import SourceOptions
 from weightferry.errors import RefusedError, some
 from weightferry.proof.arrays import require
 from weightferry.storage import Address

@@ -10,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-from weightferry.api.converting import Report, convert
+from weightferry.api.converting import convert
+from weightferry.api.report import Report
 from weightferry.errors import StorageError, UsageError, some
 from weightferry.storage import Address
 

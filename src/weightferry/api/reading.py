@@ -1,41 +1,23 @@
 """From an address to a whole neutral model: detect, read, and add what the format did not keep."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, Unpack
 
 import msgspec
 
 from weightferry import formats
 from weightferry.api import adapting, completing
+from weightferry.api.options import SourceOptions
 from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.tokenizer import SPECIAL_IDS
 from weightferry.model import Findings, Model
 from weightferry.model.adapter import Adapter
+from weightferry.model.architecture import TYPES
 from weightferry.model.restating import restate
-from weightferry.model.stated import Corrections
+from weightferry.model.stated import Corrections, Stated
 from weightferry.proof import slips
 from weightferry.storage import Address, Location, locate
-
-_PADDING = "megatron", "nemo"
-
-
-class SourceOptions(TypedDict, total=False):
-    """How to read a source. Each has the meaning of the command's option of the same name."""
-
-    source_format: str | None  # --from
-    config: Address | None
-    iteration: int | str | None
-    tokenizer: Address | None
-    base: Address | None
-    lora: Address | None
-    vocab_size: int | None
-    text_only: bool
-    undo: Collection[str]
-    drop: Collection[str]
-    accept: Collection[str]
-    set: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -50,55 +32,56 @@ class Reading:
         return self.source.model
 
 
-def read(
-    address: Address, or_adapter: bool = False, /, **options: Unpack[SourceOptions]
-) -> Reading:
+def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) -> Reading:
     """Refusals are left in the findings: `inspect` lists them where `convert` stops."""
-    if unknown := options.keys() - SourceOptions.__annotations__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     findings = Findings(_several(options.get("drop")), _several(options.get("accept")))
-    values = dict(options.get("set") or {})
-    location = locate(address)
-    named = options.get("source_format")
+    location, named = locate(address), options.get("source_format")
     entry = formats.named(named) if named else formats.detect(location)
-    # A format that pads reads the rows that it has, and the user's number then cuts them.
-    vocab_size = values.pop("vocab_size", None) if entry.name.startswith(_PADDING) else None
-    corrections = Corrections(values)
-
-    iteration = options.get("iteration")
-    config = None if (named_config := options.get("config")) is None else locate(named_config)
-    if config and entry.name.startswith(_PADDING):
-        raise UsageError(f"--config is for hf and Cerebras, and {location} is {entry.name}.")
-    base, tokenizer, lora = (
+    config, base, tokenizer, lora = others = [
         None if given is None else locate(given)
-        for given in (options.get("base"), options.get("tokenizer"), options.get("lora"))
+        for given in (
+            options.get("config"),
+            options.get("base"),
+            options.get("tokenizer"),
+            options.get("lora"),
+        )
+    ]
+    places = [location, *filter(None, others)]
+
+    values, vocab_size = dict(options.get("set") or {}), options.get("vocab_size")
+    if "vocab_size" in values and entry.load().pads_vocabulary:
+        # Such a format reads the rows that it has, and the user's number then cuts them.
+        vocab_size = values.pop("vocab_size")
+    how = ReadOptions(
+        corrections=Corrections(values), iteration=options.get("iteration"), config=config
     )
-    places = [place for place in (location, config, base, tokenizer, lora) if place]
-    how = ReadOptions(corrections=corrections, iteration=iteration, config=config)
+    for name in ("config", "iteration"):
+        if getattr(how, name) is not None and name not in entry.load().read_options:
+            takers = ", ".join(e.name for e in formats.ENTRIES if name in e.load().read_options)
+            raise UsageError(f"--{name} is for {takers}, and {location} is {entry.name}.")
+
     if adapting.is_adapter(entry, location, how):
         adapting.require_alone(location, options, allowed=or_adapter)
         adapter, model = adapting.read_alone(entry, location, base, how, findings)
-        model = _with_plain_keys(model, corrections)
+        model = _with_plain_keys(model, how.corrections)
         source = Source(model=model, format=entry.name, folder=location, container="adapter")
         return Reading(source, findings, places, adapter)
+
     source = entry.load().read(location, how, findings)
-    if iteration is not None and not source.format.startswith("megatron"):
-        raise UsageError(f"--iteration is for a Megatron run, and {location} is {source.format}.")
-    asked = options.get("vocab_size")
     model = completing.complete(
         source,
         findings,
-        corrected=corrections.features,
+        corrected=how.corrections.features,
         base=base,
         tokenizer=tokenizer,
-        vocab_size=vocab_size if asked is None else asked,
+        vocab_size=vocab_size,
     )
     if lora:
         model = adapting.merged(model, lora, findings, keep_tokenizer=bool(tokenizer))
     if options.get("text_only"):
         model = _without_vision(model, findings)
     model = slips.undo(model, _several(options.get("undo")), findings)
-    source = replace(source, model=_with_plain_keys(model, corrections))
+    source = replace(source, model=_with_plain_keys(model, how.corrections))
     return Reading(source, findings, places)
 
 
@@ -118,11 +101,22 @@ def _without_vision(model: Model, findings: Findings) -> Model:
 def _with_plain_keys(model: Model, corrections: Corrections) -> Model:
     """Apply what `--set` says of config keys outside the architecture, such as token ids."""
     plain = {*SPECIAL_IDS, *model.hf_config}
-    for key in corrections.unknown():
+    for key, value in corrections.unknown().items():
+        from weightferry.formats.hf.config import architecture_keys
+
+        if key in TYPES:  # its value is not of the feature's type, and this says how
+            Stated({}, "--set").typed(key, value, TYPES[key])
+        if key in architecture_keys(model.hf_config):
+            raise UsageError(
+                f"--set {key} is a key of Hugging Face's config, and the source is in another "
+                "format. Set a name that `weightferry inspect` shows, "
+                "or choose a family with --model."
+            )
         if key not in plain:
             raise UsageError(
                 f"--set {key} names no setting of this source."
-                f"{suggestion(key, corrections.known | plain)} `weightferry inspect` lists them."
+                f"{suggestion(key, {*corrections.known, *TYPES, *plain})} "
+                "`weightferry inspect` lists them."
             )
     changes = {key: value for key, value in corrections.values.items() if key in plain}
     return replace(model, hf_config=model.hf_config | changes)

@@ -1,32 +1,45 @@
 """The command line. It only parses and prints."""
 
 import gc
+import os
 import signal
 import sys
-from typing import NoReturn
+from importlib import import_module
+from typing import NoReturn, cast
 
 import click
 
 from weightferry import __version__
-from weightferry.cli import check, convert, diff, formats, inspect, model_zoo
 from weightferry.cli.output import fail
-from weightferry.engine import Preempted
-from weightferry.errors import WeightferryError
+from weightferry.errors import Preempted, WeightferryError
+
+_COMMANDS = ("convert", "inspect", "diff", "check", "formats")
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            return cast(click.Command, import_module(f"{__name__}.{cmd_name}").command)
+        from weightferry.cli import model_zoo
+
+        return model_zoo.COMMANDS.get(cmd_name)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="weightferry")
 def weightferry() -> None:
     """Convert LLM checkpoints between frameworks. No torch, no GPU, constant memory.
 
     Exit codes: 0 done, 1 a comparison found a difference, 2 refused or failed.
     """
-
-
-for _module in (convert, inspect, diff, check, formats):
-    weightferry.add_command(_module.command)
-for _name, _command in model_zoo.COMMANDS.items():
-    weightferry.add_command(_command, _name)
 
 
 def _preempt(*_: object) -> NoReturn:
@@ -37,6 +50,7 @@ def _preempt(*_: object) -> NoReturn:
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _preempt)
     gc.set_threshold(20_000)  # a plan is millions of objects, and none of them is garbage
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we bring our own; NumPy's would only spin
     try:
         sys.exit(weightferry.main(prog_name="weightferry", standalone_mode=False))
     except click.ClickException as error:

@@ -1,11 +1,12 @@
 """`weightferry inspect`."""
 
-from typing import Any
+from typing import Any, cast
 
 import click
 import msgspec
 
 from weightferry.api.checkpoint import Checkpoint
+from weightferry.api.options import SourceOptions
 from weightferry.api.reading import read
 from weightferry.cli.options import json_option, source_options
 from weightferry.cli.output import say, say_json, say_list, say_table
@@ -35,7 +36,7 @@ _FIELDS = (
 @json_option
 def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
     """Describe the checkpoint SRC from its headers alone."""
-    reading = read(source, **options)
+    reading = read(source, cast(SourceOptions, options))
     checkpoint = Checkpoint(reading)
     listed = {}
     if tensors:  # under Hugging Face's names, unless no family there has this architecture

@@ -2,6 +2,6 @@
 
 from weightferry.engine.budget import Budget
 from weightferry.engine.journal import Progress
-from weightferry.engine.run import Preempted, execute
+from weightferry.engine.run import execute
 
-__all__ = ["Budget", "Preempted", "Progress", "execute"]
+__all__ = ["Budget", "Progress", "execute"]

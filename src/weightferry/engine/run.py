@@ -9,13 +9,9 @@ from weightferry.engine.budget import Budget
 from weightferry.engine.journal import Journal, Progress
 from weightferry.engine.schedule import Schedule, Slab
 from weightferry.engine.shift import Shift
-from weightferry.errors import StorageError, UsageError
+from weightferry.errors import Preempted, StorageError, UsageError
 from weightferry.plan import Plan
 from weightferry.storage.target import OutageError, Target
-
-
-class Preempted(BaseException):
-    """Stops a run as Ctrl-C does, but keeps its work for the next. Raise it on SIGTERM."""
 
 
 def execute(

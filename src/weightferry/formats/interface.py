@@ -50,6 +50,13 @@ class Padding(NamedTuple):
         return any(round_up(size, multiple) == stored for multiple in (1, *self.multiples))
 
 
+class DoubtfulLength(NamedTuple):
+    """Of a format that often loses `max_position_embeddings`."""
+
+    origin: str  # of the value that the architecture has
+    trained: int  # the run's own length, or 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Source:
     model: Model
@@ -58,6 +65,7 @@ class Source:
     container: str
     parallelism: dict[str, int] = field(default_factory=dict)
     padding: Padding | None = None
+    doubtful_length: DoubtfulLength | None = None
 
 
 class Output(NamedTuple):
@@ -67,7 +75,9 @@ class Output(NamedTuple):
 
 
 class Format(ABC):
+    pads_vocabulary: ClassVar[bool] = False
     write_options: ClassVar[frozenset[str]]  # the fields of `WriteOptions` that apply
+    read_options: ClassVar[frozenset[str]] = frozenset()  # likewise, `config` or `iteration`
     config_name: ClassVar[str]  # of the output file that has the settings
 
     def named(self, name: str) -> "Format":

@@ -54,6 +54,17 @@ def untied_if_needed(
     return held
 
 
+def needs_new_weights(old: Architecture, new: Architecture) -> bool:
+    """Whether `new` has weights that restating could only make up."""
+    have = shapes(old)
+    return any(
+        have.get(weight) != shape
+        and weight.part != "bias"
+        and weight.role not in ("embedding", "head")
+        for weight, shape in shapes(new).items()
+    )
+
+
 def closest(ours: Architecture, candidates: Mapping[str, Architecture], named: str | None) -> str:
     """The one that loses least; then the one named; then the one that changes least; the first."""
 

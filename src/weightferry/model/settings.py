@@ -25,10 +25,8 @@ class Features(Values):
     """The features read so far. Those that the user set are there from the start, and stay."""
 
     def __init__(self, stated: Stated) -> None:
-        super().__init__()
+        super().__init__(stated.corrections.features)
         self._stated = stated
-        for name, value in stated.corrections.features.items():
-            self[name] = stated.typed(name, value, TYPES[name])
 
     def __missing__(self, name: str) -> Any:
         if name not in DEFAULTS:

@@ -1,12 +1,13 @@
 """A source's settings as it states them, with the user's corrections, read with types."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeVar, overload
 
 import msgspec
 
 from weightferry.errors import DamagedError
-from weightferry.model.architecture import FEATURES
+from weightferry.model.architecture import TYPES
 from weightferry.model.findings import Findings
 
 T = TypeVar("T")
@@ -19,9 +20,14 @@ class Corrections:
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
         self.values = dict(values or {})
-        renamed = {_OTHER_NAMES.get(key, key): value for key, value in self.values.items()}
-        self.features = {name: value for name, value in renamed.items() if name in FEATURES}
-        self.known: set[str] = {*FEATURES, *_OTHER_NAMES}  # grows as the source's table is read
+        self.features: dict[str, Any] = {}
+        self.known: set[str] = set()  # grows as the source's table is read
+        for key, value in self.values.items():
+            name = _OTHER_NAMES.get(key, key)
+            # A value that no feature takes may still be the source's spelling of one.
+            with suppress(KeyError, msgspec.ValidationError, UnicodeError):
+                self.features[name] = msgspec.convert(value, TYPES[name], strict=False)
+                self.known.add(key)
 
     def unknown(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self.known}

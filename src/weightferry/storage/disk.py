@@ -36,12 +36,19 @@ def create(path: Path, size: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
         os.ftruncate(descriptor, size)
-        if sys.platform == "linux" and size:
+        if sys.platform == "linux" and size and not _in_memory(descriptor):
             import ctypes
 
             # Not os.posix_fallocate: on NFS 3 and Lustre, glibc emulates that by writing to every
             # block. This is only a hint, so its result is not needed.
             ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def _in_memory(descriptor: int) -> bool:
+    """On tmpfs, reserving a file zeroes all its pages, on one core. Only its files have seals."""
+    with _where_supported():
+        return sys.platform == "linux" and fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) >= 0
+    return False
 
 
 def write(path: Path, offset: int, data: memoryview) -> None:

@@ -24,6 +24,7 @@ WEIGHTS, PARAMS = "model.mdl", "params.yaml"
 class Cerebras(Format):
     asked: Release | None = None  # without one, the source's is detected and the newest written
 
+    read_options = frozenset({"config"})
     write_options = frozenset({"model"})
     config_name = PARAMS
 

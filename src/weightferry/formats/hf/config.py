@@ -74,7 +74,7 @@ def write(model: Model, family: Family) -> Document:
     """The source's own config wherever it still holds, in a form that transformers 4 and 5 read."""
     architecture, written = model.architecture, family.table.write(model.architecture)
     config = spelling.older(quantisation.without_config(model.hf_config))
-    known = _keys_of(config)
+    known = architecture_keys(config)
     unknown = {key: value for key, value in config.items() if key not in known}
     if config.get("model_type") != family.model_type:
         unknown.pop("auto_map", None)
@@ -84,6 +84,7 @@ def write(model: Model, family: Family) -> Document:
         config |= {key: value for key, value in written.items() if key in config}
         if not _describes(config, architecture):
             config = unknown | written
+    config |= {k: v for k, v in written.items() if k in config and not _is_like(config[k], v)}
     # transformers 5 saves the number of experts under a name that 4 knows for some families only.
     config.pop("num_local_experts", None)
     config |= {key: written[key] for key in _EXPERT_COUNTS if key in written}
@@ -91,6 +92,17 @@ def write(model: Model, family: Family) -> Document:
     config["architectures"] = [family.bare_class] if bare else written["architectures"]
     config["torch_dtype"] = config.get("torch_dtype") or config.get("dtype") or str(model.dtype)
     return spelling.nested(config, family.text_type)
+
+
+def _is_like(stated: Any, written: Any) -> bool:
+    """We read "1e-6" and "SILU", but transformers 5 checks the type and spelling of each value."""
+    if isinstance(stated, dict) and isinstance(written, dict):
+        return all(_is_like(stated[key], written[key]) for key in stated.keys() & written.keys())
+    if stated is None or written is None:  # null is how a config asks for a derived size
+        return not isinstance(written, str | bool | float)
+    if isinstance(stated, str):
+        return isinstance(written, str) and stated.islower()
+    return type(stated) is type(written) or (type(stated), type(written)) == (int, float)
 
 
 def _describes(config: Document, architecture: Architecture) -> bool:
@@ -101,10 +113,10 @@ def _describes(config: Document, architecture: Architecture) -> bool:
         return False
 
 
-def _keys_of(config: dict[str, Any]) -> set[str]:
+def architecture_keys(config: dict[str, Any]) -> set[str]:
     """The keys that state the architecture, in the family that this config names."""
     corrections = Corrections()
-    corrections.known.clear()
     with suppress(DamagedError, RefusedError):
-        read(config, NAME, corrections=corrections)
+        family, architecture = read(config, NAME, corrections=corrections)
+        return corrections.known | family.table.write(architecture).keys()
     return corrections.known

@@ -24,6 +24,7 @@ _NO_COPIES = spelling.PRIVATE + "no_prediction_copies"
 
 
 class HuggingFace(Format):
+    read_options = frozenset({"config"})
     write_options = frozenset({"model", "max_shard_size"})
     config_name = config.NAME
 

@@ -21,7 +21,8 @@ def rope(default_theta: float = 10000.0, default_fraction: float | None = None) 
             "rope_theta": _agreed(stated, "rope_theta", older, newer) or default_theta,
             "rope_scaling": _scaling(stated, older or newer, features),
         }
-        if older and newer and _scaling(stated, newer, features) != values["rope_scaling"]:
+        both = older and newer and "rope_scaling" not in stated.corrections.values
+        if both and _scaling(stated, newer, features) != values["rope_scaling"]:
             raise _ambiguous(stated, "rope_scaling", older, newer)
         fraction = _agreed(stated, "partial_rotary_factor", older, newer)
         if default_fraction:

@@ -21,6 +21,11 @@ def doubts(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
             f"The RoPE base is {a.rope_theta:,.0f}. Upstream's legacy model records --rotary-base "
             "but computes with 10000; many forks do apply it."
         )
+    if a.router_scales_input and a.layers_without_rope:
+        yield (
+            "Megatron has neither Llama 4's attention chunks nor its temperature, which act from "
+            "about position 8192. An export has them only if weightferry.json or --base does."
+        )
     if not a.latent_attention:
         return
     if isinstance(scaling, YarnScaling) and (scaling.beta_fast, scaling.beta_slow) != (32, 1):

@@ -37,6 +37,8 @@ _VOCABULARY_MULTIPLE = 128  # Megatron's default
 
 
 class _Megatron(Format):
+    read_options = frozenset({"iteration"})
+    pads_vocabulary = True
     legacy_model = False
     config_name = model_config.RUN_CONFIG
 

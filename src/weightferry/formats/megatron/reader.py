@@ -105,7 +105,7 @@ def _read_settings(
         architecture
     ):
         theirs = model_config.TABLE.architecture(other, vocab_size=1)
-        for name in () if options.corrections.values else real_differences(architecture, theirs):
+        for name in real_differences(architecture, theirs):
             findings.refusals.append(
                 f"{name} is {show(getattr(architecture, name))} by the {stated.where} but "
                 f"{show(getattr(theirs, name))} by {run_config}. Say which with --set {name}=VALUE."

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from weightferry.formats.interface import DoubtfulLength
 from weightferry.formats.megatron import model_config
 from weightferry.formats.megatron.settings import within_plain_length
 from weightferry.model import Architecture
@@ -54,17 +55,20 @@ class NemoClass:
         return table.architecture(stated, vocab_size=vocab_size)
 
     def _read_length(self, stated: Stated, features: Features) -> Values:
-        keys = "max_position_embeddings", "seq_length"
-        # With latent attention, the first is the length that YaRN extends.
-        stated_keys = [key for key in keys[features["latent_attention"] :] if key in stated]
-        length = stated.get(stated_keys[0], Size) if stated_keys else self.default_length
-        origin = f"NeMo's {stated_keys[0]}" if stated_keys else "the family's default"
-        if "max_position_embeddings" not in stated.corrections.features:
-            stated.findings.note(
-                f"max_position_embeddings is {length:,}, {origin}, which need not be the original "
-                "model's. --set max_position_embeddings=N corrects it."
-            )
-        return {"max_position_embeddings": length}
+        key = _length_key(stated)
+        return {"max_position_embeddings": stated.get(key, Size) if key else self.default_length}
+
+
+def doubtful_length(stated: Stated) -> DoubtfulLength:
+    key = _length_key(stated)
+    origin = f"NeMo's {key}" if key else "the family's default"
+    return DoubtfulLength(origin, trained=stated.get("seq_length", Size, 0))
+
+
+def _length_key(stated: Stated) -> str | None:
+    # With latent attention, max_position_embeddings is the length that YaRN extends.
+    keys = ["max_position_embeddings"] * (not stated.raw("multi_latent_attention")) + ["seq_length"]
+    return next((key for key in keys if key in stated), None)
 
 
 def _write_llama3(a: Architecture) -> Values:

@@ -55,6 +55,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         container="NeMo 2",
         parallelism=layout.sizes(experts=architecture.num_experts > 0),
         padding=model_config.padding(stated, layout.tp),
+        doubtful_length=classes.doubtful_length(stated),
     )
 
 

@@ -19,6 +19,7 @@ _TOKENIZERS = "nemo.collections.common.tokenizers."
 
 
 class Nemo(Format):
+    pads_vocabulary = True
     write_options = frozenset({"max_shard_size"})
     config_name = "model.yaml"
 

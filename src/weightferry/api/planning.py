@@ -1,0 +1,74 @@
+"""From a source that has been read to the plan of its output."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from weightferry import formats
+from weightferry.api import adapting, fitting, heads, verifying
+from weightferry.api.options import ConvertOptions
+from weightferry.api.reading import Reading
+from weightferry.errors import UsageError
+from weightferry.formats.interface import WriteOptions
+from weightferry.formats.sidecar import Sidecar
+from weightferry.model import Model
+from weightferry.plan import OutputFile, Plan
+from weightferry.storage import Location
+from weightferry.units import parse_size
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    model: Model
+    how_to_load: str
+    verify: Callable[[Location], None]
+
+
+def write_options(entry: formats.Entry, options: ConvertOptions) -> WriteOptions:
+    given: dict[str, Any] = {field.name: options.get(field.name) for field in fields(WriteOptions)}
+    for name, value in given.items():
+        if value is not None and name not in entry.load().write_options:
+            takers = [e.name for e in formats.ENTRIES if name in e.load().write_options]
+            raise UsageError(
+                f"--{name.replace('_', '-')} does not apply to --to {entry.name}. "
+                f"It is for {', '.join(takers)}."
+            )
+    if (size := given["max_shard_size"]) is not None:
+        given["max_shard_size"] = parse_size(size, "--max-shard-size")
+    return WriteOptions(**given)
+
+
+def plan(
+    reading: Reading,
+    entry: formats.Entry,
+    how: WriteOptions,
+    destination: str,
+    options: ConvertOptions,
+) -> Planned:
+    model, findings, dtype = reading.model, reading.findings, options.get("dtype")
+    if reading.adapter:
+        planned, how_to_load = adapting.as_peft(
+            reading.adapter, model, entry.name, dtype, how, destination, findings
+        )
+        verify = partial(verifying.verify_as_planned, planned, reading.locations)
+        return Planned(planned, model, how_to_load, verify)
+
+    writer, init_head = entry.load(), options.get("init_head", False)
+    model, how = heads.adjust(model, entry.name, how, findings, init_head=init_head)
+    fitted = fitting.fit_to(writer, entry.name, model, how, dtype, findings)
+    findings.stop_if_refused()
+    output = writer.lay_out(fitted, how, destination, findings)
+    if output.sidecar_path:
+        memory = Sidecar.of(replace(model, hf_config=fitted.hf_config), fitted.architecture)
+        output.files.insert(-1, OutputFile(output.sidecar_path, memory.to_bytes()))
+
+    planned = Plan(output.files, findings.checks)
+    verify = partial(
+        verifying.verify,
+        *(fitted, planned, entry),
+        sources=reading.locations,
+        threads=options.get("threads"),
+        max_memory=options.get("max_memory"),
+    )
+    return Planned(planned, model, output.how_to_load, verify)

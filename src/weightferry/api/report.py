@@ -1,0 +1,25 @@
+"""What `convert` returns."""
+
+import msgspec
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """What a conversion did, or with `dry_run` would do."""
+
+    source: str
+    source_format: str
+    destination: str
+    format: str
+    dry_run: bool
+    verified: bool
+    parameters: int
+    files: dict[str, int]  # sizes by relative path
+    bytes: int
+    missing_disk_bytes: int  # more than zero only in a dry run
+    resumed_bytes: int  # taken over from a run that was cut short
+    threads: int
+    max_memory: int
+    seconds: float
+    notes: list[str]
+    left_behind: list[str]
+    how_to_load: str
