@@ -23,6 +23,10 @@ lint: .venv/.judges
 
 bench: .venv/.judges .envs/nemo/.ready $(SERVERS)
 	$(BIN)/python -m benchmarks $(ARGS)
+ifndef ARGS
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.proof
+endif
 
 support: .venv/.judges
 	cd tests && ../$(BIN)/python -m support.table

@@ -47,8 +47,8 @@ def make(source, folder):
     if source.options.strip() in ("", "--to hf"):
         return model
     measure(WEIGHTFERRY, "convert", model, path, *source.options.split())
-    if source.restored_by:
-        measure(sys.executable, "-m", f"benchmarks.{source.restored_by}", path)
+    if source.finished_by:
+        measure(sys.executable, "-m", f"benchmarks.{source.finished_by}", path)
     return path
 
 
@@ -61,10 +61,18 @@ def time_routes(source, path, *, runs, cold):
         "disk": ("sh", "-c", fill, out, str(size >> 24)),
     }
     for route in source.routes:
-        commands[route] = (WEIGHTFERRY, "convert", path, out, *route.options.split())
+        commands[route] = (
+            WEIGHTFERRY,
+            "convert",
+            path,
+            out,
+            *route.options.format(source=path).split(),
+        )
     times, written = {key: [] for key in commands}, {}
-    for _ in range(runs):
+    for run in range(runs):
         for key, command in commands.items():
+            if key == "disk" and run:
+                continue
             prepare(path, out, cold=cold)
             times[key].append(measure(*command))
             written[key] = size_of(out)

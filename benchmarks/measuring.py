@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -34,9 +35,10 @@ def measure(*command, status=0):
 
 
 def median(measurements):
-    """The run with the median time, but the highest peak of all."""
+    """The median time, but the highest peak of all."""
     middle = sorted(measurements)[len(measurements) // 2]
-    return middle._replace(peak_mib=max(run.peak_mib for run in measurements))
+    seconds = statistics.median(run.seconds for run in measurements)
+    return middle._replace(seconds=seconds, peak_mib=max(run.peak_mib for run in measurements))
 
 
 def files_in(folder):

@@ -81,7 +81,7 @@ class Source(NamedTuple):
     stored_as: str
     options: str
     routes: list[Route]
-    restored_by: str | None = None  # a module that stores it as its framework would
+    finished_by: str | None = None  # a module that then changes the folder
 
     @property
     def name(self):
@@ -98,6 +98,7 @@ def _to_every_format(source):
             peer=peers.get((source, target)),
         )
         for target, options in FORMATS.items()
+        if target != source
     ]
 
 
@@ -110,7 +111,7 @@ def _both_ways(model, name, options=None, *, dtype="", most_mib=256, peer=None):
 
 SOURCES = [
     *(Source("llama", name, options, _to_every_format(name)) for name, options in FORMATS.items()),
-    Source("llama", "lz4", FORMATS["cerebras"], [Route("hf", "", 1.5)], restored_by="lz4_tiles"),
+    Source("llama", "lz4", FORMATS["cerebras"], [Route("hf", "", 1.5)], finished_by="lz4_tiles"),
     Source(
         "llama",
         "bfloat16",
@@ -118,6 +119,9 @@ SOURCES = [
         [Route(name, f"--dtype {name}") for name in ("float16", "float32", "fp8")],
     ),
     Source("llama", "fp8", "--dtype fp8", [Route("bfloat16", "--dtype bfloat16")]),
+    Source(
+        "llama", "lora", "--dtype bfloat16", [Route("merged", "--lora {source}/lora")], "adapter"
+    ),
     *_both_ways("llama4", "nemo", peer="nemo"),
     *_both_ways("maverick", "nemo", most_mib=512),
     *_both_ways("wide", "ranks", "--to megatron-torch --tp 8", most_mib=512),

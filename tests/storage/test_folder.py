@@ -55,9 +55,9 @@ def test_too_little_disk_is_refused_first_and_shown_by_a_dry_run(llama, out, mon
 def test_the_space_that_an_earlier_run_took_counts_as_free(llama, out, monkeypatch):
     def preempt(done, total):
         if done == total:
-            raise weightferry.engine.Preempted
+            raise weightferry.errors.Preempted
 
-    with pytest.raises(weightferry.engine.Preempted):
+    with pytest.raises(weightferry.errors.Preempted):
         convert(llama, out, progress=preempt)
     usage = shutil.disk_usage(llama)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
