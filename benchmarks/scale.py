@@ -13,7 +13,12 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 WEIGHTFERRY = sys.executable, "-m", "weightferry"
 RANKS = "megatron-torch --tp 8 --ep 16"
-PLANS = [("hf", "megatron"), ("hf", "nemo"), ("hf", RANKS), ("megatron", "hf"), ("nemo", "hf")]
+_BOTH_WAYS = [("hf", "megatron"), ("megatron", "hf")]
+PLANS = {
+    "Maverick": [*_BOTH_WAYS, ("hf", "nemo"), ("nemo", "hf"), ("hf", RANKS)],
+    "Maverick x 10": _BOTH_WAYS,
+    "Kimi K2": _BOTH_WAYS,
+}
 
 
 def print_table(titles, rows):
@@ -33,8 +38,8 @@ def synthesise(model, folder):
 
 def planning(folder, runs):
     def rows():
-        for model in ("Maverick", "Maverick x 10"):
-            for origin, to in PLANS:
+        for model, plans in PLANS.items():
+            for origin, to in plans:
                 if not (source := folder / model / origin).exists():
                     measure(sys.executable, "-m", "benchmarks.hollow", model, source, origin)
                 command = "convert", source, folder / "out", "--dry-run", "--to", *to.split()
