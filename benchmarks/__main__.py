@@ -27,7 +27,7 @@ def print_result(result):
     ours = result.ours
     print_row(
         result.name,
-        *(f"{seconds:.1f}" for seconds in (result.copy_seconds, result.disk_seconds, ours.seconds)),
+        *(f"{seconds:.1f}" for seconds in (result.copy_seconds, ours.seconds)),
         f"{result.ratio:.2f}",
         f"{ours.peak_mib:.0f}",
         f"{ours.bytes_read / result.source_bytes:.2f}",
@@ -38,9 +38,7 @@ def print_result(result):
 
 def run_conversions(sources, folder, arguments):
     results, peers = [], []
-    print_header(
-        "Route", "Copy (s)", "Disk (s)", "Ours (s)", "Ratio", "MiB", "Read", "kB a read", "Target"
-    )
+    print_header("Route", "Copy (s)", "Ours (s)", "Ratio", "MiB", "Read", "kB a read", "Target")
     for source in sources:
         path = conversions.make(source, folder)
         for result in conversions.time_routes(

@@ -17,7 +17,6 @@ class Result(NamedTuple):
     route: Route
     source_bytes: int
     copy_seconds: float  # scaled up where the output is the larger side
-    disk_seconds: float  # to write and flush as many bytes as the output has, from memory
     ours: Measurement
 
     @property
@@ -55,38 +54,20 @@ def make(source, folder):
 def time_routes(source, path, *, runs, cold):
     """The copy and the conversions take turns, so that a drift of the disk hits them all."""
     out, size = path.with_name("out"), size_of(path)
-    fill = 'mkdir "$0" && dd if=/dev/zero of="$0/file" bs=16M count="$1" oflag=direct conv=fsync'
-    commands = {
-        "copy": ("sh", "-c", 'cp -r "$0" "$1" && sync', path, out),
-        "disk": ("sh", "-c", fill, out, str(size >> 24)),
-    }
+    commands = {"copy": ("sh", "-c", 'cp -r "$0" "$1" && sync', path, out)}
     for route in source.routes:
-        commands[route] = (
-            WEIGHTFERRY,
-            "convert",
-            path,
-            out,
-            *route.options.format(source=path).split(),
-        )
+        options = route.options.format(source=path).split()
+        commands[route] = (WEIGHTFERRY, "convert", path, out, *options)
     times, written = {key: [] for key in commands}, {}
-    for run in range(runs):
+    for _ in range(runs):
         for key, command in commands.items():
-            if key == "disk" and run:
-                continue
             prepare(path, out, cold=cold)
             times[key].append(measure(*command))
             written[key] = size_of(out)
     shutil.rmtree(out)
-    copy, disk = (median(times[key]).seconds / written[key] for key in ("copy", "disk"))
+    per_byte = median(times["copy"]).seconds / size
     return [
-        Result(
-            source,
-            route,
-            size,
-            copy * max(size, written[route]),
-            disk * written[route],
-            median(times[route]),
-        )
+        Result(source, route, size, per_byte * max(size, written[route]), median(times[route]))
         for route in source.routes
     ]
 
