@@ -12,10 +12,12 @@ import weightferry
 from weightferry import DamagedError, RefusedError, UsageError
 
 
-def edit_args(run, **changes):
+def edit_args(run, *removed, **changes):
     for file in [*run.rglob("common.pt"), *run.rglob("model_optim_rng.pt")]:
         content = torch.load(file, weights_only=False)
         vars(content["args"]).update(changes)
+        for key in removed:
+            delattr(content["args"], key)
         torch.save(content, file)
 
 
@@ -269,6 +271,59 @@ def test_llama_4_gets_a_length_within_which_megatron_agrees(saved, tmp_path, out
     assert models.settings(out) == models.settings(saved("maverick_text"))
     with pytest.raises(RefusedError, match="qk_l2_norm_layers"):
         weightferry.convert(saved("scout_text"), tmp_path / "scout", "megatron")
+
+
+def test_a_llama_4_run_is_exported_as_megatron_computed_it(trained, tmp_path, out, megatron):
+    # Chunks and temperature begin so early here that the judge's 16 tokens would show them.
+    early = {"attention_chunk_size": 4, "floor_scale": 4}
+    source = models.save(tmp_path / "source", "maverick_text", dtype=torch.float32, **early)
+    run = trained(source=source)
+    edit_args(run, max_position_embeddings=16384)
+    assert "without its attention chunks" in weightferry.convert(run, out).notes[0]
+    assert models.config(out)["attention_chunk_size"] is None
+    assert models.config(out)["attn_temperature_tuning"] is False
+    flags = weightferry.convert(run, tmp_path / "again", "megatron").how_to_load.partition(" ")[2]
+    theirs = megatron("logits", flags=flags, ids=models.IDS)
+    assert models.error(theirs, models.logits(out)) < 1e-5
+    assert models.error(theirs, models.logits(source)) > 0.01
+
+
+def test_a_latent_epsilon_that_transformers_would_ignore_stops_the_export(trained, tmp_path):
+    source = models.save(tmp_path / "source", "deepseek_v3", rms_norm_eps=1e-5)
+    run = trained(source=source)
+    with pytest.raises(RefusedError, match=r"epsilon 1e-05.*--accept norm_eps"):
+        weightferry.convert(run, tmp_path / "refused")
+    weightferry.convert(run, tmp_path / "accepted", accept=["norm_eps"])
+    weightferry.convert(run, tmp_path / "based", base=source)
+    assert models.settings(tmp_path / "based") == models.settings(source)
+
+
+@pytest.mark.parametrize("all_dim", [1.0, 0.5])
+def test_latent_yarn_is_read_as_releases_before_0_14_computed_it(all_dim, trained):
+    run = trained("deepseek_v3")
+    edit_args(run, "original_max_position_embeddings", mscale=1.0, mscale_all_dim=all_dim)
+    later = weightferry.open(run).architecture.rope_scaling
+    edit_args(run, "rope_type")
+    early = weightferry.open(run).architecture.rope_scaling
+    assert (later.original_max_position_embeddings, later.mscale_all_dim) == (4096, all_dim)
+    assert (early.original_max_position_embeddings, early.mscale_all_dim) == (256, 1.0)
+    assert early.amplitude == later.amplitude
+
+
+def test_a_layer_spec_of_its_own_stops_a_bridge_checkpoint(saved, tmp_path, out):
+    weightferry.convert(saved("llama"), run := tmp_path / "run", "megatron")
+    torch.save({}, run / "release/common.pt")
+    document = yaml.safe_load((file := run / "release/run_config.yaml").read_text())
+
+    def convert_with(spec):
+        document["model"]["transformer_layer_spec"] = {"_target_": spec, "_partial_": True}
+        file.write_text(yaml.safe_dump(document))
+        weightferry.convert(run, out)
+
+    with pytest.raises(RefusedError, match="--accept transformer_layer_spec"):
+        convert_with("megatron.bridge.models.llama.llama4_utils.get_llama4_layer_spec")
+    convert_with("megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec")
+    models.assert_same_weights(out, saved("llama"))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

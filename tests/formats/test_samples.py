@@ -42,8 +42,10 @@ def test_without_the_flag_only_padding_is_cut(name):
     sample = samples.folders("megatron")[name]
     # The NullTokenizer of 0.15 to 0.17 has one more id than the samples' `expected_hf` has rows.
     appended = name.endswith(("v015rc", "v016"))
-    found = weightferry.open(sample / "checkpoint").architecture.vocab_size
-    assert found == samples.about(sample)["vocab"]["true"] + appended
+    found = weightferry.open(sample / "checkpoint")
+    size = samples.about(sample)["vocab"]["true"] + appended
+    assert found.architecture.vocab_size == size
+    assert not appended or f"NullTokenizer has {size} ids" in found.notes[0]
 
 
 @pytest.mark.parametrize("name", samples.folders("nemo"))

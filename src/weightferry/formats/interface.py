@@ -65,6 +65,7 @@ class Source:
     container: str
     parallelism: dict[str, int] = field(default_factory=dict)
     padding: Padding | None = None
+    trained_length: int = 0  # of the sequences on which it computed exactly this architecture
     doubtful_length: DoubtfulLength | None = None
 
 

@@ -13,6 +13,7 @@ from weightferry.model.rope import RopeScaling
 
 MOST_LAYERS = 4096
 MOST_EXPERTS = 1_000_000  # in all layers together; Kimi K2 has 23,040
+LATENT_NORM_EPS = 1e-6  # in transformers, whatever `norm_eps` is
 
 Size = Annotated[int, Meta(ge=1, lt=2**40)]
 Count = Annotated[int, Meta(ge=0, le=MOST_EXPERTS)]

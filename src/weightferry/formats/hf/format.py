@@ -12,6 +12,7 @@ from weightferry.formats.hf import config, quantisation, shards, spelling
 from weightferry.formats.hf.family import Family
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
 from weightferry.model import Architecture, Findings, Model, Weight
+from weightferry.model.architecture import LATENT_NORM_EPS
 from weightferry.model.inventory import Inventory
 from weightferry.model.rules import Rule, read_weights, write_weights
 from weightferry.model.stated import Stated
@@ -70,6 +71,17 @@ class HuggingFace(Format):
 
     def nearest(self, model: Model, options: WriteOptions) -> Architecture:
         return config.choose_family(model, options.model)[1]
+
+    def raise_objections(self, model: Model, findings: Findings) -> None:
+        a = model.architecture
+        # A model that began as such a config, as some releases of Kimi K2 do, returns to it.
+        began_here = "model_type" in model.hf_config
+        if a.latent_attention and a.norm_eps != LATENT_NORM_EPS and not began_here:
+            findings.object_to(
+                "norm_eps",
+                f"The model's latent norms have the epsilon {a.norm_eps:g}. The config would say "
+                f"so, but transformers gives them {LATENT_NORM_EPS:g}, and so other logits.",
+            )
 
     def lay_out(
         self, model: Model, options: WriteOptions, destination: str, findings: Findings

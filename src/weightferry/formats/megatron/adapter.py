@@ -55,11 +55,11 @@ def read(
     location: Location, base: Model | None, options: ReadOptions, findings: Findings
 ) -> Adapter:
     folder = iterations.find(location, options.iteration)
-    document = read_yaml(file := folder / model_config.RUN_CONFIG)
+    file = folder / model_config.RUN_CONFIG
     # An adapter carries no settings along, so none of them is a reason to stop.
-    stated = Stated(model_config.saved_in(document, file), file, Findings(), options.corrections)
+    stated = model_config.stated_in(file, options, Findings())
     run = Run(
-        settings_of(document["peft"], file),
+        settings_of(read_yaml(file)["peft"], file),
         model_config.TABLE.architecture(stated, vocab_size=1),
         stated.get("vocab_size", int),
         arguments.layout(stated),

@@ -73,7 +73,7 @@ _COMMON = Table(
 TABLE = Table(
     _COMMON,
     settings.ATTENTION,
-    settings.LATENT,
+    settings.latent(is_early=lambda stated: not stated.has_key("rope_type")),  # a flag since 0.14
     settings.PREDICTION,
     Carry("num_experts"),
     settings.EXPERTS,
@@ -138,11 +138,16 @@ def padding(stated: Stated, tp: int) -> Padding:
     size = stated.get("vocab_size", Size, 0)
     tokenizer = stated.get("tokenizer_type", str, "")
     # Before 0.18, which added this setting, the NullTokenizer appended an end-of-document id.
-    appends = not stated.has_key("null_tokenizer_eod_id")
+    appends = tokenizer == "NullTokenizer" and not stated.has_key("null_tokenizer_eod_id")
+    if size and appends:
+        stated.findings.note(
+            f"The run's NullTokenizer has {size + 1:,} ids: the {size:,} of its --vocab-size, and "
+            "one for the end of a document."
+        )
     multiple = stated.get("make_vocab_size_divisible_by", Size, 128)
     return Padding(
         (multiple, multiple * tp),
-        at_least=size + (1 if size and tokenizer == "NullTokenizer" and appends else 0),
+        at_least=size + 1 if size and appends else size,
         # A tokenizer from a file brings its own size, whatever vocab_size says.
         exact=bool(size) and tokenizer in ("NullTokenizer", ""),
         extra_ids=stated.get("vocab_extra_ids", int, 0),

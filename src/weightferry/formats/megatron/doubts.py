@@ -6,41 +6,55 @@ The target is megatron-core's model, so these are lines in the report and not re
 from collections.abc import Iterator
 
 from weightferry.model import Architecture
+from weightferry.model.architecture import LATENT_NORM_EPS
 from weightferry.model.rope import Llama3Scaling, YarnScaling
 
 
-def doubts(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
-    scaling = a.rope_scaling
-    if isinstance(scaling, Llama3Scaling) and scaling.factor != 8:
+def about_source(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
+    yield from _recorded_but_ignored(a, legacy_model=legacy_model)
+    yield from about_latent_norms(a)
+    if a.router_scales_input and a.layers_without_rope and not a.plain_attention_length:
         yield (
-            f"The RoPE scaling factor is {scaling.factor:g}. The stock pretrain_gpt.py of "
-            "Megatron 0.11 to 0.19 records --rope-scaling-factor but trains with 8."
+            "Megatron runs Llama 4 without its attention chunks and temperature, which act from "
+            "about position 8192. So does the output, unless weightferry.json or --base has them."
         )
-    if legacy_model and a.positions == "rope" and a.rope_theta != 10000:
-        yield (
-            f"The RoPE base is {a.rope_theta:,.0f}. Upstream's legacy model records --rotary-base "
-            "but computes with 10000; many forks do apply it."
-        )
-    if a.router_scales_input and a.layers_without_rope:
-        yield (
-            "Megatron has neither Llama 4's attention chunks nor its temperature, which act from "
-            "about position 8192. An export has them only if weightferry.json or --base does."
-        )
+
+
+def about_output(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
+    yield from _recorded_but_ignored(a, legacy_model=legacy_model)
+    yield from about_latent_norms(a)
     if not a.latent_attention:
         return
+    scaling = a.rope_scaling
     if isinstance(scaling, YarnScaling) and (scaling.beta_fast, scaling.beta_slow) != (32, 1):
         yield (
             f"YaRN has beta_fast {scaling.beta_fast:g} and beta_slow {scaling.beta_slow:g}. "
             "Megatron-Bridge reads them from run_config.yaml. With latent attention, "
             "pretrain_gpt.py has no flags for them: set them in `args`, or it uses 32 and 1."
         )
-    if a.norm_eps != 1e-6:
-        yield (
-            f"Megatron's latent norms use the model's epsilon, {a.norm_eps:g}. Those of "
-            "transformers use 1e-6 whatever the config says."
-        )
     if not a.q_lora_rank:
         yield (
             "Without a query bottleneck, Megatron 0.21 puts a norm before linear_q_proj that this "
             "model does not have, and so will not load it. megatron-core 0.14 does not add one."
+        )
+
+
+def about_latent_norms(a: Architecture) -> Iterator[str]:
+    if a.latent_attention and a.norm_eps != LATENT_NORM_EPS:
+        yield (
+            f"Megatron's latent norms use the model's epsilon, {a.norm_eps:g}. Those of "
+            f"transformers use {LATENT_NORM_EPS:g} whatever the config says."
+        )
+
+
+def _recorded_but_ignored(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
+    if isinstance(a.rope_scaling, Llama3Scaling) and a.rope_scaling.factor != 8:
+        yield (
+            f"The RoPE scaling factor is {a.rope_scaling.factor:g}. The stock pretrain_gpt.py of "
+            "Megatron 0.11 to 0.19 records --rope-scaling-factor but trains with 8."
+        )
+    if legacy_model and a.positions == "rope" and a.rope_theta != 10000:
+        yield (
+            f"The RoPE base is {a.rope_theta:,.0f}. Upstream's legacy model records --rotary-base "
+            "but computes with 10000; many forks do apply it."
         )

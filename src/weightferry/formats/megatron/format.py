@@ -4,12 +4,13 @@ import shlex
 from abc import abstractmethod
 from typing import Any
 
-from weightferry.containers.documents import read_yaml, yaml_bytes
+from weightferry.containers.documents import yaml_bytes
 from weightferry.errors import UsageError
 from weightferry.formats import side_files, sidecar
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
 from weightferry.formats.megatron import (
     arguments,
+    doubts,
     global_keys,
     iterations,
     model_config,
@@ -17,7 +18,6 @@ from weightferry.formats.megatron import (
     rank_writer,
     reader,
 )
-from weightferry.formats.megatron.doubts import doubts
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.formats.megatron.settings import within_plain_length
 from weightferry.model import Architecture, Findings, Model
@@ -46,9 +46,8 @@ class _Megatron(Format):
         return reader.read(iterations.find(location, options.iteration), options, findings)
 
     def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
-        values = model_config.saved_in(read_yaml(file), file)
-        stated = Stated(values, file, findings, options.corrections)
-        model_config.object_to_special_classes(stated)
+        stated = model_config.stated_in(file, options, findings)
+        model_config.object_to_custom_code(stated)
         size = model_config.vocabulary_size(stated)
         return Model(model_config.TABLE.architecture(stated, vocab_size=size), {})
 
@@ -64,7 +63,7 @@ class _Megatron(Format):
     ) -> Output:
         a, layout, dtype = model.architecture, Layout.chosen(options), model.dtype
         layout.require_fit(a, legacy_model=self.legacy_model)
-        for doubt in doubts(a, legacy_model=self.legacy_model):
+        for doubt in doubts.about_output(a, legacy_model=self.legacy_model):
             findings.note(doubt)
         values = self._model_arguments(a) | {
             "num_experts": a.num_experts or None,

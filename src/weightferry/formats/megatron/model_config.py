@@ -3,15 +3,16 @@
 import re
 from typing import Any
 
-from weightferry.containers.documents import Document
+from weightferry.containers.documents import read_yaml
 from weightferry.errors import DamagedError
-from weightferry.formats.interface import Padding
+from weightferry.formats.interface import Padding, ReadOptions
 from weightferry.formats.megatron import settings
 from weightferry.formats.megatron.rope import RopeKeys, YarnKeys, positions
-from weightferry.model import Architecture
+from weightferry.model import Architecture, Findings
 from weightferry.model.architecture import Size
 from weightferry.model.settings import Carry, Derived, Features, Switch, Table, Values
 from weightferry.model.stated import Stated
+from weightferry.storage import Location
 from weightferry.tensors import DType
 
 RUN_CONFIG = "run_config.yaml"
@@ -19,6 +20,17 @@ RUN_CONFIG = "run_config.yaml"
 # Other classes, such as Gemma's, change the function in code and not in settings.
 _PLAIN_CLASSES = re.compile(
     r"(Bridge)?(GPT(?!OSS)|MLA)|DeepSeek|Kimi|GLM|(Code)?Llama(?!4)|Mistral|Mixtral|Qwen(2|3(?!Next|5|VL))"
+)
+# A plain class with another layer spec may have its own attention, norms or router.
+_STOCK_LAYERS = (
+    "default_layer_spec",
+    "local_layer_spec",
+    "transformer_engine_layer_spec",
+    "transformer_engine_full_layer_spec",
+    "get_gpt_decoder_block_spec",
+    "get_gpt_layer_local_spec",
+    "get_gpt_layer_with_transformer_engine_spec",
+    "get_deepseek_decoder_block_spec",
 )
 _FUNCTIONS = {
     "silu": "torch.nn.functional.silu",
@@ -60,6 +72,12 @@ def _write_activation(a: Architecture) -> Values:
     return {"activation_func": named(_FUNCTIONS[a.hidden_act]), **unfused}
 
 
+def _is_early(stated: Stated) -> bool:
+    """megatron-core 0.14 renamed this field of its latent attention's config."""
+    name = "max_position_embeddings"
+    return stated.has_key(name) and not stated.has_key(f"original_{name}")
+
+
 TABLE = Table(
     settings.SHAPE,
     Carry("num_query_groups", "num_key_value_heads", default=lambda f: f["num_attention_heads"]),
@@ -79,7 +97,7 @@ TABLE = Table(
             YarnKeys("yarn_rotary_scaling_factor", "yarn_mscale"),
         )
     ),
-    settings.LATENT,
+    settings.latent(is_early=_is_early),
     settings.PREDICTION,
     Switch("transformations", []),
 )
@@ -90,18 +108,26 @@ def provider(a: Architecture) -> str:
     return f"megatron.bridge.models.{name}ModelProvider"
 
 
-def saved_in(document: Document, where: object) -> Values:
+def stated_in(file: Location, options: ReadOptions, findings: Findings) -> Stated:
     """The model's settings, which newer releases keep partly under `transformer`."""
-    model = document.get("model")
+    model = read_yaml(file).get("model")
     if not isinstance(model, dict) or not isinstance(inner := model.get("transformer", {}), dict):
-        raise DamagedError(where, "it has no `model` section")
+        raise DamagedError(file, "it has no `model` section")
     values = inner | model
-    return values | {"num_moe_experts": values.get("num_moe_experts") or 0}
+    values["num_moe_experts"] = values.get("num_moe_experts") or 0
+    return Stated(values, file, findings, options.corrections)
 
 
-def object_to_special_classes(stated: Stated) -> None:
+def object_to_custom_code(stated: Stated) -> None:
     if not _PLAIN_CLASSES.match(name_of(stated.raw("_target_")) or "GPT"):
         stated.object_to("_target_", stated.raw("_target_"))
+    object_to_custom_layers(stated)
+
+
+def object_to_custom_layers(stated: Stated, *also_stock: str) -> None:
+    spec = stated.raw("transformer_layer_spec")
+    if spec is not None and name_of(spec) not in (*_STOCK_LAYERS, *also_stock):
+        stated.object_to("transformer_layer_spec", spec)
 
 
 def vocabulary_size(stated: Stated) -> int:

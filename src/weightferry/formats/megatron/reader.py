@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from weightferry.containers import dcp
-from weightferry.containers.documents import read_yaml
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError
 from weightferry.formats import side_files
 from weightferry.formats.interface import Padding, ReadOptions, Source
-from weightferry.formats.megatron import arguments, global_keys, model_config, rank_reader
-from weightferry.formats.megatron.doubts import doubts
+from weightferry.formats.megatron import arguments, doubts, global_keys, model_config, rank_reader
 from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings, Model
+from weightferry.model.architecture import Size
 from weightferry.model.comparing import real_differences
 from weightferry.model.stated import Stated, show
 from weightferry.storage import Location
@@ -26,6 +25,7 @@ class _Settings(NamedTuple):
     architecture: Architecture  # but for vocab_size, which only the weights tell
     layout: Layout
     padding: Padding
+    trained_length: int
 
 
 def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
@@ -48,7 +48,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
             assembled = global_keys.read_zarr(folder, findings)
 
     architecture = replace(found.architecture, vocab_size=assembled.vocabulary_rows())
-    for doubt in doubts(architecture, legacy_model=legacy_model):
+    for doubt in doubts.about_source(architecture, legacy_model=legacy_model):
         findings.note(doubt)
     weights = assembled.weights(architecture, findings)
     return Source(
@@ -58,6 +58,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         container=container,
         parallelism=found.layout.sizes(experts=architecture.num_experts > 0),
         padding=found.padding,
+        trained_length=found.trained_length,
     )
 
 
@@ -84,30 +85,29 @@ def _read_settings(
             f"Restore {COMMON} or that file.",
         )
 
-    def configured() -> Stated:
-        values = model_config.saved_in(read_yaml(run_config), run_config)
-        return Stated(values, run_config, findings, options.corrections)
-
     if args is None:
-        stated = configured()
-        model_config.object_to_special_classes(stated)
+        stated = model_config.stated_in(run_config, options, findings)
+        model_config.object_to_custom_code(stated)
         architecture = model_config.TABLE.architecture(stated, vocab_size=1)
-        layout = arguments.layout(stated)
-        return _Settings(architecture, layout, model_config.padding(stated, layout.tp))
+    else:
+        stated = Stated(args, f"args in {where}", findings, options.corrections)
+        architecture = arguments.TABLE.architecture(stated, vocab_size=1)
+        if run_config.is_file():
+            other = model_config.stated_in(run_config, options, findings)
+            _require_agreement(architecture, stated, other)
+    layout = arguments.layout(stated)
+    padding = (model_config if args is None else arguments).padding(stated, layout.tp)
+    return _Settings(architecture, layout, padding, stated.get("seq_length", Size, 0))
 
-    stated = Stated(args, f"args in {where}", findings, options.corrections)
-    architecture, layout = (
-        arguments.TABLE.architecture(stated, vocab_size=1),
-        arguments.layout(stated),
-    )
-    # We write both descriptions, for Megatron-LM and for Bridge. A user may edit only one.
-    if run_config.is_file() and (other := configured()).raw("_target_") == model_config.provider(
-        architecture
-    ):
-        theirs = model_config.TABLE.architecture(other, vocab_size=1)
-        for name in real_differences(architecture, theirs):
-            findings.refusals.append(
-                f"{name} is {show(getattr(architecture, name))} by the {stated.where} but "
-                f"{show(getattr(theirs, name))} by {run_config}. Say which with --set {name}=VALUE."
-            )
-    return _Settings(architecture, layout, arguments.padding(stated, layout.tp))
+
+def _require_agreement(ours: Architecture, args: Stated, run_config: Stated) -> None:
+    """We write both descriptions, for Megatron-LM and for Bridge. A user may edit only one."""
+    if run_config.raw("_target_") != model_config.provider(ours):
+        return
+    theirs = model_config.TABLE.architecture(run_config, vocab_size=1)
+    for name in real_differences(ours, theirs):
+        args.findings.refusals.append(
+            f"{name} is {show(getattr(ours, name))} by the {args.where} but "
+            f"{show(getattr(theirs, name))} by {run_config.where}. "
+            f"Say which with --set {name}=VALUE."
+        )

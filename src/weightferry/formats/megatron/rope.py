@@ -1,5 +1,6 @@
 """Megatron's position settings. `args` and the model config spell the same choices differently."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -24,6 +25,9 @@ class RopeKeys(NamedTuple):
     linear_factor: str
     llama3: str
     yarn: YarnKeys
+
+
+_LATENT_KEYS = YarnKeys("rotary_scaling_factor", "mscale", prefix="")
 
 
 def positions(keys: RopeKeys) -> Derived:
@@ -114,20 +118,31 @@ def _write_yarn(yarn: YarnScaling, keys: YarnKeys) -> Values:
     }
 
 
-def _read_latent_scaling(stated: Stated, features: Features) -> Values:
-    yarn = _read_yarn(stated, _LATENT_KEYS)
-    if stated.get("rope_type", str, "yarn") == "yarn":
-        return {"rope_scaling": yarn if yarn.factor != 1 else None}
-    if yarn.gain(yarn.mscale_all_dim or 0) != 1:  # it scales the logits even without YaRN
-        stated.object_to("mscale_all_dim", yarn.mscale_all_dim)
-    return {"rope_scaling": None}
+def latent_scaling(is_early: Callable[[Stated], bool]) -> Derived:
+    """`is_early` tells the settings of a release before 0.14."""
+
+    def read(stated: Stated, features: Features) -> Values:
+        yarn = _read_early_yarn(stated) if is_early(stated) else _read_yarn(stated, _LATENT_KEYS)
+        if stated.get("rope_type", str, "yarn") == "yarn":
+            return {"rope_scaling": yarn if yarn.factor != 1 else None}
+        if yarn.gain(yarn.mscale_all_dim or 0) != 1:  # it scales the logits even without YaRN
+            stated.object_to("mscale_all_dim", yarn.mscale_all_dim)
+        return {"rope_scaling": None}
+
+    def write(a: Architecture) -> Values:
+        if isinstance(a.rope_scaling, YarnScaling):
+            return {"rope_type": "yarn", **_write_yarn(a.rope_scaling, _LATENT_KEYS)}
+        return {"rope_type": "rope", "rotary_scaling_factor": 1.0}
+
+    return Derived(read, write)
 
 
-def _write_latent_scaling(a: Architecture) -> Values:
-    if isinstance(a.rope_scaling, YarnScaling):
-        return {"rope_type": "yarn", **_write_yarn(a.rope_scaling, _LATENT_KEYS)}
-    return {"rope_type": "rope", "rotary_scaling_factor": 1.0}
-
-
-_LATENT_KEYS = YarnKeys("rotary_scaling_factor", "mscale", prefix="")
-LATENT_SCALING = Derived(_read_latent_scaling, _write_latent_scaling)
+def _read_early_yarn(stated: Stated) -> YarnScaling:
+    """It extended `max_position_embeddings`, and scaled the logits by `mscale` itself."""
+    length = stated.get("max_position_embeddings", Size, 4096)
+    yarn = replace(_read_yarn(stated, _LATENT_KEYS), original_max_position_embeddings=length)
+    mscale, all_dim = (stated.get(key, float, 0.707) for key in ("mscale", "mscale_all_dim"))
+    amplitude = yarn.gain(mscale) / yarn.gain(all_dim)
+    if mscale == all_dim != 0:
+        return replace(yarn, attention_factor=None, mscale=mscale, mscale_all_dim=mscale)
+    return replace(yarn, attention_factor=amplitude, mscale=None, mscale_all_dim=mscale or None)

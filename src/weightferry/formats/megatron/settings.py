@@ -3,9 +3,11 @@
 A setting that is in no table here has no effect on what the model computes.
 """
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
-from weightferry.formats.megatron.rope import LATENT_SCALING
+from weightferry.formats.megatron.rope import latent_scaling
 from weightferry.model import Architecture
 from weightferry.model.architecture import Layers, Size
 from weightferry.model.settings import (
@@ -168,19 +170,22 @@ ATTENTION = Table(
     ),
 )
 
-# After the positions, whose scaling latent attention spells in its own way.
-LATENT = Table(
-    Carry("multi_latent_attention", "latent_attention"),
-    Table(
-        Carry("q_lora_rank"),
-        Carry("kv_lora_rank"),
-        Carry("qk_pos_emb_head_dim", "qk_rope_head_dim", default=lambda f: 64),
-        Carry("v_head_dim"),
-        Derived(_read_latent_sizes, _write_latent_sizes),
-        LATENT_SCALING,
-        when="latent_attention",
-    ),
-)
+
+def latent(is_early: Callable[[Stated], bool]) -> Table:
+    """It goes after the positions, whose scaling it spells in its own way."""
+    return Table(
+        Carry("multi_latent_attention", "latent_attention"),
+        Table(
+            Carry("q_lora_rank"),
+            Carry("kv_lora_rank"),
+            Carry("qk_pos_emb_head_dim", "qk_rope_head_dim", default=lambda f: 64),
+            Carry("v_head_dim"),
+            Derived(_read_latent_sizes, _write_latent_sizes),
+            latent_scaling(is_early),
+            when="latent_attention",
+        ),
+    )
+
 
 PREDICTION = Derived(
     lambda stated, _: {"num_nextn_predict_layers": stated.get("mtp_num_layers", int, 0)},

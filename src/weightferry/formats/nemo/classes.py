@@ -10,7 +10,7 @@ from weightferry.formats.megatron.settings import within_plain_length
 from weightferry.model import Architecture
 from weightferry.model.architecture import Size
 from weightferry.model.restating import closest
-from weightferry.model.rope import Llama3Scaling
+from weightferry.model.rope import Llama3Scaling, YarnScaling
 from weightferry.model.settings import Derived, Features, Setting, Table, Values
 from weightferry.model.stated import Stated
 
@@ -121,6 +121,14 @@ def _write_gemma(a: Architecture) -> Values:
     )
 
 
+def _write_deepseek(a: Architecture) -> Values:
+    # megatron-core's default. This class has None, on which prediction layers fail to train.
+    values: Values = {"mtp_loss_scaling_factor": 0.1}
+    if isinstance(a.rope_scaling, YarnScaling):  # its name before megatron-core 0.14
+        values["max_position_embeddings"] = a.rope_scaling.original_max_position_embeddings
+    return values
+
+
 def _sparse(a: Architecture) -> bool:
     return a.num_experts > 0 and not a.latent_attention
 
@@ -169,8 +177,7 @@ CLASSES = (
     NemoClass(
         *("deepseek_v3", "deepseek", "DeepSeekModel", "DeepSeekV3Config", "DeepSeek"),
         admits=lambda a: a.latent_attention and a.num_experts > 0,
-        # megatron-core's default. This class has None, on which prediction layers fail to train.
-        own=[Derived(lambda *_: {}, lambda a: {"mtp_loss_scaling_factor": 0.1})],
+        own=[Derived(lambda *_: {}, _write_deepseek)],
         mixes_layers=True,
     ),
     NemoClass(None, "base", "GPTModel", "GPTConfig", "GPTConfig", admits=lambda a: True),

@@ -18,16 +18,6 @@ WEIGHTS = "weights"
 TOKENIZER = "nemo_tokenizer"
 PREFIX = "module."
 
-_STOCK_LAYERS = (
-    "",
-    "default_layer_spec",
-    "local_layer_spec",
-    "transformer_engine_layer_spec",
-    "transformer_engine_full_layer_spec",
-    "get_gpt_decoder_block_spec",
-    "get_llama4_layer_spec",
-)
-
 
 def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     weights, file = folder / WEIGHTS, folder / CONTEXT / "model.yaml"
@@ -108,8 +98,7 @@ def _class_of(language: Stated, outer: Document) -> classes.NemoClass:
     wrapper = model_config.name_of(outer) if "language_transformer_config" in outer else "Llama4"
     if cls is None or not wrapper.startswith("Llama4"):
         language.object_to("_target_", outer.get("_target_"))
-    if model_config.name_of(spec := language.raw("transformer_layer_spec")) not in _STOCK_LAYERS:
-        language.object_to("transformer_layer_spec", spec)
+    model_config.object_to_custom_layers(language, "get_llama4_layer_spec")
     return cls or classes.CLASSES[-1]
 
 

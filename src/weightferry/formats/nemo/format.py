@@ -7,7 +7,7 @@ from weightferry.containers.documents import json_bytes, read_yaml, yaml_bytes
 from weightferry.errors import UsageError, some
 from weightferry.formats import side_files, sidecar
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
-from weightferry.formats.megatron import global_keys, model_config, names
+from weightferry.formats.megatron import doubts, global_keys, model_config, names
 from weightferry.formats.nemo import archive, classes, fiddle, folder, vision
 from weightferry.formats.nemo.folder import CONTEXT, TOKENIZER, WEIGHTS
 from weightferry.model import Architecture, Findings, Model
@@ -62,6 +62,8 @@ class Nemo(Format):
         self, model: Model, options: WriteOptions, destination: str, findings: Findings
     ) -> Output:
         a = model.architecture
+        for doubt in doubts.about_latent_norms(a):
+            findings.note(doubt)
         tensors = names.assembled_tensors(model, [*names.RULES, *vision.RULES])
         text = vision.TEXT_PREFIX if a.vision else ""
         tensors = {n if n.startswith("vision_") else text + n: t for n, t in tensors.items()}
