@@ -62,6 +62,14 @@ def test_both_routes_compute_what_the_framework_did(framework, recipe, settings,
     assert models.error(theirs, models.logits(tmp_path / "again")) < TOLERANCE
 
 
+def test_an_adapter_trained_with_scales_in_the_weights_fits_the_original(train, tmp_path):
+    base, lora, theirs = train("nemo", "granite")
+    weightferry.convert(base, tmp_path / "merged", lora=lora)
+    assert models.error(theirs, models.logits(tmp_path / "merged")) < TOLERANCE
+    weightferry.convert(lora, tmp_path / "peft", base=base)
+    assert models.error(theirs, adapters.logits(base, tmp_path / "peft")) < TOLERANCE
+
+
 def test_nemo_canonical_attention_is_refused(train, out):
     base, lora, _ = train("nemo", "llama_square", kind="CanonicalLoRA")
     with pytest.raises(RefusedError, match="end to end"):

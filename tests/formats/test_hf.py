@@ -26,9 +26,9 @@ def test_a_config_built_from_features_alone_is_the_same_model(recipe, saved, tmp
     weightferry.convert(saved(recipe), tmp_path / "run", "megatron")
     (tmp_path / "run/release/weightferry.json").unlink()
     weightferry.convert(tmp_path / "run", tmp_path / "hf")
-    assert (
-        models.config(tmp_path / "hf")["model_type"] == models.config(saved(recipe))["model_type"]
-    )
+    # With its multipliers in its weights, a Granite is a Llama.
+    expected = models.config(saved(recipe))["model_type"].replace("granite", "llama")
+    assert models.config(tmp_path / "hf")["model_type"] == expected
     assert models.error(models.logits(tmp_path / "hf"), models.logits(saved(recipe))) < 1e-5
 
 

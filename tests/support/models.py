@@ -95,6 +95,12 @@ RECIPES = {
     "mistral": ("mistral", {"sliding_window": 5}),
     "mixtral": ("mixtral", {"num_local_experts": 12, "num_experts_per_tok": 3}),
     "gpt2": ("gpt2", {"n_inner": 88, "layer_norm_epsilon": 3e-4}),
+    # Powers of two, which go into bfloat16 weights without rounding.
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 4.0, "residual_multiplier": 0.25, "logits_scaling": 8.0}
+        | {"attention_multiplier": 0.5, "head_dim": 16, "tie_word_embeddings": True},
+    ),
     "phi3": ("phi3", {"partial_rotary_factor": 0.6}),
     "qwen2": ("qwen2", {}),
     "qwen2_windows": (

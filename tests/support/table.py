@@ -30,6 +30,7 @@ NEMO_CLASSES = {
     "scout_text": "Llama4Config",
     "phi3": "GPTConfig",
     "gpt2": "GPTConfig",
+    "granite": "LlamaConfig",
     "deepseek_v3_direct": "DeepSeekV3Config",
 }
 

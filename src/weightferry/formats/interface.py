@@ -1,10 +1,11 @@
 """What every format implements, and what passes in and out of it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from weightferry.model import Architecture, Findings, Model
+from weightferry.model.restating import untied_if_needed
 from weightferry.model.stated import Corrections
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
@@ -93,9 +94,15 @@ class Format(ABC):
     def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
         """The model that a config file describes, without its weights."""
 
-    @abstractmethod
     def nearest(self, model: Model, options: WriteOptions) -> Architecture:
-        """The architecture that the format would hold if asked to store this model's."""
+        """The architecture that converting this model to the format gives it."""
+        return untied_if_needed(
+            model.architecture, lambda a: self.read_back(replace(model, architecture=a), options)
+        )
+
+    @abstractmethod
+    def read_back(self, model: Model, options: WriteOptions) -> Architecture:
+        """The model's architecture, written in the format's settings and read again."""
 
     def raise_objections(self, model: Model, findings: Findings) -> None:  # noqa: B027
         """Object to what the format would record and its framework then ignore."""

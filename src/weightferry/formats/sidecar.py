@@ -9,8 +9,8 @@ from weightferry.containers.documents import json_bytes, read_json
 from weightferry.errors import DamagedError
 from weightferry.model import Architecture, Model
 from weightferry.model.architecture import FEATURES
-from weightferry.model.comparing import differences, real_differences
-from weightferry.model.restating import BIASES, losses
+from weightferry.model.comparing import differences
+from weightferry.model.restating import BIASES, losses, worked_in
 from weightferry.model.weights import shapes
 from weightferry.storage import Location
 
@@ -35,8 +35,8 @@ class Sidecar(msgspec.Struct, kw_only=True):
     def of(cls, model: Model, written: Architecture) -> "Sidecar":
         ours = model.architecture
         # What was worked into the weights is no loss, and setting it again would apply it twice.
-        worked_in = set(real_differences(ours, written)) - {*losses(ours, written), *BIASES}
-        names = set(differences(ours, written)) - worked_in | {"vocab_size"}
+        applied = worked_in(ours, written) - set(BIASES)
+        names = set(differences(ours, written)) - applied | {"vocab_size"}
         names -= {name for name in losses(ours, written) if _has_weights(name, ours, written)}
         before, after = _plain(ours), _plain(written)
         features = {name: Change(before[name], after[name]) for name in sorted(names)}

@@ -8,14 +8,14 @@ from msgspec import structs
 
 from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.model import Model
-from weightferry.model.architecture import Architecture
+from weightferry.model.architecture import SCALES, Architecture
 from weightferry.model.findings import Findings
 from weightferry.model.inventory import Inventory
-from weightferry.model.restating import restate, restate_weights
+from weightferry.model.restating import folded_scales, restate, restate_weights
 from weightferry.model.rules import Fuse, Rule, bind, read_weights
 from weightferry.model.weights import Weight, shapes
 from weightferry.tensors import Shape, Tensor
-from weightferry.tensors.arithmetic import cast
+from weightferry.tensors.arithmetic import cast, scale
 from weightferry.tensors.dtypes import FLOATS
 from weightferry.tensors.low_rank import PlusLowRank
 
@@ -66,7 +66,30 @@ class Adapter:
         return factors | self.replaced
 
     def in_layout_of(self, other: Architecture, findings: Findings) -> "Adapter":
-        """For weights whose rows are in another order. That moves rows of `b` and nothing else."""
+        """For weights whose rows are in another order, or that lack the scales that ours hold."""
+        return self._reordered_as(other, findings)._without_scales_of(other)
+
+    def _without_scales_of(self, other: Architecture) -> "Adapter":
+        """Where training had `other`'s scales in the weights, it has them in the updates too."""
+        folded = folded_scales(other, self.architecture)
+        factors = {role: factor for name, factor in folded.items() for role in SCALES[name]}
+        return replace(
+            self,
+            architecture=structs.replace(
+                self.architecture, **{name: getattr(other, name) for name in folded}
+            ),
+            updates={
+                w: update._replace(alpha=update.alpha / factors.get(w.role, 1))
+                for w, update in self.updates.items()
+            },
+            replaced={
+                w: scale(tensor, 1 / factors[w.role]) if w.role in factors else tensor
+                for w, tensor in self.replaced.items()
+            },
+        )
+
+    def _reordered_as(self, other: Architecture, findings: Findings) -> "Adapter":
+        """That moves rows of `b` and nothing else."""
         old = self.architecture
         new = structs.replace(
             old,

@@ -22,6 +22,14 @@ Positive = Annotated[float, Meta(gt=0)]
 Layers = tuple[int, ...]  # layer numbers from 0, ascending
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
+# The features that multiply by a constant, and the roles of the weights that can do so instead.
+SCALES = {
+    "embedding_scale": ("embedding", "positions"),
+    "residual_scale": ("attention_out", "down", "expert_down", "shared_down"),
+    "logit_scale": ("head",),
+    "attention_scale": ("k",),
+}
+
 
 class Vision(Struct, frozen=True, kw_only=True):
     """A vision transformer with 2-D RoPE, whose patches are merged and projected into tokens."""
@@ -50,6 +58,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     has_head: bool = True  # false for a bare, untied LlamaModel
     embedding_scale: Positive = 1.0
+    residual_scale: Positive = 1.0  # of what attention and the MLP each add
     logit_scale: Positive = 1.0
     final_logit_softcapping: Positive | None = None
     # Multi-token prediction. These layers are numbered on from the last, and are of its kind.
@@ -148,6 +157,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
         if self.attn_temperature_floor and self.layers_without_rope:
             limits.append(self.attn_temperature_floor - 1)
         return min(limits, default=None)
+
+    def scale(self, name: str) -> float:
+        """One of the `SCALES` as a number."""
+        return float(getattr(self, name) or self.head_dim**-0.5)
 
     def has_experts(self, layer: int) -> bool:
         return (

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from weightferry.model.architecture import DEFAULTS, FEATURES, Architecture
+from weightferry.model.architecture import DEFAULTS, FEATURES, SCALES, Architecture
 from weightferry.model.rope import YarnScaling
 
 _ROPE = (
@@ -14,9 +14,8 @@ _ROPE = (
     "rope_interleaved",
     "layers_without_rope",
 )
+# These two follow the order of the fields of `Architecture`.
 _EXPERTS = FEATURES[FEATURES.index("num_experts") :]
-
-
 _LATENT = FEATURES[FEATURES.index("latent_attention") : FEATURES.index("positions")]
 # Where the first differs, the others do too, and say nothing more.
 _DETAILS = {
@@ -66,9 +65,7 @@ def _in_effect(a: Architecture, length: int) -> dict[str, Any]:
         idle.append("shared_expert_gate")
 
     values = asdict(a) | {name: DEFAULTS.get(name) for name in idle}
-    values["attention_scale"] = _rounded(a.attention_scale or a.head_dim**-0.5)
-    values["embedding_scale"] = _rounded(a.embedding_scale)
-    values["logit_scale"] = _rounded(a.logit_scale)
+    values |= {name: _rounded(a.scale(name)) for name in SCALES}
     if (scaling := values["rope_scaling"]) and isinstance(scaling, YarnScaling):
         amplitude = _rounded(scaling.amplitude)
         all_dim = scaling.mscale_all_dim if a.latent_attention else None

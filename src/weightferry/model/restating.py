@@ -8,7 +8,7 @@ import msgspec
 
 from weightferry.errors import RefusedError, some
 from weightferry.model import Model
-from weightferry.model.architecture import Architecture
+from weightferry.model.architecture import SCALES, Architecture
 from weightferry.model.comparing import real_differences
 from weightferry.model.findings import Findings
 from weightferry.model.weights import Weight, shapes
@@ -24,6 +24,7 @@ _CAN_RESTATE: dict[str, Callable[[Architecture, Architecture], bool]] = {
     "vocab_size": lambda old, new: new.vocab_size > old.vocab_size,
     "tie_word_embeddings": lambda old, new: not new.tie_word_embeddings,
     "embedding_scale": lambda old, new: new.embedding_scale == 1 and not new.tie_word_embeddings,
+    "residual_scale": lambda old, new: new.residual_scale == 1 and not old.post_norms,
     "logit_scale": lambda old, new: new.logit_scale == 1 and not new.tie_word_embeddings,
     "attention_scale": lambda old, new: (
         not (old.qk_norm or old.qk_l2_norm_layers or old.latent_attention)
@@ -41,6 +42,17 @@ def losses(old: Architecture, new: Architecture) -> list[str]:
         for name in real_differences(old, new)
         if not (name in _CAN_RESTATE and _CAN_RESTATE[name](old, new))
     ]
+
+
+def worked_in(old: Architecture, new: Architecture) -> set[str]:
+    """The features that differ, and that the weights make up for."""
+    return set(real_differences(old, new)) - set(losses(old, new))
+
+
+def folded_scales(old: Architecture, new: Architecture) -> dict[str, float]:
+    """For each scale that the weights make up for, what they are multiplied by."""
+    changed = worked_in(old, new)
+    return {name: old.scale(name) / new.scale(name) for name in SCALES if name in changed}
 
 
 def untied_if_needed(
@@ -87,8 +99,7 @@ def restate(model: Model, new: Architecture, findings: Findings) -> Model:
 def restate_weights(
     given: Mapping[Weight, Tensor], old: Architecture, new: Architecture, findings: Findings
 ) -> dict[Weight, Tensor]:
-    changed = set(real_differences(old, new)) - set(losses(old, new))
-    weights = dict(given)
+    changed, weights = worked_in(old, new), dict(given)
 
     def change(roles: tuple[str, ...], how: Callable[[Tensor], Tensor]) -> None:
         weights.update({w: how(tensor) for w, tensor in weights.items() if w.role in roles})
@@ -102,18 +113,12 @@ def restate_weights(
         change(in_heads, lambda tensor: _swap_rope_layout(tensor, old, old.head_dim))
         change(("kv_down",), lambda tensor: _swap_rope_layout(tensor, old, tensor.shape[0]))
 
-    before, after = (a.attention_scale or a.head_dim**-0.5 for a in (old, new))
-    factors = {
-        "embedding_scale": (("embedding", "positions"), old.embedding_scale),
-        "logit_scale": (("head",), old.logit_scale),
-        "attention_scale": (("k",), before / after),
-    }
-    for name, (roles, factor) in factors.items():
-        if name in changed:
-            change(roles, partial(scale, factor=factor))
-            findings.note(
-                f"Changed the {roles[0]} weights: {name} is multiplied in, which can round."
-            )
+    for name, factor in folded_scales(old, new).items():
+        change(SCALES[name], partial(scale, factor=factor))
+        roles = dict.fromkeys(w.role for w in weights if w.role in SCALES[name])
+        findings.note(
+            f"Changed the {' and '.join(roles)} weights: {name} is multiplied in, which can round."
+        )
     if "zero_centered_norms" in changed:
         amount = 1.0 if old.zero_centered_norms else -1.0
         weights |= {w: offset(tensor, amount) for w, tensor in weights.items() if w.is_norm_gain}

@@ -41,7 +41,7 @@ class Cerebras(Format):
     def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
         return reader.read_config(file, self.asked, options, findings)
 
-    def nearest(self, model: Model, options: WriteOptions) -> Architecture:
+    def read_back(self, model: Model, options: WriteOptions) -> Architecture:
         return _held(model, self.release)
 
     def raise_objections(self, model: Model, findings: Findings) -> None:

@@ -35,7 +35,7 @@ def read(stated: Stated, features: Features) -> Values:
 
 def write(a: Architecture, release: Release, source: Stated) -> Values:
     """In the form that a Cerebras source's own config has, as far as the release allows."""
-    scale = a.attention_scale or a.head_dim**-0.5
+    scale = a.scale("attention_scale")
     exact = [power for power in (0.5, 1, 0) if math.isclose(scale * a.head_dim**power, 1)]
     power = exact[0] if exact and _BASE not in source else _attention_power(source)
     values: Values = {"attention_type": _SCALED if power else _UNSCALED}

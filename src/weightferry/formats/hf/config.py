@@ -53,6 +53,8 @@ def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture
                 f"--model takes {', '.join(families)}."
             )
         families = {asked: families[asked]}
+    else:
+        families = {n: f for n, f in families.items() if not f.only_by_name or n == model.family}
 
     held = {}
     for name, family in families.items():

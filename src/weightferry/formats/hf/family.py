@@ -28,6 +28,8 @@ class Family:
     text_type: str | None = None
     # Whether the class accepts these sizes, where its config would hold them but it would not load.
     admits: Callable[[Architecture], bool] = lambda architecture: True
+    # Whether it is written only if the source or --model names it, however well it would fit.
+    only_by_name: bool = False
 
     @cached_property
     def table(self) -> Table:

@@ -69,7 +69,7 @@ class HuggingFace(Format):
         family, architecture = config.read(document, file, findings, options.corrections)
         return Model(architecture, {}, family=family.model_type, hf_config=document)
 
-    def nearest(self, model: Model, options: WriteOptions) -> Architecture:
+    def read_back(self, model: Model, options: WriteOptions) -> Architecture:
         return config.choose_family(model, options.model)[1]
 
     def raise_objections(self, model: Model, findings: Findings) -> None:

@@ -51,7 +51,7 @@ class _Megatron(Format):
         size = model_config.vocabulary_size(stated)
         return Model(model_config.TABLE.architecture(stated, vocab_size=size), {})
 
-    def nearest(self, model: Model, options: WriteOptions) -> Architecture:
+    def read_back(self, model: Model, options: WriteOptions) -> Architecture:
         stated = Stated(
             self._model_arguments(within_plain_length(model.architecture)), "the output"
         )

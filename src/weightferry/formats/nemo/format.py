@@ -43,7 +43,7 @@ class Nemo(Format):
         read = folder.read_config if "config" in read_yaml(file) else archive.read_config
         return read(file, options, findings)
 
-    def nearest(self, model: Model, options: WriteOptions) -> Architecture:
+    def read_back(self, model: Model, options: WriteOptions) -> Architecture:
         ours = model.architecture
         cls, held = classes.choose(replace(ours, vision=None), model.family)
         has_tower = ours.vision and cls is classes.LLAMA4

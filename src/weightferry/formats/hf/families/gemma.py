@@ -53,7 +53,7 @@ def _read_attention_scale(stated: Stated, features: Features) -> Values:
 
 def _write_attention_scale(a: Architecture) -> Values:
     """transformers takes only a whole number. Any other scale goes into the weights."""
-    scalar = (a.attention_scale or a.head_dim**-0.5) ** -2
+    scalar = a.scale("attention_scale") ** -2
     return {_SCALAR: round(scalar) if math.isclose(scalar, round(scalar)) else a.head_dim}
 
 
