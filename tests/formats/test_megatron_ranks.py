@@ -59,7 +59,7 @@ def test_resharding_between_random_layouts_changes_no_bit(recipe, saved, data):
         ("llama", {"pp": 3}, "--pp 2 or --pp 4.*--first-stage-layers"),
         ("llama", {"pp": 2, "vp": 3}, "--vp 2"),
         ("llama", {"vp": 2}, "--vp needs --pp"),
-        ("llama", {"ep": 2}, "no experts"),
+        ("llama", {"ep": 2}, "this model has none"),
         ("llama", {"tp": 0}, "between 1 and"),
         ("mixtral", {"ep": 5}, "--ep 4 or --ep 6"),
         ("mixtral", {"tp": 2, "etp": 4}, "--etp 2"),

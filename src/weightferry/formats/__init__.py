@@ -1,10 +1,11 @@
 """The formats, one package for each ecosystem. A package is imported only when it is used."""
 
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import NamedTuple
 
-from weightferry.errors import UsageError, some, suggestion
+from weightferry.errors import StorageError, UsageError, some, suggestion
 from weightferry.formats.cerebras import releases
 from weightferry.formats.interface import Format
 from weightferry.storage import Location
@@ -76,19 +77,42 @@ def named(name: str) -> Entry:
     entries = {n: e._replace(name=n) for e in ENTRIES for n in (e.name, *e.other_names)}
     if name.lower() not in entries:
         raise UsageError(
-            f"There is no format {name!r}.{suggestion(name.lower(), entries)} "
-            "`weightferry formats` lists them."
+            f"There is no format {name!r}.{suggestion(name.lower(), entries)} The formats are "
+            f"{', '.join(sorted(entry.name for entry in ENTRIES))}, and {releases.OLDEST} to "
+            f"{releases.NEWEST}."
         )
     return entries[name.lower()]
 
 
 def detect(location: Location) -> Entry:
+    if location.name == "weights" and (location.parent / "context").is_dir():
+        # It is a Megatron checkpoint too, but one without any settings.
+        raise UsageError(f"{location} is a part of a NeMo checkpoint. Name {location.parent}.")
+    if entry := _marked(location):
+        return entry
+    holds = f": it holds {some(location.names(), 4) or 'nothing'}" if location.is_dir() else ""
+    near = some(_checkpoints_near(location), 3)
+    way_out = f"Did you mean {near}?" if near else "Name the checkpoint's own folder."
+    raise UsageError(
+        f"{location} is not a checkpoint in a known format{holds}. {way_out} "
+        "`weightferry formats` lists the formats."
+    )
+
+
+def _marked(location: Location) -> Entry | None:
     names = location.names() if location.is_dir() else [location.name]
     for entry in ENTRIES:
         if any(fnmatchcase(name, marker) for marker in entry.markers for name in names):
             return entry
-    holds = f": it holds {some(names, 4) or 'nothing'}" if location.is_dir() else ""
-    raise UsageError(
-        f"{location} is not a checkpoint in a known format{holds}. Name the checkpoint's own "
-        "folder; `weightferry formats` lists the formats."
-    )
+    return None
+
+
+def _checkpoints_near(location: Location) -> list[Location]:
+    """The usual slip is a folder one level too high or too deep."""
+    folder = location if location.is_dir() else location.parent
+    below = [location / name for name in location.names()[:20]] if folder is location else []
+    for places in (below, [folder], [folder.parent]):
+        with suppress(StorageError):  # a neighbour may be closed to us
+            if found := [place for place in places if place.is_dir() and _marked(place)]:
+                return found
+    return []

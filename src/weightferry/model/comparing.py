@@ -38,6 +38,8 @@ def real_differences(first: Architecture, second: Architecture) -> list[str]:
     """Those that show within the length that both declare."""
     length = min(first.max_position_embeddings, second.max_position_embeddings)
     ours, theirs = _in_effect(first, length), _in_effect(second, length)
+    if first.attention_scale is second.attention_scale is None:  # `head_dim` says it all
+        theirs["attention_scale"] = ours["attention_scale"]
     return [name for name in FEATURES if ours[name] != theirs[name]]
 
 

@@ -16,7 +16,7 @@ class Findings:
     left_behind: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
-    objected_to: set[str] = field(default_factory=set)
+    objected_to: dict[str, str] = field(default_factory=dict)  # the reason, by setting
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -30,7 +30,7 @@ class Findings:
         return any(name == glob or fnmatchcase(name, glob) for glob in self.drop)
 
     def object_to(self, setting: str, reason: str) -> None:
-        self.objected_to.add(setting)
+        self.objected_to[setting] = reason
         if setting in self.accept:
             self.note(f"Accepted {setting}: {reason}")
         else:

@@ -1,6 +1,7 @@
 """Ranged reads, slab writes and the final commit. Knows nothing of tensors."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,6 +23,7 @@ __all__ = [
 ]
 
 _BUCKETS = ("s3", "gs", "az")
+_LIKE_A_HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?")
 
 
 def locate(address: Address) -> Location:
@@ -39,14 +41,18 @@ def locate(address: Address) -> Location:
     elif scheme:
         raise UsageError(
             f"Cannot read from {text}. Give a local path, hf://org/name, or an address that "
-            "starts with s3://, gs:// or az://."
+            f"starts with s3://, gs:// or az://.{_hub_hint(text)}"
         )
     else:
         location = LocalPath(Path(os.path.abspath(os.path.expanduser(text))))
     if not location.exists():
-        hint = "" if scheme else ", or name a hub model as hf://org/name"
-        raise UsageError(f"{text} does not exist. Check the path{hint}.")
+        raise UsageError(f"{text} does not exist. Check the path.{_hub_hint(text)}")
     return location
+
+
+def _hub_hint(text: str) -> str:
+    match = _LIKE_A_HUB_NAME.fullmatch(text)
+    return f" For the hub model, write hf://{match[1]}" if match else ""
 
 
 def destination_named(address: Address) -> str:

@@ -57,7 +57,7 @@ def _half_written(folder: Location) -> DamagedError:
         folder,
         f"it has no mp_rank folders and no {BACKENDS_FILE}, which Megatron writes last, "
         "so it may be half written (or be fsdp_dtensor, which weightferry does not read)",
-        "Choose another one with --iteration.",
+        "Choose another one with --iteration, or leave out --from if it is in another format.",
     )
 
 

@@ -171,7 +171,7 @@ def modules_with_extra_state(name: str, *, engine: bool) -> list[str]:
 def non_weight_group(key: str) -> str | None:
     """By prefix only: the keys of optimizer state end in the names of weights."""
     if "._extra_state" in key:
-        return "_extra_state (FP8 scaling history)"
+        return "_extra_state (Transformer Engine's bookkeeping)"
     if key.startswith(("optimizer", "chained_", "opt_param_scheduler")):
         return "optimizer state"
     if key.startswith(("rng_state", "rerun_state_machine")):

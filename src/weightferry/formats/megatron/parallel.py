@@ -126,8 +126,9 @@ class Layout:
 
         heads = f"{a.num_attention_heads} heads in {groups} groups"
         _require("tp", self.tp, tp_fits, f"{heads} and the MLP width of {max(widths) or 'experts'}")
-        experts = f"{a.num_experts or 'no'} experts"
-        _require("ep", self.ep, lambda ep: (a.num_experts or 1) % ep == 0, experts)
+        if self.ep > 1 and not a.num_experts:
+            raise UsageError("--ep is for a mixture of experts, and this model has none.")
+        _require("ep", self.ep, lambda ep: a.num_experts % ep == 0, f"{a.num_experts} experts")
         if width := a.num_experts and a.moe_intermediate_size:
             # Ranks that differ only in their expert slice would share one file name.
             subject = f"the expert width of {width} and --tp {self.tp}"
