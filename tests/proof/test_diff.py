@@ -262,3 +262,26 @@ def test_the_command_maps_the_differences_and_exits_by_the_verdict(saved, llama)
     found = json.loads(command.run("diff", saved("llama"), llama, "--json", status=1).stdout)
     assert (found["same"], len(found["weights"])) == (False, 3)
     command.run("diff", saved("llama"), llama, "--atol", "nan", status=2)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target", "setting"),
+    [("llama_yarn", "nemo", "rope_scaling"), ("mistral", "megatron-legacy", "sliding_window")],
+)
+def test_a_setting_that_only_weightferry_json_keeps_is_a_difference(
+    saved, tmp_path, out, recipe, target, setting
+):
+    convert(saved(recipe), out, target, accept=[setting])
+    for pair in ((saved(recipe), out), (out, saved(recipe))):
+        found = diff(*pair)
+        assert ([s.name for s in found.settings], found.weights) == ([setting], [])
+        assert f"--accept {setting}" in found.notes[0]
+        assert diff(*pair, accept=[setting]).same
+    convert(out, tmp_path / "back")
+    assert diff(saved(recipe), tmp_path / "back").same
+
+
+def test_a_setting_that_was_accepted_unread_is_named(saved, llama):
+    models.edit_config(llama, rope_parameters={"rope_type": "dynamic", "rope_theta": 5000.0})
+    found = diff(saved("llama"), llama, accept="hidden_act, rope_scaling")
+    assert found.notes == ["As accepted, B is compared without regard to its rope_scaling."]

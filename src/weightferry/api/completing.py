@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,11 +13,16 @@ from weightferry.formats.sidecar import Sidecar
 from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Findings, Model
 from weightferry.model.comparing import real_differences
-from weightferry.model.restating import BIASES, restate
+from weightferry.model.restating import BIASES, losses, restate
 from weightferry.model.stated import show
 from weightferry.plan import Check
 from weightferry.storage import Location
 from weightferry.tensors import Zeros
+
+
+class Completed(NamedTuple):
+    model: Model
+    stand_ins: dict[str, Any]  # what the format itself holds for each setting that it lost
 
 
 def complete(
@@ -27,12 +33,14 @@ def complete(
     base: Location | None,
     tokenizer: Location | None,
     vocab_size: int | None,
-) -> Model:
-    model, written_size = source.model, None
+) -> Completed:
+    model, written_size, stand_ins = source.model, None, {}
     original = base_model.described(base, findings) if base else None
     if memory := sidecar.read(source.folder):
         model = _recall(model, memory, source.folder / sidecar.NAME, corrected, findings)
         written_size = memory.vocab_size_within(model.architecture.vocab_size)
+        stored = source.model.architecture
+        stand_ins = {name: getattr(stored, name) for name in losses(model.architecture, stored)}
     if base and original:
         put_aside = base_model.put_aside(original, base, source, findings)
         # Training has moved the biases that a target made us add.
@@ -59,7 +67,8 @@ def complete(
         base=original.architecture.vocab_size if original else None,
         tokenizer_is_new=bool(tokenizer or base),
     )
-    return restate(model, msgspec.structs.replace(model.architecture, vocab_size=size), findings)
+    unpadded = msgspec.structs.replace(model.architecture, vocab_size=size)
+    return Completed(restate(model, unpadded, findings), stand_ins)
 
 
 def _recall(

@@ -9,6 +9,7 @@ import msgspec
 
 from weightferry import formats
 from weightferry.api import fitting, heads
+from weightferry.api.options import settings_in
 from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, WriteOptions
 from weightferry.model import Findings, Model
@@ -38,7 +39,8 @@ def convert_config(
     set: Mapping[str, Any] | None = None,
 ) -> Config:
     """Convert a `config.json`, a params YAML, a `run_config.yaml` or a `model.yaml`."""
-    file, findings, corrections = locate(source), Findings(accept=accept), Corrections(set)
+    file, corrections = locate(source), Corrections(set)
+    findings = Findings(accept=settings_in(accept))
     if not file.is_file():
         raise UsageError(f"{file} is a folder. Name the config file itself.")
     reader = formats.named(source_format or _format_of(file)).load()

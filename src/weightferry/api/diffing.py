@@ -1,11 +1,17 @@
 """`diff`: whether two checkpoints, of any formats, are the same model."""
 
+from dataclasses import replace
 from typing import Unpack
+
+from msgspec import structs
 
 from weightferry.api.checkpoint import Checkpoint, reading_of
 from weightferry.api.options import SourceOptions
+from weightferry.api.reading import Reading
 from weightferry.engine import Progress
 from weightferry.errors import UsageError
+from weightferry.formats import sidecar
+from weightferry.formats.interface import Source
 from weightferry.proof.comparison import Comparison, compare
 from weightferry.proof.passes import Pass
 from weightferry.proof.values import Tolerance
@@ -35,4 +41,26 @@ def diff(
     second = reading_of(b) if isinstance(b, Checkpoint) else reading_of(b, **words)
     reading = Pass([*first.locations, *second.locations], threads)
     reading.enforce([*first.findings.checks, *second.findings.checks])
-    return compare(first.source, second.source, Tolerance(atol, rtol), reading, progress)
+    accepted = {*first.findings.accept, *second.findings.accept}
+    notes: list[str] = []
+    sides = _as_run(first, "A", accepted, notes), _as_run(second, "B", accepted, notes)
+    found = compare(*sides, Tolerance(atol, rtol), reading, progress)
+    return structs.replace(found, notes=[*notes, *found.notes])
+
+
+def _as_run(reading: Reading, label: str, accepted: set[str], notes: list[str]) -> Source:
+    """The model that its own framework would compute, which knows nothing of weightferry.json."""
+    for name in sorted(reading.findings.objected_to):
+        notes.append(f"As accepted, {label} is compared without regard to its {name}.")
+    for name in reading.stand_ins:
+        notes.append(
+            f"{label} has its original {name} only in {sidecar.NAME}, which its framework does not "
+            + (
+                "read. As accepted, the original is compared."
+                if name in accepted
+                else f"read. --accept {name} compares the original."
+            )
+        )
+    stored = {name: value for name, value in reading.stand_ins.items() if name not in accepted}
+    architecture = structs.replace(reading.model.architecture, **stored)
+    return replace(reading.source, model=replace(reading.model, architecture=architecture))

@@ -61,3 +61,12 @@ def reject_unknown(options: Mapping[str, object], known: type) -> None:
     """As Python would, were the keywords spelt out in the signature."""
     if unknown := options.keys() - known.__annotations__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+def several(words: Collection[str] | None) -> Collection[str]:
+    """A lone string is one word, and not its letters."""
+    return [words] if isinstance(words, str) else words or ()
+
+
+def settings_in(accept: Collection[str] | None) -> list[str]:
+    return [name.strip() for listed in several(accept) for name in listed.split(",")]

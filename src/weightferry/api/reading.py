@@ -1,13 +1,13 @@
 """From an address to a whole neutral model: detect, read, and add what the format did not keep."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 
 from weightferry import formats
 from weightferry.api import adapting, completing
-from weightferry.api.options import SourceOptions
+from weightferry.api.options import SourceOptions, settings_in, several
 from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.tokenizer import SPECIAL_IDS
@@ -26,6 +26,7 @@ class Reading:
     findings: Findings
     locations: list[Location]
     adapter: Adapter | None = None  # if that is all that the source holds
+    stand_ins: dict[str, Any] = field(default_factory=dict)  # as in `Completed`
 
     @property
     def model(self) -> Model:
@@ -34,7 +35,7 @@ class Reading:
 
 def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) -> Reading:
     """Refusals are left in the findings: `inspect` lists them where `convert` stops."""
-    findings = Findings(_several(options.get("drop")), _several(options.get("accept")))
+    findings = Findings(several(options.get("drop")), settings_in(options.get("accept")))
     location, named = locate(address), options.get("source_format")
     entry = formats.named(named) if named else formats.detect(location)
     config, base, tokenizer, lora = others = [
@@ -68,7 +69,7 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
         return Reading(source, findings, places, adapter)
 
     source = entry.load().read(location, how, findings)
-    model = completing.complete(
+    model, stand_ins = completing.complete(
         source,
         findings,
         corrected=how.corrections.features,
@@ -80,13 +81,9 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
         model = adapting.merged(model, lora, findings, keep_tokenizer=bool(tokenizer))
     if options.get("text_only"):
         model = _without_vision(model, findings)
-    model = slips.undo(model, _several(options.get("undo")), findings)
+    model = slips.undo(model, several(options.get("undo")), findings)
     source = replace(source, model=_with_plain_keys(model, how.corrections))
-    return Reading(source, findings, places)
-
-
-def _several(words: Collection[str] | None) -> Collection[str]:
-    return [words] if isinstance(words, str) else words or ()
+    return Reading(source, findings, places, stand_ins=stand_ins)
 
 
 def _without_vision(model: Model, findings: Findings) -> Model:
