@@ -4,12 +4,12 @@ Each chunk is a whole torch.save archive. Megatron calls the format torch_dist.
 """
 
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from weightferry.containers import torch_file, zips
 from weightferry.containers.documents import parsing
-from weightferry.containers.pickling import Call, Global, Instance, dumps
+from weightferry.containers.pickling import Call, Global, Instance, Shared, dumps
 from weightferry.containers.torch_file import TorchFile
 from weightferry.containers.unpickling import MOST_PICKLE_BYTES, is_record, unpickle
 from weightferry.errors import DamagedError
@@ -19,6 +19,8 @@ from weightferry.tensors import Deferred, DType, Region, Shape, Tensor
 from weightferry.tensors.tiling import Chunk, CoverageError, assemble
 
 INDEX = ".metadata"
+
+_STORAGE_INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
 
 
 class DistributedCheckpoint:
@@ -113,23 +115,23 @@ def lay_out(
     """The data files and then the index, all with names that start with `folder`."""
     files = [OutputFile(f"{folder}__0_0.distcp")]
     entries: dict[str, Instance] = {}
-    places: dict[Instance, Instance] = {}
+    places: dict[Instance, Instance | Shared] = {}
 
     def place_from(start: int) -> Instance:
         name, length = files[-1].name.removeprefix(folder), files[-1].size - start
         state = {"relative_path": name, "offset": start, "length": length}
-        return Instance(Global("torch.distributed.checkpoint.filesystem", "_StorageInfo"), state)
+        return Instance(_STORAGE_INFO, state)
 
-    stored: dict[bytes, Instance] = {}  # equal objects share their bytes
+    stored: dict[int, Shared] = {}  # the keys of one object share its bytes
     for key, value in objects.items():
-        pickled = dumps(value)
-        if pickled not in stored:
+        if id(value) not in stored:
             start = files[-1].size
             files[-1].append(torch_file.without_tensors(value))
-            stored[pickled] = place_from(start)
+            stored[id(value)] = Shared(place_from(start))
         entries[key] = Instance(_class("BytesStorageMetadata"), {})
-        places[Instance(_class("MetadataIndex"), {"fqn": key, "index": None})] = stored[pickled]
+        places[Instance(_class("MetadataIndex"), {"fqn": key, "index": None})] = stored[id(value)]
 
+    size = cache(lambda shape: Shared(_size(shape)))
     for key, whole, corner, tensor in pieces:
         if files[-1].size and files[-1].size + tensor.nbytes > most_file_bytes:
             files.append(OutputFile(f"{folder}__{len(files)}_0.distcp"))
@@ -138,16 +140,17 @@ def lay_out(
         torch_file.outline_of_one(tensor.shape, tensor.dtype).append_to(files[-1], [(key, tensor)])
         if key not in entries:
             entries[key] = _tensor_entry(whole, tensor.dtype)
-        chunks, offsets = entries[key].state["chunks"], _size(corner)
+        chunks, offsets = entries[key].state["chunks"], size(corner)
         index = {"fqn": key, "index": len(chunks), "offset": offsets}
         places[Instance(_class("MetadataIndex"), index)] = place_from(start)
-        chunk = {"offsets": offsets, "sizes": _size(tensor.shape)}
+        chunk = {"offsets": offsets, "sizes": size(tensor.shape)}
         chunks.append(Instance(_class("ChunkStorageMetadata"), chunk))
 
     state = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
     return [*files, OutputFile(folder + INDEX, dumps(Instance(_class("Metadata"), state)))]
 
 
+@cache
 def _class(name: str) -> Global:
     return Global("torch.distributed.checkpoint.metadata", name)
 

@@ -6,12 +6,13 @@ objects happen to be identical. This writes protocol 2, the same bytes for the s
 
 import pickle
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class Global:
+class Global(NamedTuple):
     module: str
     name: str
 
@@ -37,62 +38,73 @@ class Reference:
     id: Any
 
 
+@dataclass(slots=True, eq=False)
+class Shared:
+    """A value that is stored where it first occurs, and only referred to afterwards."""
+
+    value: Any
+
+
 def dumps(value: Any) -> bytes:
     writer = _Writer()
-    writer.write(value)
+    writer.write([value])
     return pickle.PROTO + b"\x02" + writer.out + pickle.STOP
 
 
 class _Writer:
     def __init__(self) -> None:
         self.out = bytearray()
-        self._recall: dict[str | Global, bytes] = {}  # names repeat, and are stored only once
+        self._recall: dict[str | Global | Shared, bytes] = {}
 
-    def write(self, value: Any) -> None:
-        out = self.out
-        match value:
-            case str() | Global():
-                out += self._recall.get(value) or self._introduce(value)
-            case bool():
-                out += pickle.NEWTRUE if value else pickle.NEWFALSE
-            case int() if 0 <= value < 256:
+    def write(self, values: Iterable[Any], then: bytes = b"") -> None:
+        """A loop with the commonest types first, since an index has millions of values."""
+        out, recall = self.out, self._recall
+        for value in values:
+            kind = type(value)
+            if kind is str or kind is Shared or kind is Global:
+                if known := recall.get(value):
+                    out += known
+                else:
+                    self._introduce(value)
+            elif kind is int and 0 <= value < 256:
                 out += pickle.BININT1 + value.to_bytes()
-            case int():
+            elif kind is int:
                 size = value.bit_length() // 8 + 1
                 out += pickle.LONG1 + size.to_bytes() + value.to_bytes(size, "little", signed=True)
-            case tuple():
-                self._write_all(pickle.MARK, value, pickle.TUPLE)
-            case Call():
-                self._write_all(b"", (value.function, value.arguments), pickle.REDUCE)
-            case Instance():
-                self._write_all(b"", (value.cls,), pickle.EMPTY_TUPLE + pickle.NEWOBJ)
-                self._write_all(b"", (value.state,), pickle.BUILD)
-            case dict():
-                flat = [part for item in value.items() for part in item]
-                self._write_all(pickle.EMPTY_DICT + pickle.MARK, flat, pickle.SETITEMS)
-            case list():
-                self._write_all(pickle.EMPTY_LIST + pickle.MARK, value, pickle.APPENDS)
-            case Reference():
-                self._write_all(b"", (value.id,), pickle.BINPERSID)
-            case float():
-                out += pickle.BINFLOAT + struct.pack(">d", value)
-            case None:
+            elif kind is Instance:
+                self.write((value.cls,), then=pickle.EMPTY_TUPLE + pickle.NEWOBJ)
+                self.write((value.state,), then=pickle.BUILD)
+            elif isinstance(value, dict):
+                out += pickle.EMPTY_DICT + pickle.MARK
+                self.write(chain.from_iterable(value.items()), then=pickle.SETITEMS)
+            elif kind is tuple:
+                out += pickle.MARK
+                self.write(value, then=pickle.TUPLE)
+            elif kind is Call:
+                self.write((value.function, value.arguments), then=pickle.REDUCE)
+            elif value is None:
                 out += pickle.NONE
-            case _:
-                raise TypeError(f"cannot pickle a {type(value).__name__}")
+            elif kind is bool:
+                out += pickle.NEWTRUE if value else pickle.NEWFALSE
+            elif kind is Reference:
+                self.write((value.id,), then=pickle.BINPERSID)
+            elif kind is list:
+                out += pickle.EMPTY_LIST + pickle.MARK
+                self.write(value, then=pickle.APPENDS)
+            elif kind is float:
+                out += pickle.BINFLOAT + struct.pack(">d", value)
+            else:
+                raise TypeError(f"cannot pickle a {kind.__name__}")
+        out += then
 
-    def _write_all(self, before: bytes, values: tuple[Any, ...] | list[Any], after: bytes) -> None:
-        self.out += before
-        for value in values:
-            self.write(value)
-        self.out += after
-
-    def _introduce(self, value: str | Global) -> bytes:
+    def _introduce(self, value: str | Global | Shared) -> None:
+        if isinstance(value, str):
+            text = value.encode()
+            self.out += pickle.BINUNICODE + struct.pack("<I", len(text)) + text
+        elif isinstance(value, Global):
+            self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+        else:
+            self.write([value.value])
         slot = struct.pack("<I", len(self._recall))
         self._recall[value] = pickle.LONG_BINGET + slot
-        if isinstance(value, Global):
-            code = pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
-        else:
-            text = value.encode()
-            code = pickle.BINUNICODE + struct.pack("<I", len(text)) + text
-        return code + pickle.LONG_BINPUT + slot
+        self.out += pickle.LONG_BINPUT + slot

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.model.architecture import Architecture
@@ -123,12 +124,25 @@ class Rule:
     def stacks(self, weight: Weight) -> bool:
         return weight.expert is not None and "{expert}" not in self.name
 
-    def _store(self, tensors: list[Tensor], architecture: Architecture) -> list[list[Tensor]]:
-        """The tensors before each step, and after the last."""
-        stages = [tensors]
+    def apply(self, tensors: list[Tensor], architecture: Architecture) -> Tensor:
+        for step in self.steps:
+            tensors = step.apply(tensors, architecture)
+        return tensors[0]
+
+    def stages(self, given: list[Shape], architecture: Architecture) -> list[list[Shape]]:
+        """The shapes before each step, and after the last."""
+        stages: list[list[Tensor]] = [[Zeros(shape, DType.float32) for shape in given]]
         for step in self.steps:
             stages.append(step.apply(stages[-1], architecture))
-        return stages
+        return [[tensor.shape for tensor in stage] for stage in stages]
+
+    def undo(
+        self, stored: Tensor, stages: list[list[Shape]], architecture: Architecture
+    ) -> list[Tensor]:
+        tensors = [stored]
+        for number in reversed(range(len(self.steps))):
+            tensors = self.steps[number].undo(tensors, stages[number], architecture)
+        return tensors
 
 
 def under(prefix: str, *rules: Rule) -> list[Rule]:
@@ -142,16 +156,22 @@ _Contents = list[list[Weight]]
 def bind(
     rules: Iterable[Rule], weights: Mapping[Weight, object]
 ) -> Iterator[tuple[Rule, str, _Contents]]:
+    """Each stored name that a rule gives to some of `weights`, whether or not another does too."""
     by_role = defaultdict(list)
     for weight in weights:
         by_role[weight.role].append(weight)
     for rule in rules:
         contents = defaultdict(list)
-        for last in by_role[rule.roles[-1]]:
-            if last.part == "weight" or "*" in rule.name:
-                name = rule.name.format(layer=last.layer, expert=last.expert)
-                fused = (Weight(role, *last[1:]) for role in rule.roles)
-                contents[name.replace("*", last.part)].append([w for w in fused if w in weights])
+        *leading, last_role = rule.roles  # only the last is sure to exist: an MLP may have no gate
+        for last in by_role[last_role]:
+            _, part, layer, expert = last
+            if part == "weight" or "*" in rule.name:
+                name = rule.name.format(layer=layer, expert=expert).replace("*", part)
+                member = [last]
+                if leading:
+                    others = (Weight(role, part, layer, expert) for role in leading)
+                    member[:0] = filter(weights.__contains__, others)
+                contents[name].append(member)
         for name, members in contents.items():
             yield rule, name, members
 
@@ -161,61 +181,65 @@ def write_weights(
 ) -> dict[str, Tensor]:
     """The stored tensors, in the order of the weights."""
     unwritten = {weight: place for place, weight in enumerate(weights)}
+    mixed = len({tensor.dtype for tensor in weights.values()}) > 1
     written = []
     for rule, name, contents in bind(rules, weights):
-        if contents[0][0] in unwritten:
-            held = [weight for member in contents for weight in member]
+        if contents[0][0] not in unwritten:
+            continue
+        held = list(chain.from_iterable(contents))
+        if mixed and len(held) > 1:
             require_one_dtype(name, map(weights.__getitem__, held))
-            parts = [
-                rule._store([weights[weight] for weight in member], architecture)[-1][0]
-                for member in contents
-            ]
-            tensor = stack(parts, rule.expert_axis) if rule.stacks(held[0]) else parts[0]
-            written.append((min(list(map(unwritten.pop, held))), name, tensor))
+        parts = [rule.apply([weights[w] for w in member], architecture) for member in contents]
+        tensor = stack(parts, rule.expert_axis) if rule.stacks(held[0]) else parts[0]
+        written.append((min(map(unwritten.pop, held)), name, tensor))
     assert not unwritten, f"no rule stores {some(unwritten)}"
     return {name: tensor for _, name, tensor in sorted(written)}
 
 
 def read_weights(
-    rules: Iterable[Rule],
+    rules: Sequence[Rule],
     inventory: Inventory,
     architecture: Architecture,
     only: Mapping[Weight, Shape] | None = None,
 ) -> dict[Weight, Tensor]:
     expected = shapes(architecture) if only is None else only
     found: dict[Weight, Tensor] = {}
-    first_names: dict[Weight, str] = {}
-    known_stages: dict[tuple[Rule, str], list[list[Shape]]] = {}
+    stages: dict[tuple[Rule, str], list[list[Shape]]] = {}  # a role has one shape in every layer
     for rule, name, contents in bind(rules, expected):
         first = contents[0][0]
         if first in found or name not in inventory:
-            for member in contents:
-                first_names.update({w: name for w in member if w not in first_names})
             continue
-        if (rule, first.part) not in known_stages:  # a role has one shape in every layer
-            blanks: list[Tensor] = [Zeros(expected[w], DType.float32) for w in contents[0]]
-            stages = rule._store(blanks, architecture)
-            known_stages[rule, first.part] = [[t.shape for t in stage] for stage in stages]
-        *befores, (shape,) = known_stages[rule, first.part]
+        if (rule, first.part) not in stages:
+            stages[rule, first.part] = rule.stages([expected[w] for w in contents[0]], architecture)
+        known = stages[rule, first.part]
+        (shape,), axis = known[-1], rule.expert_axis
+        if rule.stacks(first):
+            whole = (*shape[:axis], len(contents), *shape[axis:])
+            parts = _take(inventory, name, whole).unstack(axis)
+        else:
+            parts = [_take(inventory, name, shape)]
+        for member, part in zip(contents, parts, strict=True):
+            found.update(zip(member, rule.undo(part, known, architecture), strict=True))
 
-        axis, stacked = rule.expert_axis, rule.stacks(first)
-        whole = (*shape[:axis], len(contents), *shape[axis:]) if stacked else shape
-        tensor = _take(inventory, name, whole)
-        for member, part in zip(
-            contents, tensor.unstack(axis) if stacked else [tensor], strict=True
-        ):
-            tensors = [part]
-            for step, before in zip(reversed(rule.steps), reversed(befores), strict=True):
-                tensors = step.undo(tensors, before, architecture)
-            found.update(zip(member, tensors, strict=True))
-
-    if missing := dict.fromkeys(first_names.get(w, w) for w in expected if w not in found):
+    if len(found) < len(expected):
+        lacking = some(_lacking(rules, expected, found))
         raise DamagedError(
             inventory.where,
-            f"its settings call for tensors that it lacks: {some(missing)}",
+            f"its settings call for tensors that it lacks: {lacking}",
             "Look for a missing shard, or correct a setting with --set.",
         )
     return {weight: found[weight] for weight in expected}
+
+
+def _lacking(
+    rules: Sequence[Rule], expected: Mapping[Weight, Shape], found: Mapping[Weight, Tensor]
+) -> Iterable[object]:
+    """The names under which the weights that were not found would be written."""
+    names: dict[Weight, str] = {}
+    for _, name, contents in bind(rules, expected):
+        for weight in chain.from_iterable(contents):
+            names.setdefault(weight, name)
+    return dict.fromkeys(names.get(weight, weight) for weight in expected if weight not in found)
 
 
 def _take(inventory: Inventory, name: str, shape: Shape) -> Tensor:

@@ -30,6 +30,8 @@ _BACKENDS = {
 Rename = Callable[[str], str]  # takes a framework's prefix off a key
 
 _EXPERTS = ".experts.experts."
+# Every Transformer Engine release accepts None, and Megatron ignores a surplus entry.
+_NO_EXTRA_STATE = [None]
 _SINGLETON_HALF = re.compile(r"(.*\.(?:weight|bias))_([wv])")
 
 
@@ -166,8 +168,7 @@ def lay_out(
 
         shard = "_".join(".".join(map(str, numbers)) for numbers in (index or (0,), sizes or (1,)))
         for module in names.modules_with_extra_state(key, engine=True):
-            # Every Transformer Engine release accepts None, and Megatron ignores a surplus entry.
-            objects[f"{module}._extra_state/shard_{shard}"] = [None]
+            objects[f"{module}._extra_state/shard_{shard}"] = _NO_EXTRA_STATE
     return [
         *dcp.lay_out(folder, pieces, objects, most_file_bytes),
         # Not the newer `common_state` object: every release reads this file.
