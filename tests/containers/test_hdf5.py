@@ -70,7 +70,7 @@ def test_any_box_of_any_tiling(shape, seed, tmp_path_factory):
     tensor = tensor_in(save_tiles(file, array, tile, encode, arrange))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "_STRIP_BYTES", chance.choice([1, 200, 1 << 20]))
-        patch.setattr(tiles, "_CACHE_BYTES", chance.choice([1, 1 << 20]))
+        patch.setattr(tiles, "CACHE_BYTES", chance.choice([1, 1 << 20]))
         for _ in range(4):
             box = tuple(slice(a := chance.randrange(n), chance.randint(a + 1, n)) for n in shape)
             out = np.empty(array[box].shape, array.dtype, order=chance.choice("CF"))

@@ -244,6 +244,15 @@ def test_a_setting_that_the_target_lacks_stops_the_run_by_name(changes, setting,
     assert f"Accepted {setting}" in "".join(weightferry.convert(run, out, accept=[setting]).notes)
 
 
+def test_a_switch_that_is_off_may_be_spelt_as_text(trained):
+    run = trained()
+    edit_args(run, glu_linear_offset="0.0", attention_output_gate="false", softmax_type="Vanilla")
+    assert not weightferry.open(run).refusals
+    edit_args(run, glu_linear_offset="1.0")
+    with pytest.raises(RefusedError, match="--accept glu_linear_offset"):
+        weightferry.open(run)
+
+
 def test_set_corrects_a_run_under_either_name(trained):
     run = trained()
     for key in ("rms_norm_eps", "norm_eps", "norm_epsilon", "layernorm_epsilon"):

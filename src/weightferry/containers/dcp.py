@@ -32,7 +32,7 @@ class DistributedCheckpoint:
         self._files: dict[str, Location] = {}
         metadata = unpickle(self._index.read_all(MOST_PICKLE_BYTES), self._index)
         with parsing(self._index, "checkpoint index"):
-            if not is_record(metadata, "Metadata") and not is_record(metadata, "MCoreMetadata"):
+            if not is_record(metadata, "Metadata", "MCoreMetadata"):
                 raise ValueError("it holds no Metadata; nothing in it was run")
             self._entries = dict(metadata.state["state_dict_metadata"])
             self._places = {

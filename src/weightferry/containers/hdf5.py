@@ -18,6 +18,7 @@ from weightferry.containers.stream import Stream
 from weightferry.errors import DamagedError
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
+from weightferry.storage.memo import Memo
 from weightferry.tensors import DType, Region, Shape, Stored, Tensor
 from weightferry.tensors.dtypes import Bits
 from weightferry.units import MIB, round_up
@@ -70,7 +71,7 @@ class Hdf5File:
         self.file = file
         self.attributes: Mapping[str, Any] = root.attrs
         self._root = root
-        self._cache = tiles.Cache()
+        self._cache = Memo[Bits](tiles.CACHE_BYTES)
         self._tensors: dict[Any, Tensor] = {}
 
     @classmethod

@@ -14,6 +14,7 @@ from typing import Self
 from weightferry.containers.stream import Stream
 from weightferry.errors import DamagedError, StorageError
 from weightferry.storage import LocalPath, Location
+from weightferry.storage.inner_path import InnerPath
 from weightferry.units import MIB
 
 MOST_MEMBERS = 2_000_000  # zarr keeps a file for each chunk
@@ -28,7 +29,7 @@ def is_compressed(file: Location) -> bool:
 class _Archive:
     def __init__(self, file: Location) -> None:
         file.refuse_lfs_pointer()
-        self.shown = file
+        self.address = str(file)
         self.data = self._unpacked(file) if is_compressed(file) else file
         self.files: dict[str, tuple[int, int]] = {}  # offset and size
         self.folders: dict[str, set[str]] = defaultdict(set)
@@ -54,7 +55,7 @@ class _Archive:
             or member.issparse()
         ):
             raise DamagedError(
-                self.shown,
+                self.address,
                 f"its member {member.name!r} is a link or leads outside the archive",
                 "Do not trust this file.",
             )
@@ -84,48 +85,33 @@ class _Archive:
         return LocalPath(folder / file.name)
 
 
-class TarPath(Location):
-    def __init__(self, archive: _Archive, path: str) -> None:
-        self._archive = archive
-        self._path = path
+class TarPath(InnerPath[_Archive]):
+    def __init__(self, archive: _Archive, path: str = "") -> None:
+        super().__init__(archive, path)
         self.remote, self.read_cost = archive.data.remote, archive.data.read_cost
 
     @classmethod
     def open(cls, file: Location) -> Self:
-        return cls(_Archive(file), "")
-
-    def __str__(self) -> str:
-        return f"{self._archive.shown}/{self._path}".rstrip("/")
-
-    def __truediv__(self, name: str) -> Self:
-        return type(self)(self._archive, posixpath.join(self._path, name))
-
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self._path)
-
-    @property
-    def parent(self) -> Self:
-        return type(self)(self._archive, posixpath.dirname(self._path))
+        return cls(_Archive(file))
 
     @property
     def size(self) -> int:
         return self._range()[1]
 
     def is_file(self) -> bool:
-        return self._path in self._archive.files
+        return self._path in self._root.files
 
     def is_dir(self) -> bool:
-        return self._path in self._archive.folders
+        return self._path in self._root.folders
 
     def names(self) -> list[str]:
-        return sorted(self._archive.folders.get(self._path, ()))
+        return sorted(self._root.folders.get(self._path, ()))
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.require(offset, len(buffer))
-        self._archive.data.read_into(self._range()[0] + offset, buffer)
+        self._root.data.read_into(self._range()[0] + offset, buffer)
 
     def _range(self) -> tuple[int, int]:
         if not self.is_file():
             raise DamagedError(self, "this member of the archive is missing")
-        return self._archive.files[self._path]
+        return self._root.files[self._path]

@@ -6,9 +6,7 @@ read and one strided copy, with no work for each tile.
 """
 
 import struct
-import threading
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from itertools import pairwise, product
 from math import prod
@@ -17,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weightferry.errors import DamagedError
+from weightferry.storage.memo import Memo
 from weightferry.tensors import DType, Reader, Region, Shape, Tensor
 from weightferry.tensors.copying import copy
 from weightferry.tensors.dtypes import Bits
@@ -24,9 +23,10 @@ from weightferry.units import MIB
 
 PLAIN, DEFLATE, LZ4 = 0, 1, 32004  # HDF5's numbers for its filters
 MOST_TILE_BYTES = 64 * MIB  # h5py chooses at most 1 MiB
+# For what neighbouring slabs both need: the places of tiles, and the strips that they cut through.
+CACHE_BYTES = 40 * MIB
 
 _STRIP_BYTES = 8 * MIB
-_CACHE_BYTES = 40 * MIB
 _LZ4_HEADER = struct.Struct(">QI")  # the bytes in all, and in a block
 _BLOCK_HEADER = struct.Struct(">I")  # the bytes that this block is stored in
 _HEADERS = _LZ4_HEADER.size + _BLOCK_HEADER.size
@@ -38,38 +38,6 @@ class Places(NamedTuple):
     offsets: Bits
     sizes: Bits
     filters: Bits
-
-
-class Cache:
-    """What neighbouring slabs both need: the places of tiles, and strips that they cut through."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._held = 0
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[type["Cache"], tuple[()]]:
-        return Cache, ()
-
-    def get(self, key: Hashable, nbytes: int, load: Callable[[], Bits]) -> Bits:
-        with self._lock:
-            if (entry := self._entries.get(key)) is None:
-                entry = self._entries[key] = _Entry(nbytes)
-                self._held += nbytes
-            self._entries.move_to_end(key)
-            while self._held > _CACHE_BYTES and len(self._entries) > 1:
-                self._held -= self._entries.popitem(last=False)[1].nbytes
-        with entry.lock:  # one thread loads, and the others wait for it
-            if entry.value is None:
-                entry.value = load()
-            return entry.value
-
-
-class _Entry:
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.lock = threading.Lock()
-        self.value: Bits | None = None
 
 
 def grid_of(shape: Shape, tile: Shape) -> Shape:
@@ -87,7 +55,7 @@ class Tiled(Tensor):
         tile: Shape,
         region: Region,
         find: Callable[[], Bits],
-        cache: Cache,
+        cache: Memo[Bits],
     ) -> None:
         """`find` gives the arrays of `Places`, stacked. It is not called until data is wanted."""
         super().__init__(shape, dtype)
@@ -97,7 +65,7 @@ class Tiled(Tensor):
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
         *leading, width = self._tile
         count = prod(grid_of(self.shape, self._tile))
-        places = self._cache.get(self._name, 24 * count, self._find)
+        places = self._cache.get(self._name, self._find, 24 * count)
         # A slab ends within a row. That row and the whole rows beside it must share their strips.
         one_row = out.ndim > 1 and out.size == out.shape[-1]
         left, right = (0, self.shape[-1]) if one_row else (start[-1], start[-1] + out.shape[-1])
@@ -128,7 +96,7 @@ class Tiled(Tensor):
 
     def _shared(self, key: Hashable, wanted: Places, reader: Reader) -> Bits:
         nbytes = len(wanted.sizes) * self._tile_bytes
-        return self._cache.get(key, nbytes, lambda: self._load(wanted, reader))
+        return self._cache.get(key, lambda: self._load(wanted, reader), nbytes)
 
     def _load(self, places: Places, reader: Reader) -> Bits:
         """The tiles, one after another. Each slot has room for the header of an LZ4 tile."""

@@ -72,11 +72,9 @@ class TorchFile:
 
     def tensor(self, value: Any, name: str) -> Tensor:
         """The tensor that a part of `content` describes."""
-        if is_record(value, "_rebuild_parameter") or is_record(
-            value, "_rebuild_parameter_with_state"
-        ):
+        if is_record(value, "_rebuild_parameter", "_rebuild_parameter_with_state"):
             value = next(iter(value.arguments), None)
-        if not (is_record(value, "_rebuild_tensor_v2") or is_record(value, "_rebuild_tensor_v3")):
+        if not is_record(value, "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             found = f"a call of {value}" if isinstance(value, Record) else type(value).__name__
             raise DamagedError(
                 self.file,

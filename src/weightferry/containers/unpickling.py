@@ -65,8 +65,8 @@ class Persistent(Record):
     __slots__ = ()
 
 
-def is_record(value: object, name: str) -> bool:
-    return isinstance(value, Record) and value.name == name
+def is_record(value: object, *names: str) -> bool:
+    return isinstance(value, Record) and value.name in names
 
 
 class _OrderedDict(dict[Any, Any]):

@@ -18,6 +18,11 @@ class Entry(NamedTuple):
     markers: tuple[str, ...] = ()  # a folder with such an entry, or such a file, is in this format
     other_names: tuple[str, ...] = ()  # of its variants, such as releases
 
+    @property
+    def package(self) -> str:
+        """The ecosystem, which Megatron's three formats share."""
+        return self.implementation.partition(".")[0]
+
     def load(self) -> Format:
         module, _, attribute = self.implementation.partition(":")
         found: Format = getattr(import_module(f"{__name__}.{module}"), attribute)

@@ -35,7 +35,9 @@ class Inventory:
     def take_copy(self, name: str, original: Tensor, why: str, way_out: str = "") -> None:
         """Take a tensor that must equal `original`, if it is there. The data is compared later."""
         stored = self.stored_name(name)
-        if name in self and not self._findings.drops(stored):
+        if self._untaken.get(name) is original:  # a link, which needs no comparing
+            self.take(name)
+        elif name in self and not self._findings.drops(stored):
             complaint = (
                 f"{self.where}: {why}, but the stored {stored} differs. "
                 f"{way_out}To leave it out, pass --drop {shlex.quote(stored)}."

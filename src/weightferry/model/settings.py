@@ -3,7 +3,7 @@
     Carry("num_layers", "num_hidden_layers")     the same fact under another name
     Fixed(qk_norm=True)                          true of the family, and stored nowhere
     Switch("attention_output_gate", False)       changes the function; any other value stops the run
-    Derived(read, write)                         several keys or features that go together
+    Derived(reader, writer)                       several keys or features that go together
 
 Writing an architecture and reading it back shows what a format cannot hold, so no table needs a
 list of what it lacks.
@@ -11,8 +11,11 @@ list of what it lacks.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import msgspec
 
 from weightferry.errors import DamagedError
 from weightferry.model.architecture import DEFAULTS, TYPES, Architecture, Layers
@@ -129,15 +132,25 @@ class Switch(Setting):
 
     def read(self, stated: Stated, features: Features) -> Values:
         value = stated.raw(self._key)
-        if value not in self._harmless and self._key not in stated.corrections.features:
+        harmless = any(_means(value, meaning) for meaning in self._harmless)
+        if not harmless and self._key not in stated.corrections.features:
             stated.object_to(self._key, value)
         return {}
 
 
+def _means(value: Any, meaning: Any) -> bool:
+    """Text may stand for a number or a boolean, as it may for `Carry`."""
+    if isinstance(value, str) and isinstance(meaning, int):
+        with suppress(msgspec.ValidationError, UnicodeError):
+            kind = bool if isinstance(meaning, bool) else float
+            return msgspec.convert(value, kind, strict=False) == meaning
+    return bool(_folded(value) == meaning)
+
+
 @dataclass(frozen=True)
 class Derived(Setting):
-    reader: Callable[[Stated, Features], Mapping[str, Any]]
-    writer: Callable[[Architecture], Values]
+    reader: Callable[[Stated, Features], Mapping[str, Any]] = lambda stated, features: {}
+    writer: Callable[[Architecture], Values] = lambda architecture: {}
 
     def read(self, stated: Stated, features: Features) -> Mapping[str, Any]:
         return self.reader(stated, features)

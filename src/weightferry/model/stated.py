@@ -44,7 +44,6 @@ class Stated:
         self.where = where
         self.findings = findings or Findings()
         self.corrections = corrections or Corrections()
-        self.asked: set[str] = set()
         self._values = {**values, **self.corrections.values}
 
     def __contains__(self, key: str) -> bool:
@@ -55,7 +54,6 @@ class Stated:
         return key in self._values
 
     def raw(self, key: str) -> Any:
-        self.asked.add(key)
         self.corrections.known.add(key)
         return self._values.get(key)
 

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 import obstore
 
 from weightferry.errors import DamagedError
-from weightferry.storage import remote, services
-from weightferry.storage.remote import Entry, Listing, Memo, RemotePath, Tree
+from weightferry.storage import network, remote, services
+from weightferry.storage.memo import Memo
+from weightferry.storage.remote import Entry, Listing, RemotePath, Tree
 
 
 def open_location(address: str) -> RemotePath:
@@ -25,7 +26,7 @@ class _Bucket(Tree):
 
     def _requesting(self, path: str) -> AbstractContextManager[None]:
         credentials = services.connect(self.address).credentials
-        return remote.requesting("read", f"{self.address}/{path}", credentials)
+        return network.requesting("read", f"{self.address}/{path}", credentials)
 
     def listing(self, folder: str) -> Listing:
         return self._listings.get(folder, lambda: self._list(folder))

@@ -17,7 +17,7 @@ import msgspec
 import obstore
 
 from weightferry.errors import StorageError, UsageError
-from weightferry.storage import remote, services
+from weightferry.storage import network, services
 from weightferry.storage.bucket import open_location
 from weightferry.storage.lease import Lease
 from weightferry.storage.location import Location, at_once
@@ -86,7 +86,7 @@ class BucketTarget(Target):
             raise OccupiedError.of(self._shown, names)
 
     def _requesting(self) -> AbstractContextManager[None]:
-        return remote.requesting("write", self._shown, self._service.credentials)
+        return network.requesting("write", self._shown, self._service.credentials)
 
     def slab_size(self, file_size: int) -> int:
         if file_size > _MOST_OBJECT:

@@ -13,11 +13,12 @@ from obstore import exceptions
 from obstore.store import HTTPStore
 
 from weightferry.errors import DamagedError, StorageError, UsageError
-from weightferry.storage import remote
+from weightferry.storage import network, remote
 from weightferry.storage.local import LocalPath
 from weightferry.storage.location import Location
-from weightferry.storage.remote import Entry, Listing, Memo, RemotePath, Tree
-from weightferry.storage.target import first_line
+from weightferry.storage.memo import Memo
+from weightferry.storage.remote import Entry, Listing, RemotePath, Tree
+from weightferry.storage.target import OutageError, first_line
 
 _LOG_IN = "A gated model needs `hf auth login`."
 
@@ -38,7 +39,7 @@ def open_repository(address: str) -> Location:
             raise unreachable from None
         return LocalPath(Path(config).parent)
     sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or ()}
-    return RemotePath(_Repository(name, info.sha or revision or "main", sizes), "")
+    return RemotePath(_Repository(name, info.sha or revision or "main", sizes))
 
 
 class _Repository(Tree):
@@ -66,7 +67,7 @@ class _Repository(Tree):
 
     def fetch(self, path: str, entry: Entry, offset: int, buffer: memoryview) -> None:
         address = f"{self.address}/{path}"
-        with remote.requesting("read", address, _LOG_IN):
+        with network.requesting("read", address, _LOG_IN):
             try:
                 size = self._read(path, offset, buffer)
             except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
@@ -89,14 +90,11 @@ class _Repository(Tree):
         # Asked once for each file: the hub limits requests, and the link that it gives does not.
         link, _ = self._resolve(path)
         at_hub = urlsplit(link)[:2] == urlsplit(hub.constants.ENDPOINT)[:2]
+        headers = build_hf_headers() if at_hub else {}  # they hold the token
         return HTTPStore(
             link,
-            client_options=remote.CLIENT
-            | {
-                "allow_http": link.startswith("http://"),
-                "default_headers": build_hf_headers() if at_hub else {},  # they hold the token
-            },
-            retry_config=remote.RETRY,
+            client_options=network.client_options(link) | {"default_headers": headers},
+            retry_config=network.RETRY,
         )
 
     def _resolve(self, path: str) -> tuple[str, int]:
@@ -113,7 +111,7 @@ def _asking(address: str) -> Iterator[None]:
         yield
     except Exception as error:  # the client's errors share no base class across its releases
         status = getattr(getattr(error, "response", None), "status_code", None)
-        kind = type(remote.failure("fetch", address, "", status, ""))
+        kind = OutageError if network.is_outage(status) else StorageError
         raise kind(
             f"Cannot fetch {address}: {first_line(error)}\n"
             f"Check the name, the revision and the network. {_LOG_IN}"

@@ -96,10 +96,8 @@ def _held(model: Model, release: Release) -> Architecture:
     ours = model.architecture
     written = Stated(settings.write(ours, release, _source(model)), "the output")
     held = settings.read(written, release)
-    if held.positions == "rope" and (held.head_dim, held.rotary_dim) == (
-        ours.head_dim,
-        ours.rotary_dim,
-    ):
+    same_rows = (held.head_dim, held.rotary_dim) == (ours.head_dim, ours.rotary_dim)
+    if held.positions == "rope" and same_rows:  # several fractions give the same number of rows
         return replace(held, partial_rotary_factor=ours.partial_rotary_factor)
     return held
 

@@ -94,19 +94,11 @@ def read(
     if architecture.tie_word_embeddings:  # old releases keep either name of a tied pair
         rules.append(Rule(_HEAD + "*", "embedding"))
     weights = read_weights(rules, inventory, architecture)
-
-    def is_copy(name: str, original: Tensor | None) -> bool:
-        """Whether it is a second tensor. A mere link needs no comparing."""
-        if name in inventory and tensors[name] is original:
-            inventory.take(name)
-        return original is not None and name in inventory
-
     for part in ("weight", "bias"):
-        if is_copy(_FINAL_NORM_AGAIN + part, weights.get(norm := Weight("final_norm", part))):
-            inventory.take_copy(_FINAL_NORM_AGAIN + part, weights[norm], "it has one final norm")
-    embedding = weights[Weight("embedding")]
-    if architecture.tie_word_embeddings and is_copy(_HEAD + "weight", embedding):
-        inventory.take_tied_head(_HEAD + "weight", embedding)
+        if norm := weights.get(Weight("final_norm", part)):
+            inventory.take_copy(_FINAL_NORM_AGAIN + part, norm, "it has one final norm")
+    if architecture.tie_word_embeddings:
+        inventory.take_tied_head(_HEAD + "weight", weights[Weight("embedding")])
     inventory.close()
     return _interleaved(Model(replace(architecture, rope_interleaved=True), weights), False)
 

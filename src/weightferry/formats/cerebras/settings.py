@@ -228,7 +228,7 @@ _TABLE = Table(
     _optional("norm_first_sandwich", "post_norms", bool),
     _optional("attention_logit_softcapping", "attn_logit_softcapping", float),
     _optional("final_logit_softcapping", "final_logit_softcapping", float),
-    Derived(mup.read, lambda a: {}),
+    Derived(mup.read),
     *(Switch(key, *harmless) for key, harmless in fields.SWITCHES.items()),
 )
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from weightferry.containers.documents import Document, json_bytes
 from weightferry.errors import DamagedError, some
 from weightferry.formats import side_files, sidecar
-from weightferry.formats.hf import config, quantisation, shards, spelling
+from weightferry.formats.hf import config, fp8_writer, quantisation, shards, spelling
 from weightferry.formats.hf.family import Family
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
 from weightferry.model import Architecture, Findings, Model, Weight
@@ -103,13 +103,13 @@ def as_stored(model: Model, family: Family) -> tuple[dict[str, object], dict[str
     """The config and the tensors, as a folder of this family has them."""
     document = config.write(model, family)
     if model.fp8 and model.fp8.tensors:
-        return quantisation.as_released(model, family.model_type, document)
+        return fp8_writer.as_released(model, family.model_type, document)
     tensors = write_weights(family.rules, model.weights, model.architecture)
     if not model.hf_config.get(_NO_COPIES):
         tensors |= dict(_copies(family, model.architecture, model.weights))
     if _is_bare(document, family):
         tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
-    return quantisation.quantised(model, document, tensors) if model.fp8 else (document, tensors)
+    return fp8_writer.quantised(model, document, tensors) if model.fp8 else (document, tensors)
 
 
 def _is_bare(document: dict[str, object], family: Family) -> bool:
@@ -136,9 +136,8 @@ def _read_weights(
 ) -> dict[Weight, Tensor]:
     head = next(rule for rule in family.rules if rule.roles == ("head",))
     rules = list(family.rules)
-    if (
-        architecture.tie_word_embeddings
-    ):  # safetensors keeps one of two tied names, not always the first
+    if architecture.tie_word_embeddings:
+        # safetensors keeps one of two tied names, not always the first.
         rules.append(Rule(head.name, "embedding"))
     weights = read_weights(rules, inventory, architecture)
     if architecture.tie_word_embeddings:

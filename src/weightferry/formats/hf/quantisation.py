@@ -1,4 +1,4 @@
-"""FP8 in a Hugging Face folder: `quantization_config`, and the scales that stand beside weights."""
+"""Reads FP8: `quantization_config`, and the scales that stand beside weights."""
 
 from typing import NamedTuple, NoReturn
 
@@ -6,30 +6,26 @@ from msgspec import Struct, ValidationError, convert
 
 from weightferry.containers.documents import Document
 from weightferry.errors import DamagedError, RefusedError, some
-from weightferry.model import Findings, Model, Weight
+from weightferry.model import Findings, Weight
 from weightferry.model.architecture import Size
-from weightferry.model.fp8 import Fp8, is_quantised
+from weightferry.model.fp8 import Fp8
 from weightferry.model.inventory import Inventory
 from weightferry.model.stated import Stated, show
 from weightferry.plan import Check
-from weightferry.tensors import DType, Shape, Tensor, Zeros
-from weightferry.tensors.arithmetic import cast
+from weightferry.tensors import Shape, Tensor, Zeros
 from weightferry.tensors.dtypes import FLOATS
-from weightferry.tensors.fp8 import CODES, Dequantised, grid, quantise, stored_dtype
+from weightferry.tensors.fp8 import CODES, Dequantised, grid
 
 KEYS = ("quantization_config", "compression_config")  # early compressed-tensors used the second
 
-_WRITTEN_BLOCK = (128, 128)
 _ALL = 0  # as the side of a block: the whole axis
 _PER_TENSOR, _PER_CHANNEL = (_ALL, _ALL), (1, _ALL)
 # Despite its name, `weight_scale_inv` multiplies too.
-_SCALE, _BLOCK_SCALE = "_scale", "_scale_inv"
+_SCALE, BLOCK_SCALE = "_scale", "_scale_inv"
 _ACTIVATION_SCALES = (
     *(".input_scale", ".input_scale_ub", ".input_zero_point", ".output_scale", "activation_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_output_scale"),
 )
-
-_Stored = tuple[Document, dict[str, Tensor]]
 
 
 class Scheme(NamedTuple):
@@ -116,7 +112,7 @@ def decode(
     for name, codes in stored.items():
         if codes.dtype not in CODES or name.endswith("_zero_point"):
             continue
-        scale_name = name + (_BLOCK_SCALE if name + _BLOCK_SCALE in plain else _SCALE)
+        scale_name = name + (BLOCK_SCALE if name + BLOCK_SCALE in plain else _SCALE)
         if (scales := plain.pop(scale_name, None)) is None or len(codes.shape) < 2:
             raise DamagedError(
                 where,
@@ -191,56 +187,3 @@ def release(
 
 def without_config(document: Document) -> Document:
     return {key: value for key, value in document.items() if key not in KEYS}
-
-
-def as_released(model: Model, model_type: str, document: Document) -> _Stored:
-    """The source's own codes and scales, if they still stand for this model."""
-    assert model.fp8
-    if model.weights != model.fp8.weights or model_type != model.family:
-        raise RefusedError(
-            "The source is FP8, and its codes and scales can be kept only if nothing changes its "
-            "weights or their names. Pass --dtype bfloat16, or --dtype fp8 to quantise the result."
-        )
-    return document | {KEYS[0]: model.fp8.config}, model.fp8.tensors
-
-
-def quantised(model: Model, document: Document, tensors: dict[str, Tensor]) -> _Stored:
-    """With block scales, as DeepSeek-V3 has them."""
-    wanted = {id(t): weight for weight, t in model.weights.items() if is_quantised(weight)}
-    plain, stored, skipped = model.dtype, {}, ["lm_head"]  # a loader would quantise even a tied one
-    for name, tensor in tensors.items():
-        if wanted.pop(id(tensor), None):
-            stored[name], scales = quantise(tensor, _WRITTEN_BLOCK, _misread(tensor.shape))
-            stored[name + _BLOCK_SCALE] = cast(scales, DType.float32)
-            continue
-        stored[name] = cast(tensor, plain) if stored_dtype(tensor) in CODES else tensor
-        if len(tensor.shape) > 1:
-            skipped.append(name.removesuffix(".weight"))
-    if wanted:
-        raise RefusedError(
-            f"--dtype fp8 cannot hold {some(wanted.values(), 1)}: this family stores them fused "
-            "or transposed, which FP8 loaders do not read. Choose --dtype bfloat16."
-        )
-    skipped = list(dict.fromkeys(skipped))
-    config = {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": list(_WRITTEN_BLOCK),
-        "modules_to_not_convert": skipped,  # transformers' name for the list
-        "ignored_layers": skipped,  # and vLLM's
-    }
-    return document | {KEYS[0]: config}, stored
-
-
-def _misread(shape: Shape) -> Shape:
-    """The axes along which transformers, when it dequantises, would put scales on the wrong codes.
-
-    It takes 192 rows with two scales for 96 + 96, not 128 + 64. Equal scales suit both readings.
-    """
-    sizes = zip(shape, _WRITTEN_BLOCK, grid(shape, _WRITTEN_BLOCK), strict=True)
-    return tuple(
-        axis
-        for axis, (size, side, count) in enumerate(sizes)
-        if count > 1 and size % side and not size % count
-    )

@@ -1,5 +1,6 @@
 """LoRA adapters as Megatron-Bridge saves them. NeMo 2 stores the same tensors."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -144,12 +145,9 @@ def _assembled(
         name = names.Name.parse(text)
         if name.in_experts and index.is_tensor(key):
             axes = len(index.tensor(key).shape) - (name.layer is None)
-            if axes == 2 and not any(
-                part.isdecimal() for part in text.split("experts.")[-1].split(".")
-            ):
-                return text.replace(".experts.experts.", ".experts.").replace(
-                    ".mlp.experts.", common
-                )
+            numbered = any(part.isdecimal() for part in text.split("experts.")[-1].split("."))
+            if axes == 2 and not numbered:
+                return re.sub(r"\.mlp(\.experts)+\.", common, text)
         return text
 
     assembled = global_keys.read_torch_dist(index, folder, findings, rename)

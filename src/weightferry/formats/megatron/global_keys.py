@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from weightferry.containers import dcp, torch_file, zarr
 from weightferry.containers.documents import json_bytes, read_json
 from weightferry.errors import DamagedError, RefusedError
-from weightferry.formats.megatron import names
+from weightferry.formats.megatron import engine_names, names
 from weightferry.formats.megatron.assembled import Assembled
 from weightferry.formats.megatron.names import Name
 from weightferry.model import Findings
@@ -100,7 +100,7 @@ def _weight_keys(keys: list[str], findings: Findings) -> list[str]:
 def assemble(tensors: Mapping[str, Tensor], where: Location, strip: Rename) -> Assembled:
     assembled = Assembled(where)
     for key, tensor in tensors.items():
-        text = names.from_engine(strip(key)).replace(_EXPERTS, ".experts.")
+        text = engine_names.from_engine(strip(key)).replace(_EXPERTS, ".experts.")
         if half := _SINGLETON_HALF.fullmatch(text):  # gate rows, and up rows
             gate, up = (tensors.get(key[:-1] + letter) for letter in "wv")
             if gate and up and (gate.shape, gate.dtype) == (up.shape, up.dtype) and gate.shape:
@@ -142,7 +142,8 @@ def lay_out(
     `per_layer` has the stacks of layers whose keys the model that will load them numbers.
     """
     parsed = {
-        Name.parse(names.to_engine(text, tensors)): tensor for text, tensor in tensors.items()
+        Name.parse(engine_names.to_engine(text, tensors)): tensor
+        for text, tensor in tensors.items()
     }
     depth = {name.stack: (name.layer or 0) + 1 for name in parsed}
     experts = 1 + max(name.expert or 0 for name in parsed)
@@ -154,20 +155,16 @@ def lay_out(
         if name.layer is not None and not name.stack.endswith((*per_layer, names.PREDICTION)):
             index, sizes, name = (name.layer,), (depth[name.stack],), name._replace(layer=None)
         if name.expert is not None:
-            index, sizes, name = (
-                (*index, name.expert),
-                (*sizes, experts),
-                name._replace(expert=None),
-            )
-        key = prefix + names.in_wrapper(str(name), "transformer_layer").replace(
-            ".experts.", _EXPERTS
-        )
+            index, sizes = (*index, name.expert), (*sizes, experts)
+            name = name._replace(expert=None)
+        key = names.in_wrapper(str(name), "transformer_layer")
+        key = prefix + key.replace(".experts.", _EXPERTS)
         require_one_dtype(key, (by_key.setdefault(key, tensor), tensor))
         chunk = tensor.reshape((1,) * len(index) + tensor.shape)
         pieces.append(dcp.Piece(key, sizes + tensor.shape, index + (0,) * len(tensor.shape), chunk))
 
         shard = "_".join(".".join(map(str, numbers)) for numbers in (index or (0,), sizes or (1,)))
-        for module in names.modules_with_extra_state(key, engine=True):
+        for module in engine_names.modules_with_extra_state(key, engine=True):
             objects[f"{module}._extra_state/shard_{shard}"] = _NO_EXTRA_STATE
     return [
         *dcp.lay_out(folder, pieces, objects, most_file_bytes),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, some
-from weightferry.formats.megatron import legacy, names, parallel
+from weightferry.formats.megatron import engine_names, legacy, names, slices
 from weightferry.formats.megatron.assembled import Assembled
 from weightferry.formats.megatron.names import Name
 from weightferry.formats.megatron.parallel import Layout
@@ -91,7 +91,7 @@ def read_megatron_ranks(
 
 
 def from_core(key: str) -> str:
-    name = names.from_engine(key).replace(_SEQUENTIAL, ".experts.")
+    name = engine_names.from_engine(key).replace(_SEQUENTIAL, ".experts.")
     return _GROUPED.sub(r".experts.\2.\1", name)
 
 
@@ -176,7 +176,7 @@ def _join(
     first = shards[0]
     # Which implementations divide the latent down projections has changed between releases.
     whole = a.q_lora_rank if "_q_down" in name else (a.kv_lora_rank or 0) + a.rotary_dim
-    axis = parallel.split_axis(name, engine=first.tensor.shape[:1] == (whole,))
+    axis = slices.split_axis(name, engine=first.tensor.shape[:1] == (whole,))
     if not names.is_known(name):
         return first.tensor  # the inventory will name it
     if absent := [slot for slot in range(count) if slot not in by_slot]:
@@ -185,9 +185,8 @@ def _join(
         )
     for shard in shards:
         ours, theirs = shard.tensor, first.tensor
-        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or len(ours.shape) <= (
-            axis or 0
-        ):
+        lacks_axis = len(ours.shape) <= (axis or 0)
+        if lacks_axis or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             raise DamagedError(
                 shard.file,
                 f"{shard.key} is {ours.dtype} {list(ours.shape)}, which does not fit "
@@ -207,4 +206,4 @@ def _join(
     if axis is None:
         return first.tensor
     parts = [by_slot[slot][0].tensor for slot in range(count)]
-    return parallel.join(name, parts, axis, gated=a.gated_mlp)
+    return slices.join(name, parts, axis, gated=a.gated_mlp)

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from weightferry.containers import torch_file
-from weightferry.formats.megatron import legacy, names, parallel
+from weightferry.formats.megatron import engine_names, legacy, names, slices
 from weightferry.formats.megatron.names import EMBEDDING, HEAD, Name
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.formats.megatron.rank_reader import FILE
@@ -74,7 +74,7 @@ def _divide(
         if name.expert is not None:
             ep, local = divmod(name.expert, a.num_experts // layout.ep)
             name, holders, count = name._replace(expert=local), by_expert_rank[ep], layout.etp
-        shards = parallel.split(text, tensor, count, gated=a.gated_mlp, engine=engine)
+        shards = slices.split(text, tensor, count, gated=a.gated_mlp, engine=engine)
         key = str(name)
         for tp, ep in holders:
             chunks[(*chunk, tp, ep)][key] = shards[tp % count]
@@ -86,7 +86,9 @@ def _divide(
 def _core_state_dict(tensors: dict[str, Tensor], *, engine: bool) -> dict[str, Tensor | None]:
     state: dict[str, Tensor | None] = {}
     for text, tensor in tensors.items():
-        key, extra_states = _core_keys(names.to_engine(text, tensors) if engine else text, engine)
+        key, extra_states = _core_keys(
+            engine_names.to_engine(text, tensors) if engine else text, engine
+        )
         state[key] = tensor
         state |= extra_states
     if "decoder.final_layernorm.weight" in tensors:
@@ -104,5 +106,5 @@ def _core_keys(text: str, engine: bool) -> tuple[str, Mapping[str, None]]:
     elif name.expert is not None:
         key = key.replace(".experts.", ".experts.local_experts.")
     key = names.in_wrapper(key, "mtp_model_layer")
-    modules = names.modules_with_extra_state(key, engine=engine)
+    modules = engine_names.modules_with_extra_state(key, engine=engine)
     return key + suffix, {f"{module}._extra_state": None for module in modules}

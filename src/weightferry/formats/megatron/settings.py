@@ -207,7 +207,7 @@ EXPERTS = Table(
         spelling=Spelling(str, {"softmax": "softmax", "sigmoid": "sigmoid"}),
     ),
     Carry("moe_router_pre_softmax", "norm_topk_prob", spelling=NEGATED),
-    Derived(_read_router, lambda a: {}),
+    Derived(_read_router),
     Carry("moe_router_topk_scaling_factor", "routed_scaling_factor"),
     Carry("moe_router_enable_expert_bias", "router_bias"),
     Carry("moe_apply_probs_on_input", "router_scales_input"),

@@ -54,7 +54,7 @@ def _read_own(stated: Stated, features: Features) -> Values:
 
 _TABLE = Table(
     model_config.TABLE,
-    Derived(_read_own, lambda a: {}),
+    Derived(_read_own),
     Switch("name", "", "te_gpt", "megatron_gpt", "megatron_gpt_full_te_layer_autocast"),
     Switch("transformer_block_type", "pre_ln"),
     Switch("attention_type", "multihead"),

@@ -14,7 +14,7 @@ from weightferry.model.rope import Llama3Scaling, YarnScaling
 from weightferry.model.settings import Derived, Features, Setting, Table, Values
 from weightferry.model.stated import Stated
 
-MODELS = "nemo.collections.llm.gpt.model."
+_PACKAGE = "nemo.collections.llm.gpt.model."
 
 # Fields that the megatron-core of some NeMo release lacks, or that NeMo never hands to it.
 _IGNORED = re.compile(
@@ -31,14 +31,21 @@ def _like_llama(a: Architecture) -> bool:
 @dataclass(frozen=True)
 class NemoClass:
     family: str | None  # of Hugging Face
-    module: str
-    model: str
-    config: str
+    model: str  # with its module
+    config: str  # in the same module
     reads: str  # matches the names of this config and its presets
     admits: Callable[[Architecture], bool] = _like_llama
     own: Sequence[Setting] = ()
     default_length: int = 4096
     mixes_layers: bool = False  # whether its layer spec can have dense layers among the experts
+
+    @property
+    def model_path(self) -> str:
+        return _PACKAGE + self.model
+
+    @property
+    def config_path(self) -> str:
+        return f"{self.model_path.rpartition('.')[0]}.{self.config}"
 
     def write(self, a: Architecture, values: Values) -> Values:
         """The config's fields, from those of megatron-core's in `values`."""
@@ -50,7 +57,7 @@ class NemoClass:
         return kept | Table(*self.own).write(a)
 
     def read(self, stated: Stated, vocab_size: int) -> Architecture:
-        length = Derived(self._read_length, lambda a: {})
+        length = Derived(self._read_length)
         table = Table(model_config.TABLE, length, *self.own)
         return table.architecture(stated, vocab_size=vocab_size)
 
@@ -133,12 +140,13 @@ def _sparse(a: Architecture) -> bool:
     return a.num_experts > 0 and not a.latent_attention
 
 
-_BOTH_LENGTHS = Derived(
-    lambda *_: {}, lambda a: {"max_position_embeddings": a.max_position_embeddings}
-)
+_BOTH_LENGTHS = Derived(writer=lambda a: {"max_position_embeddings": a.max_position_embeddings})
 
 LLAMA4 = NemoClass(
-    *("llama4_text", "llama", "LlamaModel", "Llama4Config", "Llama4"),
+    "llama4_text",
+    "llama.LlamaModel",
+    "Llama4Config",
+    reads="Llama4",
     admits=lambda a: _sparse(a) and a.router_scales_input,
     own=[Derived(_read_llama4, _write_llama4)],
     mixes_layers=True,
@@ -148,39 +156,59 @@ LLAMA4 = NemoClass(
 CLASSES = (
     LLAMA4,
     NemoClass(
-        *("llama", "llama", "LlamaModel", "Llama31Config", "Llama3[12]Config"),
+        "llama",
+        "llama.LlamaModel",
+        "Llama31Config",
+        reads="Llama3[12]Config",
         admits=lambda a: isinstance(a.rope_scaling, Llama3Scaling) and _like_llama(a),
-        own=[Derived(lambda *_: {}, _write_llama3)],
+        own=[Derived(writer=_write_llama3)],
     ),
-    NemoClass("llama", "llama", "LlamaModel", "LlamaConfig", r"(Code|MLPerfLoRA)?Llama\d*Config"),
     NemoClass(
-        *("mistral", "mistral", "MistralModel", "MistralConfig7B", "Mistral"),
-        own=[Derived(_read_mistral_window, lambda a: {})],
+        "llama", "llama.LlamaModel", "LlamaConfig", reads=r"(Code|MLPerfLoRA)?Llama\d*Config"
+    ),
+    NemoClass(
+        "mistral",
+        "mistral.MistralModel",
+        "MistralConfig7B",
+        reads="Mistral",
+        own=[Derived(_read_mistral_window)],
         default_length=131072,
     ),
     NemoClass(
-        *("mixtral", "mixtral", "MixtralModel", "MixtralConfig", "Mixtral"),
+        "mixtral",
+        "mixtral.MixtralModel",
+        "MixtralConfig",
+        reads="Mixtral",
         admits=_sparse,
         own=[_BOTH_LENGTHS],
     ),
-    NemoClass("qwen2", "qwen2", "Qwen2Model", "Qwen2Config", "Qwen2"),
+    NemoClass("qwen2", "qwen2.Qwen2Model", "Qwen2Config", reads="Qwen2"),
     NemoClass(
-        *("qwen3_moe", "qwen3", "Qwen3Model", "Qwen3MoEConfig", r"Qwen3(MoE|Config\d+B_A)"),
+        "qwen3_moe",
+        "qwen3.Qwen3Model",
+        "Qwen3MoEConfig",
+        reads=r"Qwen3(MoE|Config\d+B_A)",
         admits=lambda a: _sparse(a) and a.qk_norm,
         own=[_BOTH_LENGTHS],
     ),
-    NemoClass("qwen3", "qwen3", "Qwen3Model", "Qwen3Config", "Qwen3", own=[_BOTH_LENGTHS]),
+    NemoClass("qwen3", "qwen3.Qwen3Model", "Qwen3Config", reads="Qwen3", own=[_BOTH_LENGTHS]),
     NemoClass(
-        *("gemma", "gemma", "GemmaModel", "GemmaConfig", "(Code)?GemmaConfig"),
+        "gemma",
+        "gemma.GemmaModel",
+        "GemmaConfig",
+        reads="(Code)?GemmaConfig",
         own=[Derived(lambda _, f: {"embedding_scale": f["hidden_size"] ** 0.5}, _write_gemma)],
     ),
     NemoClass(
-        *("deepseek_v3", "deepseek", "DeepSeekModel", "DeepSeekV3Config", "DeepSeek"),
+        "deepseek_v3",
+        "deepseek.DeepSeekModel",
+        "DeepSeekV3Config",
+        reads="DeepSeek",
         admits=lambda a: a.latent_attention and a.num_experts > 0,
-        own=[Derived(lambda *_: {}, _write_deepseek)],
+        own=[Derived(writer=_write_deepseek)],
         mixes_layers=True,
     ),
-    NemoClass(None, "base", "GPTModel", "GPTConfig", "GPTConfig", admits=lambda a: True),
+    NemoClass(None, "base.GPTModel", "GPTConfig", reads="GPTConfig", admits=lambda a: True),
 )
 
 

@@ -100,12 +100,12 @@ def _describe(model: Model) -> Values:
     a = model.architecture
     cls = classes.choose(replace(a, vision=None), model.family)[0]
     config = cls.write(a, model_config.written(a, model.dtype)) | {
-        "_target_": f"{classes.MODELS}{cls.module}.{cls.config}",
+        "_target_": cls.config_path,
         # The largest that the rows are a multiple of, as NeMo's importers choose it.
         "make_vocab_size_divisible_by": min(128, a.vocab_size & -a.vocab_size),
     }
     return {
-        "_target_": vision.OMNI_MODEL if a.vision else f"{classes.MODELS}{cls.module}.{cls.model}",
+        "_target_": vision.OMNI_MODEL if a.vision else cls.model_path,
         "config": vision.omni_config(a, config) if a.vision else config,
         "tokenizer": _tokenizer(model),
     }

@@ -13,7 +13,7 @@ from azure.storage.blob import BlobBlock, BlobServiceClient
 from obstore.store import AzureStore
 
 from weightferry.errors import UsageError
-from weightferry.storage import remote
+from weightferry.storage import network
 from weightferry.storage.services import Service
 from weightferry.storage.target import first_line
 
@@ -56,8 +56,8 @@ class Blocks(Service):
             account_name=self._account.account_name or "",
             endpoint=endpoint,
             credential_provider=self._credential,
-            client_options=remote.CLIENT | {"allow_http": endpoint.startswith("http://")},
-            retry_config=remote.RETRY,
+            client_options=network.client_options(endpoint),
+            retry_config=network.RETRY,
         )
 
     def _credential(self) -> "AzureCredential":
@@ -96,7 +96,7 @@ class Blocks(Service):
             denied = isinstance(error, ClientAuthenticationError | ValueError)
             status = 401 if denied else getattr(error, "status_code", None)
             address = f"{self._address}/{key}"
-            raise remote.failure(
+            raise network.failure(
                 action, address, first_line(error), status, _CREDENTIALS
             ) from error
 

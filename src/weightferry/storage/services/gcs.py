@@ -11,7 +11,7 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.auth.transport.requests import Request
 from obstore.store import GCSStore
 
-from weightferry.storage import remote
+from weightferry.storage import network
 from weightferry.storage.services import Service, s3
 from weightferry.storage.target import first_line
 
@@ -39,7 +39,7 @@ class _Token:
                     self._identity.refresh(Request())
             except GoogleAuthError as error:
                 status = None if isinstance(error, TransportError) else 401
-                raise remote.failure(
+                raise network.failure(
                     "reach", self._address, first_line(error), status, _CREDENTIALS
                 ) from error
             expiry = self._identity.expiry
@@ -69,7 +69,7 @@ def connect(bucket: str) -> Service:
         base_url=endpoint,
         skip_signature=not token,
         credential_provider=token,
-        client_options=remote.CLIENT | {"allow_http": endpoint.startswith("http://")},
-        retry_config=remote.RETRY,
+        client_options=network.client_options(endpoint),
+        retry_config=network.RETRY,
     )
     return s3.Multipart(address, client, store, _CREDENTIALS)

@@ -15,7 +15,7 @@ from botocore.handlers import add_expect_header
 from obstore.store import S3Store
 
 from weightferry.errors import StorageError
-from weightferry.storage import remote
+from weightferry.storage import network
 from weightferry.storage.services import Service
 from weightferry.storage.target import OutageError, first_line
 
@@ -43,8 +43,8 @@ def connect(bucket: str) -> Service:
         region=home,
         skip_signature=not keys,
         credential_provider=partial(_current, keys) if keys else None,
-        client_options=remote.CLIENT | {"allow_http": endpoint.startswith("http://")},
-        retry_config=remote.RETRY,
+        client_options=network.client_options(endpoint),
+        retry_config=network.RETRY,
     )
     return Multipart(f"s3://{bucket}", client, store, _CREDENTIALS)
 
@@ -154,8 +154,8 @@ def _requesting(action: str, address: str, credentials: str) -> Iterator[None]:
         yield
     except exceptions.ClientError as error:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        raise remote.failure(action, address, first_line(error), status, credentials) from error
+        raise network.failure(action, address, first_line(error), status, credentials) from error
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-        raise remote.failure(action, address, first_line(error), None, credentials) from error
+        raise network.failure(action, address, first_line(error), None, credentials) from error
     except (exceptions.BotoCoreError, ValueError) as error:  # a profile or a setting is wrong
-        raise remote.failure(action, address, first_line(error), 401, credentials) from error
+        raise network.failure(action, address, first_line(error), 401, credentials) from error

@@ -116,7 +116,9 @@ GLM4_MOE = Family(
     | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
     | {"first_k_dense_replace": 1},
     settings=[
-        *(common.DECODER, rope(default_fraction=0.5), _EXPERTS),
+        common.DECODER,
+        rope(default_fraction=0.5),
+        _EXPERTS,
         Carry("attention_bias", "qkv_bias"),
         Carry("use_qk_norm", "qk_norm"),
     ],

@@ -32,9 +32,13 @@ _DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddi
 _SCALAR = "query_pre_attn_scalar"
 
 _DECODER = Table(
-    *(SIZES, HEAD_DIM, Carry("intermediate_size"), rope(), ATTENTION_BIAS),
+    SIZES,
+    HEAD_DIM,
+    Carry("intermediate_size"),
+    rope(),
+    ATTENTION_BIAS,
     Fixed(zero_centered_norms=True),
-    Derived(lambda _, features: {"embedding_scale": features["hidden_size"] ** 0.5}, lambda _: {}),
+    Derived(lambda _, features: {"embedding_scale": features["hidden_size"] ** 0.5}),
     Switch("use_bidirectional_attention", False),
 )
 

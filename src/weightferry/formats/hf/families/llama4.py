@@ -74,7 +74,11 @@ def _write_vision(a: Architecture) -> Values:
 
 
 _TEXT = [
-    *(common.SIZES, common.HEAD_DIM, common.HIDDEN_ACT, common.ATTENTION_BIAS, rope(5e5)),
+    common.SIZES,
+    common.HEAD_DIM,
+    common.HIDDEN_ACT,
+    common.ATTENTION_BIAS,
+    rope(5e5),
     Carry("intermediate_size_mlp", "intermediate_size"),
     Carry("intermediate_size", "shared_expert_intermediate_size"),
     Carry("intermediate_size", "moe_intermediate_size"),

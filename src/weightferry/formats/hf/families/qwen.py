@@ -62,7 +62,10 @@ QWEN2_MOE = Family(
     bare_class="Qwen2MoeModel",
     defaults=_DEFAULTS | {"num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": True},
     settings=[
-        *(DECODER, rope(), _EVEN_LAYERS_SLIDE, _EXPERTS),
+        DECODER,
+        rope(),
+        _EVEN_LAYERS_SLIDE,
+        _EXPERTS,
         Carry("qkv_bias"),
         Carry("shared_expert_intermediate_size"),
         Fixed(shared_expert_gate=True),
@@ -91,7 +94,10 @@ QWEN3_MOE = Family(
     bare_class="Qwen3MoeModel",
     defaults=_DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
     settings=[
-        *(DECODER, rope(), _ALL_LAYERS_SLIDE, _EXPERTS),
+        DECODER,
+        rope(),
+        _ALL_LAYERS_SLIDE,
+        _EXPERTS,
         common.ATTENTION_BIAS,
         Fixed(qk_norm=True),
     ],
