@@ -27,7 +27,7 @@ def shrink(patch):
 
     patch(FolderTarget, "slab_size", lambda self, size: SLAB)
     patch(journal, "_ENTRY_BYTES", SLAB)
-    patch(journal, "_MOST_ENTRY_BYTES", 2 * SLAB)
+    patch(journal, "_MOST_UNRECORDED", 3 * SLAB)
 
 
 def _main(name, count, *arguments):

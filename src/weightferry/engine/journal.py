@@ -15,9 +15,10 @@ from weightferry.units import MIB
 
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 
-# One entry being written, the next at its fullest, and the slabs in flight: under 1 GB in all.
-_ENTRY_BYTES = 192 * MIB
-_MOST_ENTRY_BYTES = 320 * MIB
+# Each entry costs a flush, and the next one gathers meanwhile. With the slabs in flight, a kill
+# loses under 1 GB.
+_ENTRY_BYTES = 336 * MIB
+_MOST_UNRECORDED = 2 * _ENTRY_BYTES
 _ENTRY_SECONDS = 2
 
 
@@ -46,7 +47,7 @@ class Journal:
         """Record the shift's work when enough has gathered. Any thread may call this."""
         with self._counting:
             self._unrecorded += self._schedule.weight(task)
-        if self._is_due() and self._recording.acquire(self._unrecorded >= _MOST_ENTRY_BYTES):
+        if self._is_due() and self._recording.acquire(self._unrecorded >= _MOST_UNRECORDED):
             try:
                 if self._is_due():
                     self.record_shift()
@@ -59,9 +60,11 @@ class Journal:
 
     def record_shift(self) -> None:
         with self._counting:
-            self._unrecorded, self._last_entry = 0, time.monotonic()
+            gathered, self._last_entry = self._unrecorded, time.monotonic()
         if (news := self._shift.news()).done:
             self.record(news)
+        with self._counting:
+            self._unrecorded -= gathered
 
     def record(self, news: News) -> None:
         self._target.record(msgspec.json.encode(news))

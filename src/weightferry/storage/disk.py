@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,11 @@ from pathlib import Path
 _BLOCK = 4096
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+
+# The kernel lets one thread at a time write a file's cached pages, and the others spin. Here they
+# sleep, and leave their cores to the threads that are filling slabs.
+_TURNS = [threading.Lock() for _ in range(64)]
+_flushing: list[Path] = []  # what any thread is flushing now
 
 
 @contextmanager
@@ -52,29 +58,37 @@ def _in_memory(descriptor: int) -> bool:
 
 
 def write(path: Path, offset: int, data: memoryview) -> None:
-    """Write whole blocks past the page cache where the file system allows, and the rest into it."""
+    """Write whole blocks past the page cache where the file system allows, and the rest into it.
+
+    Many drives take no writes while they flush. Slabs then wait in the cache, and work goes on.
+    """
     direct = len(data) - len(data) % _BLOCK
-    if _O_DIRECT and direct:
-        with _where_supported():
-            _write_all(path, _O_DIRECT, offset, data[:direct])
-            offset, data = offset + direct, data[direct:]
+    if _O_DIRECT and direct and not _flushing:
+        with _where_supported(), opened(path, os.O_WRONLY | _O_DIRECT) as descriptor:
+            if not _in_memory(descriptor):
+                _write_all(descriptor, offset, data[:direct])
+                offset, data = offset + direct, data[direct:]
     if data:
-        _write_all(path, 0, offset, data)
+        with _TURNS[hash(path) % len(_TURNS)], opened(path, os.O_WRONLY) as descriptor:
+            _write_all(descriptor, offset, data)
 
 
-def _write_all(path: Path, flags: int, offset: int, data: memoryview) -> None:
-    with opened(path, os.O_WRONLY | flags) as descriptor:
-        while data:
-            count = os.pwrite(descriptor, data, offset)
-            offset, data = offset + count, data[count:]
+def _write_all(descriptor: int, offset: int, data: memoryview) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        offset, data = offset + count, data[count:]
 
 
 def flush(path: Path) -> None:
     """Make a file's bytes, or a folder's entries, survive a power loss."""
-    with opened(path, os.O_RDONLY) as descriptor, _where_supported():
-        os.fsync(descriptor)
-        if sys.platform == "darwin":  # where fsync stops at the drive's cache
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    _flushing.append(path)
+    try:
+        with opened(path, os.O_RDONLY) as descriptor, _where_supported():
+            os.fsync(descriptor)
+            if sys.platform == "darwin":  # where fsync stops at the drive's cache
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        _flushing.remove(path)
 
 
 def uncache(path: Path) -> None:
