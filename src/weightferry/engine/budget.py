@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from weightferry.engine.slabs import FILL_STEP
 from weightferry.errors import UsageError
+from weightferry.storage.disk import STAGING
 from weightferry.units import MIB, round_up
 
 DEFAULT_MEMORY = 512 * MIB
 LEAST_MEMORY = 192 * MIB
 _INTERPRETER = 64 * MIB  # Python and the libraries that every command loads, and some slack
-_SCRATCH = 4 * FILL_STEP  # of one thread: for strided reads, and the operands of a cast
+_SCRATCH = STAGING + 4 * FILL_STEP  # of one thread: for its reads, and the operands of a cast
 _LEAST_WINDOWS = 16 * MIB
 _MOST_THREADS = 32
 

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from weightferry.storage.memory import allocate
 from weightferry.tensors import Reader
 from weightferry.tensors.checksums import ChecksumLedger
 from weightferry.tensors.dtypes import Bits
-from weightferry.tensors.memory import allocate
 from weightferry.tensors.windows import Windows
 
 Task = TypeVar("Task")

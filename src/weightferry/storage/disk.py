@@ -1,4 +1,4 @@
-"""Writing one file as fast as the disk allows, on Linux and macOS."""
+"""Reading and writing one file as fast as the disk allows, on Linux and macOS."""
 
 import errno
 import fcntl
@@ -9,7 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
+from weightferry.storage.memory import allocate
+from weightferry.units import KIB, MIB, round_up
+
+STAGING = 4 * MIB  # what a thread holds for its direct reads
+
 _BLOCK = 4096
+_LEAST_DIRECT_READ = 256 * KIB  # smaller reads gain more from the kernel's read-ahead
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 
@@ -17,6 +25,7 @@ _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 # sleep, and leave their cores to the threads that are filling slabs.
 _TURNS = [threading.Lock() for _ in range(64)]
 _flushing: list[Path] = []  # what any thread is flushing now
+_of_thread = threading.local()
 
 
 @contextmanager
@@ -35,6 +44,50 @@ def _where_supported() -> Iterator[None]:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
+
+
+def read(descriptor: int, offset: int, buffer: memoryview) -> int:
+    """Fill `buffer`, unless the file ends first. Returns the number of bytes read.
+
+    What is not in the page cache is read past it. That is quicker, and a terabyte of weights
+    then evicts nothing.
+    """
+    done = 0
+    if len(buffer) >= _LEAST_DIRECT_READ and _is_uncached(descriptor, offset + len(buffer) // 2):
+        with _where_supported():
+            done = _read_directly(descriptor, offset, buffer)
+    while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], offset + done)):
+        done += count
+    return done
+
+
+def _is_uncached(descriptor: int, offset: int) -> bool:
+    """Network file systems do not say, and so keep their own read-ahead."""
+    if sys.platform == "linux":
+        try:
+            os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+        except OSError as error:
+            return error.errno == errno.EAGAIN
+    return False
+
+
+def _read_directly(descriptor: int, offset: int, buffer: memoryview) -> int:
+    """A direct read takes whole blocks to aligned memory, and tensors begin anywhere."""
+    if not hasattr(_of_thread, "staging"):
+        _of_thread.staging = allocate(STAGING + _BLOCK)
+    staging, skip, done = _of_thread.staging, offset % _BLOCK, 0
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT)
+    try:
+        while wanted := min(STAGING, len(buffer) - done):
+            blocks = staging[: round_up(skip + wanted, _BLOCK)]
+            if os.preadv(descriptor, [blocks], offset + done - skip) < skip + wanted:
+                break
+            # NumPy lets other threads run while it copies, and a memoryview does not.
+            np.frombuffer(buffer, np.uint8, wanted, done)[:] = blocks[skip : skip + wanted]
+            done += wanted
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    return done
 
 
 def create(path: Path, size: int) -> None:

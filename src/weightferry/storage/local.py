@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from weightferry.errors import DamagedError, StorageError
+from weightferry.storage import disk
 from weightferry.storage.location import Location
 
 Stamp = tuple[int, int, int]  # size, mtime and ctime: a copy can keep the first two
@@ -64,17 +65,10 @@ class LocalPath(Location):
 
     def read_scattered(self, pieces: Iterable[tuple[int, memoryview]]) -> None:
         # Opening for each read costs microseconds, and any number of shards fits any `ulimit -n`.
-        stamp, unread = self._stamp, 0
-        with self._reading():
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # never wait on a FIFO
-            try:
-                for offset, buffer in pieces:
-                    while buffer and (count := os.preadv(descriptor, [buffer], offset)):
-                        buffer, offset = buffer[count:], offset + count
-                    unread += len(buffer)
-                status = os.fstat(descriptor)
-            finally:
-                os.close(descriptor)
+        stamp, flags = self._stamp, os.O_RDONLY | os.O_NONBLOCK  # never wait on a FIFO
+        with self._reading(), disk.opened(self.path, flags) as descriptor:
+            unread = sum(len(part) - disk.read(descriptor, at, part) for at, part in pieces)
+            status = os.fstat(descriptor)
         if unread or (status.st_size, status.st_mtime_ns) != stamp[:2]:
             raise DamagedError(
                 self, "it changed while it was being read", "Run again once it is fully written."

@@ -5,10 +5,10 @@ from operator import mul
 
 import numpy as np
 
+from weightferry.storage.memory import allocate
 from weightferry.tensors.checksums import ChecksumLedger, Region
 from weightferry.tensors.copying import copy
 from weightferry.tensors.dtypes import Bits
-from weightferry.tensors.memory import allocate
 from weightferry.tensors.windows import Rows, Windows
 from weightferry.units import MIB
 

@@ -4,17 +4,17 @@ import mmap
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
-from weightferry.tensors.dtypes import Bits
 from weightferry.units import MIB
 
 _HUGE_PAGE = 2 * MIB
 
 
-def allocate(size: int) -> Bits:
+def allocate(size: int) -> NDArray[np.uint8]:
     """Aligned bytes that go back when dropped, which malloc's per-thread arenas would not ensure.
 
-    They are on huge pages: a direct write pins every page that it sends.
+    They are on huge pages: a direct read or write pins every page that it uses.
     """
     memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if size >= _HUGE_PAGE:
