@@ -87,7 +87,11 @@ def compare(
         for weight in first.weights | second.weights
         if weight not in pairs or found.get(weight, Gap()).beyond
     ]
-    notes += _on_dtypes(pairs, [weight for weight in differing if weight not in slip_of])
+    unexplained = [weight for weight in differing if weight not in slip_of]
+    if unexplained and bool(a.model.fp8) != bool(b.model.fp8):
+        notes.append("Only one side is FP8. --rtol 0.07 --atol 1e-4 allows for quantising it.")
+    else:
+        notes += _on_dtypes(pairs, unexplained)
     ours, theirs = first.architecture, second.architecture
     settings = [
         SettingDifference(name, getattr(ours, name), getattr(theirs, name))
