@@ -244,6 +244,15 @@ def test_a_setting_that_the_target_lacks_stops_the_run_by_name(changes, setting,
     assert f"Accepted {setting}" in "".join(weightferry.convert(run, out, accept=[setting]).notes)
 
 
+@pytest.mark.parametrize(
+    ("to", "activation"), [("megatron-legacy", "gelu_tanh"), ("megatron-torch", "gelu")]
+)
+def test_only_the_legacy_model_heeds_openai_gelu(to, activation, trained):
+    run = trained("gpt2", to)
+    edit_args(run, openai_gelu=True, bias_gelu_fusion=False)
+    assert weightferry.open(run).architecture.hidden_act == activation
+
+
 def test_a_switch_that_is_off_may_be_spelt_as_text(trained):
     run = trained()
     edit_args(run, glu_linear_offset="0.0", attention_output_gate="false", softmax_type="Vanilla")
@@ -282,19 +291,22 @@ def test_llama_4_gets_a_length_within_which_megatron_agrees(saved, tmp_path, out
         weightferry.convert(saved("scout_text"), tmp_path / "scout", "megatron")
 
 
-def test_a_llama_4_run_is_exported_as_megatron_computed_it(trained, tmp_path, out, megatron):
+def test_a_llama_4_run_is_exported_as_megatron_computed_it(
+    trained, tmp_path, out, megatron, transformers_4
+):
     # Chunks and temperature begin so early here that the judge's 16 tokens would show them.
     early = {"attention_chunk_size": 4, "floor_scale": 4}
     source = models.save(tmp_path / "source", "maverick_text", dtype=torch.float32, **early)
     run = trained(source=source)
     edit_args(run, max_position_embeddings=16384)
     assert "without its attention chunks" in weightferry.convert(run, out).notes[0]
-    assert models.config(out)["attention_chunk_size"] is None
-    assert models.config(out)["attn_temperature_tuning"] is False
+    assert weightferry.open(out).architecture.plain_attention_length is None
     flags = weightferry.convert(run, tmp_path / "again", "megatron").how_to_load.partition(" ")[2]
     theirs = megatron("logits", flags=flags, ids=models.IDS)
     assert models.error(theirs, models.logits(out)) < 1e-5
     assert models.error(theirs, models.logits(source)) > 0.01
+    older = transformers_4("logits", folder=out, ids=models.IDS)
+    assert models.error(older, models.logits(out)) < 1e-5
 
 
 def test_a_latent_epsilon_that_transformers_would_ignore_stops_the_export(trained, tmp_path):

@@ -48,7 +48,9 @@ def about_latent_norms(a: Architecture) -> Iterator[str]:
 
 
 def _recorded_but_ignored(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
-    if isinstance(a.rope_scaling, Llama3Scaling) and a.rope_scaling.factor != 8:
+    if isinstance(a.rope_scaling, Llama3Scaling) and legacy_model:
+        yield "Upstream's legacy model records --use-rope-scaling but computes without it."
+    elif isinstance(a.rope_scaling, Llama3Scaling) and a.rope_scaling.factor != 8:
         yield (
             f"The RoPE scaling factor is {a.rope_scaling.factor:g}. The stock pretrain_gpt.py of "
             "Megatron 0.11 to 0.19 records --rope-scaling-factor but trains with 8."

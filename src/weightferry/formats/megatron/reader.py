@@ -34,7 +34,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         first = TorchFile.open(folder / ranks[0] / rank_reader.FILE)
         container, legacy_model = "a file for each rank", rank_reader.is_legacy(first)
         format_name = "megatron-legacy" if legacy_model else "megatron-torch"
-        found = _read_settings(first.content, first.file, folder, options, findings)
+        found = _read_settings(first.content, first.file, folder, options, findings, legacy_model)
         assembled = rank_reader.read_megatron_ranks(
             folder, first, found.layout, found.architecture, findings
         )
@@ -75,7 +75,12 @@ def _common_state(
 
 
 def _read_settings(
-    content: Any, where: Location, folder: Location, options: ReadOptions, findings: Findings
+    content: Any,
+    where: Location,
+    folder: Location,
+    options: ReadOptions,
+    findings: Findings,
+    legacy_model: bool = False,
 ) -> _Settings:
     args, run_config = arguments.saved_in(content, where), folder / model_config.RUN_CONFIG
     if args is None and not run_config.is_file():
@@ -90,6 +95,8 @@ def _read_settings(
         model_config.object_to_custom_code(stated)
         architecture = model_config.TABLE.architecture(stated, vocab_size=1)
     else:
+        if not legacy_model:  # megatron-core's model never looks at this flag
+            args = args | {"openai_gelu": False}
         stated = Stated(args, f"args in {where}", findings, options.corrections)
         architecture = arguments.TABLE.architecture(stated, vocab_size=1)
         if run_config.is_file():

@@ -27,9 +27,12 @@ def _read_layers(stated: Stated, features: Features) -> Values:
     )
     normed = stated.get("use_qk_norm", bool, True)
     types, chunks = features.per_layer("layer_types", str), features["attention_chunk_size"]
+    if types and "chunked_attention" not in types:
+        chunks = None
     if types and chunks and features.layers(lambda i: types[i] != "chunked_attention") != plain:
         stated.object_to("layer_types", types)
     return {
+        "attention_chunk_size": chunks,
         "layers_without_rope": plain,
         "qk_l2_norm_layers": features.layers(lambda i: normed and i not in plain),
         "dense_layers": features.layers(
@@ -46,6 +49,8 @@ def _write_layers(a: Architecture) -> Values:
     sparse = list(filter(a.has_experts, layers))
     with_rope = [int(layer not in a.layers_without_rope) for layer in layers]
     return {
+        # transformers 4 builds the mask of the chunks even if no layer has them.
+        "attention_chunk_size": a.attention_chunk_size or a.max_position_embeddings,
         "no_rope_layers": with_rope,
         "layer_types": [
             "chunked_attention" if has and a.attention_chunk_size else "full_attention"
