@@ -8,10 +8,9 @@ from weightferry.formats.side_files import is_tokenizer_file
 from weightferry.formats.tokenizer import SPECIAL_IDS, Tokenizer
 from weightferry.model import Findings, Model
 from weightferry.proof import tokens
+from weightferry.proof.tokens import GENERATION
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
-
-_GENERATION = "generation_config.json"
 
 
 def with_files_of_base(model: Model, base: Location, findings: Findings) -> Model:
@@ -60,13 +59,13 @@ def _with_ids(model: Model, tokenizer: dict[str, Tensor], findings: Findings) ->
     # A config may list several stop tokens, of which a tokenizer names only one.
     if _has(model.hf_config.get("eos_token_id"), stop):
         del ids["eos_token_id"]
-    if _GENERATION in files and stop is not None:
-        stops = special_ids(model, {_GENERATION: files[_GENERATION]}).get("eos_token_id", stop)
+    if GENERATION in files and stop is not None:
+        stops = special_ids(model, {GENERATION: files[GENERATION]}).get("eos_token_id", stop)
         if not _has(stops, stop):  # it overrides the config, so generation would never stop
             findings.leave_behind(
-                f"{_GENERATION}, which does not stop at the tokenizer's eos, {stop}"
+                f"{GENERATION}, which does not stop at the tokenizer's eos, {stop}"
             )
-            del files[_GENERATION]
+            del files[GENERATION]
     return replace(model, files=files, hf_config=model.hf_config | ids)
 
 

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from weightferry.formats.interface import Source
 from weightferry.formats.tokenizer import Tokenizer
-from weightferry.model import Architecture, Findings, Model, Weight
+from weightferry.model import Findings, Model, Weight
 from weightferry.model.comparing import real_differences
 from weightferry.model.restating import losses, restate
 from weightferry.model.stated import show
@@ -97,5 +97,4 @@ def _is_padding(longer: Source, shorter: Model, reading: Pass) -> bool:
 
 
 def _cut(model: Model, rows: int) -> Model:
-    architecture: Architecture = structs.replace(model.architecture, vocab_size=rows)
-    return restate(model, architecture, Findings())
+    return restate(model, structs.replace(model.architecture, vocab_size=rows), Findings())

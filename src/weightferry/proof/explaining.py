@@ -11,6 +11,7 @@ import numpy as np
 from weightferry.model import Model, Weight
 from weightferry.proof import slips
 from weightferry.proof.slips import Slip
+from weightferry.proof.undoings import count_of, moved, rank_axis
 from weightferry.tensors import Reader, Tensor
 from weightferry.tensors.arithmetic import Floats, to_floats
 
@@ -98,12 +99,12 @@ class _Search:
         """Orders of ranks, experts and layers in which the weights' first values match up."""
         ours, theirs = self._ours, self._second.weights
         for field in ("expert", "layer"):
-            count = slips.count_of(field, self._second.architecture)
+            count = count_of(field, self._second.architecture)
             if getattr(weight, field) is not None:
-                fellows = (slips.moved(weight, field, number) for number in range(count))
+                fellows = (moved(weight, field, number) for number in range(count))
                 pairs = [(ours.get(fellow), theirs.get(fellow)) for fellow in fellows]
                 yield from self._matched(f"{field}-order", pairs)
-        if (axis := slips.rank_axis(weight)) is not None:
+        if (axis := rank_axis(weight)) is not None:
             for count in _RANK_COUNTS:
                 if ours[weight].shape[axis] % count == 0:
                     shards = ours[weight].chunk(axis, count), theirs[weight].chunk(axis, count)

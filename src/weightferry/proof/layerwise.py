@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from weightferry.model import Model, Weight
 from weightferry.proof import streamed
 from weightferry.proof.passes import Pass
-from weightferry.proof.slips import Mender
+from weightferry.proof.undoings import Mender
 from weightferry.tensors import Reader, Shape, Tensor
 from weightferry.tensors.copying import copy
 from weightferry.tensors.dtypes import Bits
@@ -156,18 +156,18 @@ def _decoder_layers(skeleton: Any) -> tuple[str, Any]:
 
 
 def _layer_calls(
-    skeleton: Any, layers: Iterable[Any], ids: torch.Tensor
+    skeleton: Any, layers: Sequence[Any], ids: torch.Tensor
 ) -> list[tuple[torch.Tensor, tuple[Any, ...], dict[str, Any]]]:
     """What the model would call each layer with: the embedded text, masks and positions."""
     calls = []
 
     def record(state: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
         calls.append((state, arguments, keywords))
-        if len(calls) == count:
+        if len(calls) == len(layers):
             raise _RecordedError
         return state
 
-    for count, layer in enumerate(layers, 1):  # noqa: B007
+    for layer in layers:
         layer.forward = record
     with suppress(_RecordedError):
         skeleton(input_ids=ids, use_cache=False)

@@ -9,145 +9,29 @@ where each WHERE is a role or a layer.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from msgspec import structs
-
 from weightferry.errors import UsageError, suggestion
-from weightferry.model import Architecture, Findings, Model, Weight
-from weightferry.model.restating import restate
-from weightferry.model.rules import fuse, unfuse
-from weightferry.tensors import Tensor, concat
-from weightferry.tensors.arithmetic import offset
+from weightferry.model import Findings, Model, Weight
+from weightferry.proof.undoings import (
+    MLP,
+    QKV,
+    Mender,
+    Numbers,
+    Undoing,
+    count_of,
+    regroup,
+    reorder,
+    reorder_ranks,
+    shift_norms,
+    swap,
+    swap_rope_layout,
+    transpose,
+)
 
-Numbers = tuple[int, ...]
-# A weight as it should be, or None where the slip leaves it alone.
-Mender = Callable[[Weight], Tensor | None]
-Undoing = Callable[[Model, Numbers], Mender]
-
-_MLP = ("gate", "up")
-_QKV = ("q", "k", "v")
 _RANKS = [(2,), (4,), (8,)]
-
-
-def _fellows(model: Model, weight: Weight, roles: Sequence[str]) -> tuple[list[Tensor], int] | None:
-    """The tensors that are stored fused with this weight, and its place among them."""
-    prefix, separator, role = weight.role.rpartition("_")
-    fellows = [weight._replace(role=prefix + separator + other) for other in roles]
-    if role not in roles or not all(fellow in model.weights for fellow in fellows):
-        return None
-    tensors = [model.weights[fellow] for fellow in fellows]
-    alike = len({(tensor.dtype, tensor.shape[1:]) for tensor in tensors}) == 1
-    return (tensors, roles.index(role)) if alike else None
-
-
-def _swap(*roles: str) -> Undoing:
-    def undoing(model: Model, numbers: Numbers) -> Mender:
-        def mend(weight: Weight) -> Tensor | None:
-            found = _fellows(model, weight, roles)
-            return found[0][1 - found[1]] if found else None
-
-        return mend
-
-    return undoing
-
-
-def _regroup(roles: Sequence[str], groups: Callable[[int, int], tuple[int, int]]) -> Undoing:
-    """A fused matrix was cut apart as if it had another number of groups than it had.
-
-    `groups` takes the slip's number and the natural one, and gives the true and the assumed.
-    """
-
-    def undoing(model: Model, numbers: Numbers) -> Mender:
-        def mend(weight: Weight) -> Tensor | None:
-            if not (found := _fellows(model, weight, roles)):
-                return None
-            tensors, place = found
-            rows = [tensor.shape[0] for tensor in tensors]
-            natural = model.architecture.num_key_value_heads if roles == _QKV else rows[0]
-            true, assumed = groups(numbers[0] if numbers else 0, natural)
-            if true == assumed or not true * assumed or any(n % true or n % assumed for n in rows):
-                return None
-            return unfuse(fuse(tensors, assumed), rows, true)[place]
-
-        return mend
-
-    return undoing
-
-
-def _rope(*, interleaved: bool) -> Undoing:
-    def undoing(model: Model, numbers: Numbers) -> Mender:
-        actual = structs.replace(model.architecture, rope_interleaved=interleaved)
-        wanted = structs.replace(actual, rope_interleaved=not interleaved)
-        moved = restate(replace(model, architecture=actual), wanted, Findings()).weights
-        return {w: tensor for w, tensor in moved.items() if tensor is not model.weights[w]}.get
-
-    return undoing
-
-
-def _transpose(model: Model, numbers: Numbers) -> Mender:
-    def mend(weight: Weight) -> Tensor | None:
-        tensor = model.weights[weight]
-        if weight.layer is None or len(tensor.shape) != 2 or 1 in tensor.shape:
-            return None
-        return tensor.reshape(tensor.shape[::-1]).permute(1, 0)
-
-    return mend
-
-
-def _shift_norms(amount: float) -> Undoing:
-    return lambda model, _: lambda w: offset(model.weights[w], amount) if w.is_norm_gain else None
-
-
-def rank_axis(weight: Weight) -> int | None:
-    """The axis along which tensor-parallel ranks divide a weight."""
-    if weight.role.endswith(("attention_out", "down")) and weight.role not in ("q_down", "kv_down"):
-        return 1 if weight.part == "weight" else None
-    return 0 if weight.role.rpartition("_")[2] in (*_QKV, *_MLP, "embedding", "head") else None
-
-
-def _reorder_ranks(model: Model, order: Numbers) -> Mender:
-    def mend(weight: Weight) -> Tensor | None:
-        tensor, axis = model.weights[weight], rank_axis(weight)
-        if axis is None or tensor.shape[axis] % len(order):
-            return None
-        shards = tensor.chunk(axis, len(order))
-        return concat([shards[place] for place in order], axis)
-
-    return mend
-
-
-def moved(weight: Weight, field: str, number: int) -> Weight:
-    """The same weight of another layer, or of another expert."""
-    return weight._replace(layer=number) if field == "layer" else weight._replace(expert=number)
-
-
-def count_of(field: str, architecture: Architecture) -> int:
-    return architecture.num_hidden_layers if field == "layer" else architecture.num_experts
-
-
-def _reorder(field: str) -> Undoing:
-    """Without an order, the one that sorting 0, 1, 10, 11, 2 as text has brought about."""
-
-    def undoing(model: Model, order: Numbers) -> Mender:
-        as_text = sorted(range(count_of(field, model.architecture)), key=str)
-        places = dict(enumerate(order)) or {number: at for at, number in enumerate(as_text)}
-
-        def mend(weight: Weight) -> Tensor | None:
-            number = getattr(weight, field)
-            if places.get(number, number) == number:
-                return None
-            other = model.weights.get(moved(weight, field, places[number]))
-            ours = model.weights[weight]
-            return (
-                other if other and (other.shape, other.dtype) == (ours.shape, ours.dtype) else None
-            )
-
-        return mend
-
-    return undoing
 
 
 class _Kind(NamedTuple):
@@ -158,60 +42,60 @@ class _Kind(NamedTuple):
 
 
 KINDS = {
-    "gate-up-swapped": _Kind("the MLP's gate and up matrices are swapped", _swap(*_MLP)),
+    "gate-up-swapped": _Kind("the MLP's gate and up matrices are swapped", swap(*MLP)),
     "gate-up-interleaved": _Kind(
         "gate and up were fused row by row, but cut apart in the middle",
-        _regroup(_MLP, lambda _, rows: (rows, 1)),
+        regroup(MLP, lambda _, rows: (rows, 1)),
     ),
     "gate-up-per-rank": _Kind(
         "each of N ranks held its gate rows and then its up rows, but the joined matrix was cut "
         "apart in the middle",
-        _regroup(_MLP, lambda ranks, _: (ranks, 1)),
+        regroup(MLP, lambda ranks, _: (ranks, 1)),
         "N",
         _RANKS,
     ),
     "gate-up-unsharded": _Kind(
         "all gate rows came before all up rows, but each of N ranks was taken to hold both",
-        _regroup(_MLP, lambda ranks, _: (1, ranks)),
+        regroup(MLP, lambda ranks, _: (1, ranks)),
         "N",
         _RANKS[1:],  # on two ranks this is the slip above
     ),
     "rope-interleaved": _Kind(
         "the RoPE rows of q and k are interleaved in pairs, where each head should have two halves",
-        _rope(interleaved=True),
+        swap_rope_layout(interleaved=True),
     ),
     "rope-deinterleaved": _Kind(
         "the RoPE rows of q and k were moved from interleaved pairs to halves once too often",
-        _rope(interleaved=False),
+        swap_rope_layout(interleaved=False),
     ),
     "qkv-grouped": _Kind(
         "the fused QKV matrix was grouped by key/value head, but cut apart as all q, all k, all v",
-        _regroup(_QKV, lambda _, heads: (heads, 1)),
+        regroup(QKV, lambda _, heads: (heads, 1)),
     ),
     "qkv-ungrouped": _Kind(
         "the fused QKV matrix was all q, all k, all v, but taken to be grouped by key/value head",
-        _regroup(_QKV, lambda _, heads: (1, heads)),
+        regroup(QKV, lambda _, heads: (1, heads)),
     ),
     "qkv-per-rank": _Kind(
         "each of N ranks held its q, k and v, but the joined QKV matrix was taken to be grouped "
         "by key/value head",
-        _regroup(_QKV, lambda ranks, heads: (ranks, heads)),
+        regroup(QKV, lambda ranks, heads: (ranks, heads)),
         "N",
         _RANKS,
     ),
-    "k-v-swapped": _Kind("the key and value matrices are swapped", _swap("k", "v")),
-    "transposed": _Kind("matrices are transposed", _transpose),
-    "norms-plus-one": _Kind("the norm weights are too large by one", _shift_norms(-1.0)),
-    "norms-minus-one": _Kind("the norm weights are too small by one", _shift_norms(1.0)),
+    "k-v-swapped": _Kind("the key and value matrices are swapped", swap("k", "v")),
+    "transposed": _Kind("matrices are transposed", transpose),
+    "norms-plus-one": _Kind("the norm weights are too large by one", shift_norms(-1.0)),
+    "norms-minus-one": _Kind("the norm weights are too small by one", shift_norms(1.0)),
     "experts-sorted-as-text": _Kind(
-        "experts are out of order, sorted as text: 0, 1, 10, 11, 2", _reorder("expert")
+        "experts are out of order, sorted as text: 0, 1, 10, 11, 2", reorder("expert")
     ),
     "layers-sorted-as-text": _Kind(
-        "layers are out of order, sorted as text: 0, 1, 10, 11, 2", _reorder("layer")
+        "layers are out of order, sorted as text: 0, 1, 10, 11, 2", reorder("layer")
     ),
-    "rank-order": _Kind("tensor-parallel ranks are out of order", _reorder_ranks, "ORDER", ()),
-    "expert-order": _Kind("experts are out of order", _reorder("expert"), "ORDER", ()),
-    "layer-order": _Kind("layers are out of order", _reorder("layer"), "ORDER", ()),
+    "rank-order": _Kind("tensor-parallel ranks are out of order", reorder_ranks, "ORDER", ()),
+    "expert-order": _Kind("experts are out of order", reorder("expert"), "ORDER", ()),
+    "layer-order": _Kind("layers are out of order", reorder("layer"), "ORDER", ()),
 }
 
 _SPELLING = re.compile(

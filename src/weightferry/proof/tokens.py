@@ -1,8 +1,10 @@
 """Compares what turns text into tokens and what stops generation, by meaning and not by bytes."""
 
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Any
 
 from weightferry.containers.documents import MOST_JSON_BYTES, Document, parsing
@@ -12,7 +14,7 @@ from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Model
 from weightferry.model.stated import show
 
-_GENERATION = "generation_config.json"
+GENERATION = "generation_config.json"
 _PIPELINE = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "model")
 _TEMPLATES = "additional_chat_templates/"
 
@@ -44,7 +46,7 @@ class _Side:
         return self.files[name].read().tobytes()
 
     def lines(self, name: str) -> list[bytes]:
-        return self.data(name).removeprefix(b"\xef\xbb\xbf").splitlines()
+        return self.data(name).removeprefix(BOM_UTF8).splitlines()
 
     def document(self, name: str) -> Document:
         with parsing(self._shown(name), "JSON file"):
@@ -52,7 +54,7 @@ class _Side:
 
     @cached_property
     def generation(self) -> Document:
-        return self.document(_GENERATION)
+        return self.document(GENERATION)
 
     def chat_templates(self) -> dict[str, list[bytes]]:
         """By name, as lines: Jinja reads every line ending alike."""
@@ -61,7 +63,7 @@ class _Side:
         with parsing(self._shown("tokenizer_config.json"), "chat template"):
             listed = [{"name": "default", "template": given}] if isinstance(given, str) else given
             inline = {entry["name"]: entry["template"].encode().splitlines() for entry in listed}
-        files = {n.removeprefix(_TEMPLATES)[:-6]: n for n in self.files if n.startswith(_TEMPLATES)}
+        files = {PurePosixPath(n).stem: n for n in self.files if n.startswith(_TEMPLATES)}
         if "chat_template.jinja" in self.files:
             files["default"] = "chat_template.jinja"
         return {name: self.lines(file) for name, file in files.items()} or inline
@@ -98,14 +100,8 @@ def differences(first: Model, second: Model, notes: list[str]) -> list[str]:
 
 def _of_tokenizers(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
     if not a.tokenizer_files or not b.tokenizer_files:
-        who = (
-            "B has no"
-            if a.tokenizer_files
-            else "A has no"
-            if b.tokenizer_files
-            else "Neither has a"
-        )
-        notes.append(f"{who} tokenizer, so tokenizers were not compared.")
+        lacking = " or ".join(side.label for side in (a, b) if not side.tokenizer_files)
+        notes.append(f"Tokenizers were not compared: there is none in {lacking}.")
         return
     shared = a.tokenizer_files & b.tokenizer_files
     changed = sorted(name for name in shared if a.data(name) != b.data(name))
@@ -163,7 +159,7 @@ def _of_special_ids(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
     ignored = ("eos_token_id", "bos_token_id", "transformers_version", "_from_model_config")
     keys = (key for key in a.generation | b.generation if key not in ignored)
     if others := [key for key in keys if a.generation.get(key) != b.generation.get(key)]:
-        notes.append(f"The defaults in {_GENERATION} differ: {some(others)}.")
+        notes.append(f"The defaults in {GENERATION} differ: {some(others)}.")
 
 
 def _ids(stated: Any) -> set[str]:

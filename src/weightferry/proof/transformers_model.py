@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -13,9 +14,8 @@ import transformers
 from weightferry.containers.documents import Document, parsing
 from weightferry.errors import RefusedError, UsageError, WeightferryError
 from weightferry.formats.side_files import is_tokenizer_file
+from weightferry.proof.tokens import GENERATION
 from weightferry.tensors import Tensor
-
-_GENERATION = "generation_config.json"
 
 
 @contextmanager
@@ -42,11 +42,11 @@ def class_and_config(document: Document) -> tuple[Any, Any]:
 
 
 def generation_config(files: Mapping[str, Tensor], config: Any) -> Any:
-    if _GENERATION not in files:
+    if GENERATION not in files:
         return transformers.GenerationConfig.from_model_config(config)
-    with parsing(_GENERATION, "generation config"):
+    with parsing(GENERATION, "generation config"):
         return transformers.GenerationConfig.from_dict(
-            json.loads(files[_GENERATION].read().tobytes())
+            json.loads(files[GENERATION].read().tobytes())
         )
 
 
@@ -58,7 +58,7 @@ def tokenize(text: str, files: Mapping[str, Tensor], config: Any) -> list[int]:
     with tempfile.TemporaryDirectory() as folder, consulting("load the tokenizer", way_out):
         for name in names:
             data = files[name].read().tobytes()
-            Path(folder, name).write_bytes(data.removeprefix(b"\xef\xbb\xbf"))
+            Path(folder, name).write_bytes(data.removeprefix(BOM_UTF8))
         # A family's own class would rebuild tokenizer.json in the way of that family's releases.
         tokenizer = (
             transformers.PreTrainedTokenizerFast.from_pretrained(folder)

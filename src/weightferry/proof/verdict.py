@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from weightferry.model import Model
 from weightferry.proof import slips
-from weightferry.proof.slips import Mender, Slip
+from weightferry.proof.slips import Slip
+from weightferry.proof.undoings import Mender
 
 Losses = NDArray[Any]  # one for each predicted token
 
-NEAR_CHANCE = (
-    0.8  # of the loss of guessing. Knowing only how common each token is gives about 0.65.
-)
+NEAR_CHANCE = 0.8  # of the loss of guessing. Knowing only how common each token is gives 0.65.
 LEAST_GAIN = 0.05  # in nats
 LEAST_STANDARD_ERRORS = 3.0
 CLEAR_SHARE = 0.25  # of the loss: such a gain counts even on a short text, where the noise is large
