@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import torch
 from support import models, samples
 from support.command import run
 
-from weightferry import UsageError
+from weightferry import RefusedError, UsageError, convert
 from weightferry.units import parse_size
 
 
@@ -100,6 +101,45 @@ def test_a_failure_is_json_too(tmp_path, out):
         "holds nothing"
         in json.loads(run("convert", tmp_path, out, "--json", status=2).stdout)["error"]
     )
+
+
+def test_a_mistyped_command_line_is_json_too(out):
+    said = json.loads(run("convert", out, out, "--json", "--tp", "two", status=2).stdout)
+    assert (said["kind"], "--tp" in said["error"]) == ("UsageError", True)
+    assert "Did you mean convert?" in run("conver", status=2).stderr
+
+
+def test_help_names_the_formats_and_sorts_the_options():
+    _, writing, reading, running = re.split(r"\n\w.* to .*:\n", run("convert", "-h").stdout)
+    assert "megatron-torch" in writing
+    assert "--base" in reading
+    assert "--verify" in running
+
+
+def test_an_export_says_when_it_has_no_tokenizer(saved, tmp_path, out):
+    run = samples.folders("megatron")["dist_llama_tp2pp2_distopt_v009"] / "checkpoint"
+    assert any("no tokenizer" in note for note in convert(run, out).notes)
+    assert not convert(saved("llama"), tmp_path / "whole").notes
+
+
+def test_a_refusal_offers_accept_only_where_it_helps_and_names_its_cost(saved, out):
+    with pytest.raises(RefusedError, match=r"first release that can is cs-2\.3") as error:
+        convert(saved("llama"), out, "cs-2.0", accept=["rope_theta"])
+    assert "--accept" not in str(error.value)
+    with pytest.raises(RefusedError, match=r"(?s)hf as qwen3 .*Leave --model out"):
+        convert(saved("llama"), out, model="qwen3")
+    with pytest.raises(RefusedError, match=r"--accept qk_norm.\n.*cannot restore: layers.0.q_norm"):
+        convert(saved("qwen3"), out, "cerebras")
+    assert "q_norm" in convert(saved("qwen3"), out, "cerebras", accept=["qk_norm"]).left_behind[-1]
+
+
+def test_dtype_may_be_torchs_own(saved, out):
+    convert(saved("llama"), out, dtype=torch.float32)
+    assert {tensor.dtype for tensor in models.weights(out).values()} == {torch.float32}
+
+
+def test_the_report_claims_no_rounding_of_router_biases(saved, out):
+    assert not convert(saved("deepseek_v3"), out, dtype="bfloat16").notes
 
 
 def test_formats_lists_formats_and_families():

@@ -69,3 +69,13 @@ def test_a_dry_run_adds_up_the_steps_and_overwrite_redoes_them(save_step, out):
 def test_a_model_that_is_no_run_is_refused(llama, out):
     with pytest.raises(weightferry.UsageError, match="folder of a Megatron run"):
         weightferry.convert(llama, out, iteration="all")
+
+
+def test_other_content_is_not_taken_for_a_finished_export(save_step, out):
+    run = save_step(1)
+    with pytest.raises(weightferry.UsageError, match="is the run itself"):
+        weightferry.convert(run, run, "megatron", iteration="all")
+    weightferry.convert(run, out, "megatron-torch", iteration="all")
+    assert not weightferry.convert(run, out, "megatron-torch", iteration="all").files
+    with pytest.raises(weightferry.UsageError, match="iter_0000001 is not empty"):
+        weightferry.convert(run, out, "hf", iteration="all")

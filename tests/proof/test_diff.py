@@ -284,4 +284,5 @@ def test_a_setting_that_only_weightferry_json_keeps_is_a_difference(
 def test_a_setting_that_was_accepted_unread_is_named(saved, llama):
     models.edit_config(llama, rope_parameters={"rope_type": "dynamic", "rope_theta": 5000.0})
     found = diff(saved("llama"), llama, accept="hidden_act, rope_scaling")
-    assert found.notes == ["As accepted, B is compared without regard to its rope_scaling."]
+    (note,) = found.notes
+    assert note.startswith("Accepted rope_scaling in B")

@@ -4,7 +4,7 @@ from weightferry import formats
 from weightferry.errors import RefusedError, UsageError
 from weightferry.formats.interface import Source, WriteOptions
 from weightferry.formats.sidecar import Sidecar
-from weightferry.model import Findings, Model
+from weightferry.model import Architecture, Findings, Model
 from weightferry.model.comparing import real_differences
 from weightferry.model.stated import show
 from weightferry.storage import Location
@@ -36,14 +36,19 @@ def described(base: Location, findings: Findings) -> Model:
     return Model(architecture, {}, family=family.model_type, hf_config=kept)
 
 
+def departures(run: Architecture, base: Architecture, stored: Architecture) -> list[str]:
+    """The run's settings that agree neither with the base nor with how its format stores that."""
+    from_stored = real_differences(run, stored)
+    return [name for name in real_differences(run, base) if name in from_stored]
+
+
 def put_aside(model: Model, base: Location, source: Source, findings: Findings) -> Sidecar:
     """What converting the base's `model` to the source's format would have recorded."""
     architecture = model.architecture
     stored = formats.named(source.format).load().nearest(model, WriteOptions())
 
     ours = source.model.architecture
-    # A setting agrees with the base as the format would store it, or as the base itself has it.
-    differing = set(real_differences(ours, stored)) & set(real_differences(ours, architecture))
+    differing = set(departures(ours, architecture, stored))
     lengths = architecture.max_position_embeddings, stored.max_position_embeddings
     if ours.max_position_embeddings not in lengths and not source.doubtful_length:
         differing.add("max_position_embeddings")

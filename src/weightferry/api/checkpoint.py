@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -14,7 +13,7 @@ from weightferry.api.reading import Reading, read
 from weightferry.errors import UsageError, some
 from weightferry.formats.interface import WriteOptions
 from weightferry.model import Architecture, Findings, Model
-from weightferry.model.restating import losses, untied_if_needed
+from weightferry.model.restating import losses
 from weightferry.proof.passes import Pass
 from weightferry.storage import Address
 from weightferry.tensors import Tensor
@@ -52,11 +51,8 @@ class Checkpoint:
         """The Hugging Face `model_type` that computes the same, if there is one."""
         from weightferry.formats.hf.config import choose_family
 
-        def chosen(architecture: Architecture) -> tuple["Family", Architecture]:
-            return choose_family(replace(self._reading.model, architecture=architecture), None)
-
-        held = untied_if_needed(self.architecture, lambda a: chosen(a)[1])
-        return None if losses(self.architecture, held) else chosen(held)[0].model_type
+        family, held = choose_family(self._reading.model, None)
+        return None if losses(self.architecture, held) else family.model_type
 
     @property
     def config(self) -> dict[str, Any]:

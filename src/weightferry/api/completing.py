@@ -46,6 +46,7 @@ def complete(
         # Training has moved the biases that a target made us add.
         model = _recall(model, put_aside, base, {*corrected, *BIASES}, findings)
         model = tokenizers.with_files_of_base(model, base, findings)
+    _object_to_untrained_chunks(source, model, findings)
     if source.doubtful_length and not memory and "max_position_embeddings" not in corrected:
         model = _with_length(model, source.doubtful_length, original, findings)
 
@@ -88,9 +89,21 @@ def _recall(
             findings.checks.append(Check(tensor, Zeros(tensor.shape, tensor.dtype), complaint))
     return replace(
         restored,
-        family=model.family or memory.family,
+        family=memory.family or model.family,  # NeMo names only the nearest
         hf_config=model.hf_config | memory.hf_config,
     )
+
+
+def _object_to_untrained_chunks(source: Source, restored: Model, findings: Findings) -> None:
+    limit = restored.architecture.plain_attention_length
+    trained_without = source.model.architecture.plain_attention_length is None
+    if limit and trained_without and source.trained_length > limit:
+        findings.object_to(
+            "attention_chunk_size",
+            f"The run trained on {source.trained_length:,} tokens without the original model's "
+            f"attention chunks and temperature, which change it beyond {limit:,}. To export what "
+            "was trained, pass --set attention_chunk_size=null --set attn_temperature_floor=null.",
+        )
 
 
 def _with_length(

@@ -14,7 +14,7 @@ from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, WriteOptions
 from weightferry.model import Findings, Model
 from weightferry.model.architecture import FEATURES
-from weightferry.model.comparing import real_differences
+from weightferry.model.restating import folded_scales
 from weightferry.model.stated import Corrections
 from weightferry.model.weights import shapes
 from weightferry.storage import Address, Location, locate
@@ -87,10 +87,7 @@ def _blank(model: Model) -> Model:
 
 
 def _caveats(model: Model, fitted: Model) -> list[str]:
-    scales = ("embedding_scale", "logit_scale", "attention_scale")
-    changed = real_differences(model.architecture, fitted.architecture)
     return [
         f"The target has no {name}. This config is for weights that have it multiplied in."
-        for name in scales
-        if name in changed
+        for name in folded_scales(model.architecture, fitted.architecture)
     ]

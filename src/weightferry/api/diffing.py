@@ -50,8 +50,8 @@ def diff(
 
 def _as_run(reading: Reading, label: str, accepted: set[str], notes: list[str]) -> Source:
     """The model that its own framework would compute, which knows nothing of weightferry.json."""
-    for name in sorted(reading.findings.objected_to):
-        notes.append(f"As accepted, {label} is compared without regard to its {name}.")
+    for name, reason in reading.findings.objected_to.items():
+        notes.append(f"Accepted {name} in {label}: {reason}")
     for name in reading.stand_ins:
         notes.append(
             f"{label} has its original {name} only in {sidecar.NAME}, which its framework does not "

@@ -3,6 +3,7 @@
 import posixpath
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from weightferry import formats
 from weightferry.api.options import ConvertOptions
@@ -36,6 +37,7 @@ def convert_all(
             open_target(folder, overwrite=options.get("overwrite", False), sources=())
             reports[name] = convert(source, folder, to, **{**options, "iteration": step})
         except OccupiedError:
+            _require_export(locate(folder), entry, run / name)
             skipped["Already done"].append(name)
         except BusyError:
             skipped["Another run is writing"].append(name)
@@ -84,6 +86,16 @@ def _steps(run: Location) -> tuple[dict[int | str, str], list[str]]:
     last = next(step for step, name in names.items() if name == latest)
     later = [s for s in names if isinstance(s, int) and (isinstance(last, str) or s > last)]
     return names, [names.pop(step) for step in later]
+
+
+def _require_export(folder: Location, entry: formats.Entry, step: Location) -> None:
+    """What is in a step's folder counts as done only if this command could have put it there."""
+    if str(folder) == str(step):
+        raise UsageError(f"{folder.parent} is the run itself. Name another destination.")
+    with suppress(UsageError):
+        if formats.detect(folder).package == entry.package:
+            return
+    raise OccupiedError.of(folder, folder.names())
 
 
 def _missing_for_all(reports: list[Report], destination: str) -> int:

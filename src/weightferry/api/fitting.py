@@ -1,13 +1,13 @@
 """Fits a model to what a target can hold, or says why it would be another model."""
 
-from dataclasses import replace
-
 from weightferry.api import precision
+from weightferry.errors import RefusedError, some
 from weightferry.formats.interface import Format, WriteOptions
 from weightferry.model import Architecture, Findings, Model
 from weightferry.model.comparing import without_details
-from weightferry.model.restating import losses, needs_new_weights, restate, untied_if_needed
+from weightferry.model.restating import losses, needs_new_weights, restate
 from weightferry.model.stated import show
+from weightferry.model.weights import shapes
 
 # Losses that --accept is not the word for.
 _WAYS_OUT = {
@@ -26,38 +26,49 @@ def fit_to(
     dtype: str | None,
     findings: Findings,
 ) -> Model:
+    ours, held = model.architecture, writer.nearest(model, options)
+    wanted = precision.named(dtype, target)
     writer.raise_objections(model, findings)
-    held = untied_if_needed(
-        model.architecture, lambda a: writer.nearest(replace(model, architecture=a), options)
-    )
-    return fit(model, held, target, dtype, findings)
-
-
-def fit(
-    model: Model, held: Architecture, target: str, dtype: str | None, findings: Findings
-) -> Model:
-    """`held` is the target's nearest architecture."""
-    ours, wanted = model.architecture, precision.named(dtype, target)
-    lost = without_details(losses(ours, held))
-    hopeless = lost and needs_new_weights(ours, held)
-    for name in lost:
-        contrast = (
-            f"The model has {name} = {show(getattr(ours, name))}, and the nearest that "
-            f"{target} can hold is {show(getattr(held, name))}, which computes something else."
-        )
-        if name in _WAYS_OUT:
-            findings.refusals.append(_WAYS_OUT[name].format(target=target))
-        elif hopeless:
-            findings.refusals.append(f"{contrast} Choose another target.")
-        elif name not in findings.objected_to:
-            findings.object_to(name, contrast)
+    _object_to_losses(ours, held, target, options.model, findings)
+    findings.stop_if_refused()
     if held.max_position_embeddings < ours.max_position_embeddings:
         findings.note(
             f"The length is written as {held.max_position_embeddings:,}, not "
             f"{ours.max_position_embeddings:,}: beyond that, {target} does not chunk attention and "
             "raise its temperature as the model does. Converting back restores the full length."
         )
-    findings.stop_if_refused()
     precision.announce(model, wanted, findings)
     model = restate(precision.keep_unrounded(model, wanted), held, findings)
     return precision.apply(model, wanted, target, findings)
+
+
+def _object_to_losses(
+    ours: Architecture, held: Architecture, target: str, family: str | None, findings: Findings
+) -> None:
+    """`held` is the target's nearest architecture, and `family` the one that the user asked for."""
+    lost = without_details(losses(ours, held))
+    holder = f"{target} as {family}" if family else target
+    contrasts = {
+        name: f"The model has {name} = {show(getattr(ours, name))}, and the nearest that "
+        f"{holder} can hold is {show(getattr(held, name))}, which computes something else."
+        for name in lost
+        if name not in _WAYS_OUT
+    }
+    if lost and needs_new_weights(ours, held):
+        reasons = [findings.objected_to.get(name, text) for name, text in contrasts.items()]
+        way_out = "Leave --model out." if family else "Choose another target."
+        raise RefusedError("\n".join([*reasons, f"The weights do not fit that. {way_out}"]))
+
+    findings.refusals += [
+        _WAYS_OUT[name].format(target=target) for name in lost if name in _WAYS_OUT
+    ]
+    for name, contrast in contrasts.items():
+        if name not in findings.objected_to:
+            findings.object_to(name, contrast)
+    if contrasts.keys() - findings.accept and not _WAYS_OUT.keys() & lost:
+        kept = shapes(held)
+        if homeless := [weight for weight in shapes(ours) if weight not in kept]:
+            findings.refusals.append(
+                f"That leaves out trained weights, which converting back cannot restore: "
+                f"{some(homeless, 2)}."
+            )

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from weightferry import formats
-from weightferry.api import adapting, fitting, heads, verifying
+from weightferry.api import fitting, heads, lone_adapter, verifying
 from weightferry.api.options import ConvertOptions
 from weightferry.api.reading import Reading
 from weightferry.errors import UsageError
 from weightferry.formats.interface import WriteOptions
+from weightferry.formats.side_files import is_tokenizer_file
 from weightferry.formats.sidecar import Sidecar
 from weightferry.model import Model
 from weightferry.plan import OutputFile, Plan
@@ -48,16 +49,18 @@ def plan(
 ) -> Planned:
     model, findings, dtype = reading.model, reading.findings, options.get("dtype")
     if reading.adapter:
-        planned, how_to_load = adapting.as_peft(
+        planned, how_to_load = lone_adapter.as_peft(
             reading.adapter, model, entry.name, dtype, how, destination, findings
         )
-        verify = partial(verifying.verify_as_planned, planned, reading.locations)
+        verify = partial(verifying.verify_as_planned, planned)
         return Planned(planned, model, how_to_load, verify)
 
     writer, init_head = entry.load(), options.get("init_head", False)
     model, how = heads.adjust(model, entry.name, how, findings, init_head=init_head)
     fitted = fitting.fit_to(writer, entry.name, model, how, dtype, findings)
     findings.stop_if_refused()
+    if entry.name == "hf" and not any(map(is_tokenizer_file, fitted.files)):
+        findings.note("The output has no tokenizer. To serve it, add --tokenizer or --base.")
     output = writer.lay_out(fitted, how, destination, findings)
     if output.sidecar_path:
         memory = Sidecar.of(replace(model, hf_config=fitted.hf_config), fitted.architecture)
@@ -66,7 +69,9 @@ def plan(
     planned = Plan(output.files, findings.checks)
     verify = partial(
         verifying.verify,
-        *(fitted, planned, entry),
+        fitted,
+        planned,
+        entry,
         sources=reading.locations,
         threads=options.get("threads"),
         max_memory=options.get("max_memory"),

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from weightferry.errors import UsageError, some
-from weightferry.model import Findings, Model
+from weightferry.model import Findings, Model, Weight
 from weightferry.model.fp8 import Fp8, is_quantised
-from weightferry.tensors import DType
+from weightferry.tensors import DType, Tensor
 from weightferry.tensors.arithmetic import Formula, cast
 from weightferry.tensors.fp8 import CODES
 
@@ -23,7 +23,7 @@ _HOLDS_FP8 = "hf"
 def named(name: str | None, target: str) -> DType | None:
     if name is None:
         return None
-    if (dtype := _NAMES.get(name.lower().removeprefix("torch."))) is None:
+    if (dtype := _NAMES.get(str(name).lower().removeprefix("torch."))) is None:
         raise UsageError(f"--dtype takes bfloat16, float16, float32 or fp8, not {name!r}.")
     if dtype is FP8 and target != _HOLDS_FP8:
         raise UsageError(f"{target} has no place for the scales of --dtype fp8. Only hf has.")
@@ -33,7 +33,7 @@ def named(name: str | None, target: str) -> DType | None:
 def announce(model: Model, dtype: DType | None, findings: Findings) -> None:
     if dtype is None:
         return
-    present = model.parameters_by_dtype()
+    present = replace(model, weights=_castable(model)).parameters_by_dtype()
     if model.fp8:
         if scales := model.fp8.activation_scales:
             findings.leave_behind(f"activation scales: {some(scales, 1)}")
@@ -79,9 +79,11 @@ def apply(model: Model, dtype: DType | None, target: str, findings: Findings) ->
                 "while converting, pass --dtype bfloat16."
             )
         return model
-    # Router biases differ by less than 16 bits can tell apart.
-    weights = {
-        w: t if w.role == "router_bias" else cast(t, dtype) for w, t in model.weights.items()
-    }
+    weights = model.weights | {w: cast(tensor, dtype) for w, tensor in _castable(model).items()}
     recorded = {key: str(dtype) for key in ("torch_dtype", "dtype") if key in model.hf_config}
     return replace(model, weights=weights, hf_config=model.hf_config | recorded, fp8=None)
+
+
+def _castable(model: Model) -> dict[Weight, Tensor]:
+    """Router biases differ by less than 16 bits can tell apart."""
+    return {w: tensor for w, tensor in model.weights.items() if w.role != "router_bias"}

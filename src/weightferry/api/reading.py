@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from weightferry import formats
-from weightferry.api import adapting, completing
+from weightferry.api import adapters, completing, lone_adapter, merging
 from weightferry.api.options import SourceOptions, settings_in, several
 from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, Source
@@ -61,9 +61,9 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
             takers = ", ".join(e.name for e in formats.ENTRIES if name in e.load().read_options)
             raise UsageError(f"--{name} is for {takers}, and {location} is {entry.name}.")
 
-    if adapting.is_adapter(entry, location, how):
-        adapting.require_alone(location, options, allowed=or_adapter)
-        adapter, model = adapting.read_alone(entry, location, base, how, findings)
+    if adapters.is_adapter(entry, location, how):
+        lone_adapter.require_usable(location, options, allowed=or_adapter)
+        adapter, model = lone_adapter.read(entry, location, base, how, findings)
         model = _with_plain_keys(model, how.corrections)
         source = Source(model=model, format=entry.name, folder=location, container="adapter")
         return Reading(source, findings, places, adapter)
@@ -78,7 +78,7 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
         vocab_size=vocab_size,
     )
     if lora:
-        model = adapting.merged(model, lora, findings, keep_tokenizer=bool(tokenizer))
+        model = merging.merged(model, lora, findings, keep_tokenizer=bool(tokenizer))
     if options.get("text_only"):
         model = _without_vision(model, findings)
     model = slips.undo(model, several(options.get("undo")), findings)

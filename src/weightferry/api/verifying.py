@@ -42,7 +42,7 @@ def verify(
         raise _failed(f"differs from the source in {some(wrong)}")
 
 
-def verify_as_planned(plan: Plan, sources: Iterable[Location], output: Location) -> None:
+def verify_as_planned(plan: Plan, output: Location) -> None:
     """For an adapter, which is no model: its first file has all the tensors."""
     file = plan.files[0]
     planned = {e.label: e.content for e in file.extents if isinstance(e.content, Tensor)}

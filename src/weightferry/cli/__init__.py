@@ -10,8 +10,8 @@ from typing import NoReturn, cast
 import click
 
 from weightferry import __version__
-from weightferry.cli.output import fail
-from weightferry.errors import Preempted, WeightferryError
+from weightferry.cli.output import fail, fail_usage
+from weightferry.errors import Preempted, WeightferryError, suggestion
 
 _COMMANDS = ("convert", "inspect", "diff", "check", "formats")
 
@@ -27,6 +27,8 @@ class _Commands(click.Group):
             return cast(click.Command, import_module(f"{__name__}.{cmd_name}").command)
         from weightferry.cli import model_zoo
 
+        if cmd_name not in model_zoo.COMMANDS and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {cmd_name!r}.{suggestion(cmd_name, _COMMANDS)}")
         return model_zoo.COMMANDS.get(cmd_name)
 
 
@@ -38,7 +40,8 @@ class _Commands(click.Group):
 def weightferry() -> None:
     """Convert LLM checkpoints between frameworks. No torch, no GPU, constant memory.
 
-    Exit codes: 0 done, 1 a comparison found a difference, 2 refused or failed.
+    Exit codes: 0 done, 1 a comparison found a difference, 2 refused or failed. Each command has
+    its own --help.
     """
 
 
@@ -54,8 +57,7 @@ def main() -> NoReturn:
     try:
         sys.exit(weightferry.main(prog_name="weightferry", standalone_mode=False))
     except click.ClickException as error:
-        error.show()
-        sys.exit(2)
+        fail_usage(error)
     except WeightferryError as error:
         fail(str(error), type(error).__name__)
     except Preempted:

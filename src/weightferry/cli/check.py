@@ -8,7 +8,7 @@ import click
 
 from weightferry import UsageError, check
 from weightferry.api.checking import TOKENS
-from weightferry.cli.options import json_option, source_options
+from weightferry.cli.options import Sectioned, json_option, source_options
 from weightferry.cli.output import say, say_json, say_list, say_table
 from weightferry.units import MIB
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_LINES = 10
 
 
-@click.command("check")
+@click.command("check", cls=Sectioned)
 @click.argument("source", metavar="SRC")
 @click.option(
     "--text",
@@ -29,7 +29,12 @@ _SECONDS_BETWEEN_LINES = 10
 @click.option(
     "--tokens", default=TOKENS, show_default=True, metavar="N", help="Use at most N of its tokens."
 )
-@click.option("--slips/--no-slips", default=True, help="Also try each known slip undone.")
+@click.option(
+    "--slips/--no-slips",
+    default=True,
+    help="Also try undoing each known slip of converters, such as "
+    "swapped gate and up.  [default: on]",
+)
 @source_options
 @json_option
 def command(source: str, text: IO[str] | None, as_json: bool, **options: Any) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from weightferry import diff
-from weightferry.cli.options import json_option, source_options
+from weightferry.cli.options import Sectioned, json_option, source_options, threads_option
 from weightferry.cli.output import say, say_json, say_list, say_table
 from weightferry.cli.progress import showing_progress
 from weightferry.model.stated import show
@@ -18,19 +18,21 @@ if TYPE_CHECKING:
 _MOST_LISTED = 8
 
 
-@click.command("diff")
+@click.command("diff", cls=Sectioned)
 @click.argument("a", metavar="A")
 @click.argument("b", metavar="B")
 @click.option("--atol", default=0.0, metavar="X", help="Allow each value to be off by X.")
-@click.option("--rtol", default=0.0, metavar="X", help="And by X times its size in A.")
+@click.option(
+    "--rtol", default=0.0, metavar="X", help="Allow X times the value in A on top of that."
+)
 @source_options
-@click.option("--threads", type=int, metavar="N", help="[default: twice the cores]")
+@threads_option
 @json_option
 def command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """Tell whether A and B, in any formats, are the same model. Exit 1 if they are not.
 
     Settings, weights, tokenizer and stop tokens are compared; names, shards and padding are not.
-    The options that say how to read a source are for A, but --drop and --accept hold for both.
+    The options for reading the source are for A, but --drop and --accept hold for both.
     """
     with showing_progress() as progress:
         comparison = diff(a, b, progress=progress, **options)

@@ -8,7 +8,7 @@ import msgspec
 from weightferry.api.checkpoint import Checkpoint
 from weightferry.api.options import SourceOptions
 from weightferry.api.reading import read
-from weightferry.cli.options import json_option, source_options
+from weightferry.cli.options import Sectioned, json_option, source_options
 from weightferry.cli.output import say, say_json, say_list, say_table
 from weightferry.model.architecture import DEFAULTS
 from weightferry.model.stated import show
@@ -29,7 +29,7 @@ _FIELDS = (
 )
 
 
-@click.command("inspect")
+@click.command("inspect", cls=Sectioned)
 @click.argument("source", metavar="SRC")
 @click.option("--tensors", is_flag=True, help="List every weight with its dtype and shape.")
 @source_options

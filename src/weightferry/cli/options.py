@@ -1,13 +1,36 @@
 """The options that several commands share."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+from weightferry.api.options import RunOptions, SourceOptions, TargetOptions
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Command], Command]
+
+
+_HEADINGS = {
+    **dict.fromkeys(("to", *TargetOptions.__annotations__), "What to write"),
+    **dict.fromkeys(SourceOptions.__annotations__, "How to read the source"),
+    **dict.fromkeys((*RunOptions.__annotations__, "as_json"), "How to run"),
+}
+
+
+class Sectioned(click.Command):
+    """Lists its options under headings, as the API divides its keywords."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = defaultdict(list)
+        for option in self.params:
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+                sections[_HEADINGS.get(str(option.name), "Options")].append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records, col_max=24)
 
 
 def group(*decorators: Decorator[Any]) -> Decorator[Any]:
@@ -36,16 +59,21 @@ def _pairs(
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
+threads_option = click.option(
+    "--threads", type=int, metavar="N", help="Work on N threads.  [default: twice the cores]"
+)
 accept_option = click.option(
-    "--accept", multiple=True, metavar="SETTING", help="Go on although this setting is lost."
+    "--accept",
+    multiple=True,
+    metavar="SETTING",
+    help="Go on although this setting is lost, so that the model computes something else.",
 )
 set_option = click.option(
     "--set",
     multiple=True,
     metavar="KEY=VALUE",
     callback=_pairs,
-    help="Correct a setting of the source.",
+    help="Correct a setting of the source. VALUE is JSON or a plain word.",
 )
 
 source_options = group(
@@ -53,7 +81,9 @@ source_options = group(
     click.option(
         "--config", metavar="FILE", help="The params YAML or config.json, if it lies elsewhere."
     ),
-    click.option("--iteration", metavar="N", help="Which iteration of a Megatron run to read."),
+    click.option(
+        "--iteration", metavar="N", help="The step of a Megatron run.  [default: the latest]"
+    ),
     click.option(
         "--tokenizer", metavar="DIR|hf://…", help="Take the tokenizer and its ids from here."
     ),
@@ -72,7 +102,10 @@ source_options = group(
         "--undo", multiple=True, metavar="SLIP", help="Mend a slip that diff or check has named."
     ),
     click.option(
-        "--drop", multiple=True, metavar="GLOB", help="Leave out unused tensors that match."
+        "--drop",
+        multiple=True,
+        metavar="GLOB",
+        help="Leave out tensors that match, if the model has no place for them.",
     ),
     accept_option,
     set_option,

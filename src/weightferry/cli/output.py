@@ -49,6 +49,15 @@ def say_json(value: Any) -> None:
 
 def fail(message: str, kind: str) -> NoReturn:
     say(f"error: {message}", err=True)
+    _exit_failed(message, kind)
+
+
+def fail_usage(error: click.ClickException) -> NoReturn:
+    error.show()
+    _exit_failed(error.format_message(), "UsageError")
+
+
+def _exit_failed(message: str, kind: str) -> NoReturn:
     if "--json" in sys.argv:
         say_json({"error": message, "kind": kind})
     sys.exit(2)

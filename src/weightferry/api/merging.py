@@ -1,0 +1,44 @@
+"""`--lora`: merges an adapter into the source."""
+
+from dataclasses import replace
+
+from weightferry import formats
+from weightferry.api import tokenizers
+from weightferry.api.adapters import is_adapter, read_for
+from weightferry.errors import UsageError, some
+from weightferry.formats.interface import ReadOptions, WriteOptions
+from weightferry.formats.tokenizer import Tokenizer
+from weightferry.model import Findings, Model
+from weightferry.model.adapter import Adapter, merge
+from weightferry.model.restating import losses, restate
+from weightferry.storage import Location
+
+
+def merged(model: Model, location: Location, findings: Findings, *, keep_tokenizer: bool) -> Model:
+    if (location / "adapter_config.json").is_file():  # whatever else the folder holds
+        entry = formats.named("hf")
+    elif not is_adapter(entry := formats.detect(location), location, ReadOptions()):
+        raise UsageError(
+            f"--lora {location} is not an adapter. Name a PEFT folder with adapter_config.json, or "
+            "a checkpoint that NeMo 2 or Megatron-Bridge saved while training LoRA."
+        )
+    held = entry.load().nearest(model, WriteOptions())
+    if entry.name == "hf" and not losses(model.architecture, held):
+        model = restate(model, held, findings)  # the weights as peft saw them, scales included
+    adapter = read_for(model, entry, location, ReadOptions(), findings)
+    model = merge(model, adapter.in_layout_of(model.architecture, findings), findings)
+    return model if keep_tokenizer or not adapter.files else _with_files(model, adapter, findings)
+
+
+def _with_files(model: Model, adapter: Adapter, findings: Findings) -> Model:
+    """Training may have added tokens or a chat template."""
+    findings.note(f"Took {some(adapter.files)} from the adapter. --tokenizer chooses others.")
+    if not (tokens := Tokenizer(adapter.files).size):
+        return replace(model, files=model.files | adapter.files)
+    if tokens > max(model.architecture.vocab_size, Tokenizer(model.files).size or 0):
+        findings.object_to(
+            "vocab_size",
+            f"The tokenizer of {adapter.where} has {tokens:,} tokens, but the embedding only "
+            f"{model.architecture.vocab_size:,} rows.",
+        )
+    return tokenizers.with_files(model, adapter.files)
