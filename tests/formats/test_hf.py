@@ -32,6 +32,13 @@ def test_a_config_built_from_features_alone_is_the_same_model(recipe, saved, tmp
     assert models.error(models.logits(tmp_path / "hf"), models.logits(saved(recipe))) < 1e-5
 
 
+def test_attention_in_both_directions_is_refused(llama, saved, out):
+    models.edit_config(llama, is_causal=False)
+    assert models.error(models.logits(llama), models.logits(saved("llama"))) > 0.01
+    with pytest.raises(weightferry.RefusedError, match="--accept is_causal"):
+        weightferry.convert(llama, out, "megatron")
+
+
 def test_shards_respect_their_size_and_transformers_loads_them(saved, out):
     weightferry.convert(saved("llama"), out, max_shard_size="30kB")
     shards = list(out.glob("model-*.safetensors"))

@@ -7,8 +7,11 @@ from typing import Any
 
 from weightferry.model import Architecture
 from weightferry.model.rules import Rule
-from weightferry.model.settings import Derived, Features, Setting, Table, Values
+from weightferry.model.settings import Derived, Features, Setting, Switch, Table, Values
 from weightferry.model.stated import Stated
+
+# transformers 5 heeds these outside any class's own code.
+_IN_EVERY_CLASS = Table(Switch("is_causal", True), Switch("per_layer_config", {}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,7 @@ class Family:
 
     @cached_property
     def table(self) -> Table:
-        return Table(*self.settings, Derived(self._read_class, self._write_class))
+        return Table(*self.settings, _IN_EVERY_CLASS, Derived(self._read_class, self._write_class))
 
     def _read_class(self, stated: Stated, features: Features) -> Values:
         bare = stated.raw("architectures") == [self.bare_class]
