@@ -129,3 +129,14 @@ def test_the_command_names_the_slip_that_convert_then_undoes(trained, tmp_path, 
     assert verdict["tokens"] == 128
     command.run("convert", fork, out, "--undo", verdict["slip"])
     models.assert_same_weights(out, trained)
+
+
+def test_the_loss_shows_what_an_accepted_setting_has_cost(saved, out):
+    def loss(source, **options):
+        return check(source, text=TEXT, slips=False, **options).loss
+
+    convert(saved("llama_yarn"), out, "nemo", accept=["rope_scaling"])
+    assert loss(out) == loss(saved("llama")) != loss(saved("llama_yarn"))  # they share weights
+    (note,) = check(out, text=TEXT, slips=False).notes
+    assert "--accept rope_scaling" in note
+    assert loss(out, accept=["rope_scaling"]) == loss(saved("llama_yarn"))

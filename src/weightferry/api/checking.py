@@ -50,14 +50,17 @@ def check(
     from weightferry.proof.layerwise import Runner, Variant
 
     reading_pass = Pass(reading.locations)
-    runner = Runner(replace(reading.model, fp8=None), reading_pass)  # the values, not the codes
+    outdated = tuple(f"Restored {name} " for name in reading.stand_ins)  # `as_run` says more
+    notes = [note for note in reading.findings.notes if not note.startswith(outdated)]
+    as_run = reading.as_run("The checkpoint", reading.findings.accept, notes)
+    runner = Runner(replace(as_run, fp8=None), reading_pass)  # the values, not the codes
     model, family = fitted_to_hf(runner.switched, reading.findings)
     document = config.write(model, family) | {"architectures": [family.causal_class]}
     model_class, settings = transformers_model.class_and_config(document)
 
     if text is None:
         text = _SAMPLE.read_text("utf-8")
-    a, notes = model.architecture, list(reading.findings.notes)
+    a = model.architecture
     length = min(tokens, a.max_position_embeddings)
     ids = transformers_model.tokenize(
         text[: length * _MOST_CHARACTERS_IN_A_TOKEN], model.files, settings

@@ -10,7 +10,6 @@ from weightferry.api.options import SourceOptions
 from weightferry.api.reading import Reading
 from weightferry.engine import Progress
 from weightferry.errors import UsageError
-from weightferry.formats import sidecar
 from weightferry.formats.interface import Source
 from weightferry.proof.comparison import Comparison, compare
 from weightferry.proof.passes import Pass
@@ -43,24 +42,12 @@ def diff(
     reading.enforce([*first.findings.checks, *second.findings.checks])
     accepted = {*first.findings.accept, *second.findings.accept}
     notes: list[str] = []
-    sides = _as_run(first, "A", accepted, notes), _as_run(second, "B", accepted, notes)
+    sides = _side(first, "A", accepted, notes), _side(second, "B", accepted, notes)
     found = compare(*sides, Tolerance(atol, rtol), reading, progress)
     return structs.replace(found, notes=[*notes, *found.notes])
 
 
-def _as_run(reading: Reading, label: str, accepted: set[str], notes: list[str]) -> Source:
-    """The model that its own framework would compute, which knows nothing of weightferry.json."""
-    for name, reason in reading.findings.objected_to.items():
-        notes.append(f"Accepted {name} in {label}: {reason}")
-    for name in reading.stand_ins:
-        notes.append(
-            f"{label} has its original {name} only in {sidecar.NAME}, which its framework does not "
-            + (
-                "read. As accepted, the original is compared."
-                if name in accepted
-                else f"read. --accept {name} compares the original."
-            )
-        )
-    stored = {name: value for name, value in reading.stand_ins.items() if name not in accepted}
-    architecture = structs.replace(reading.model.architecture, **stored)
-    return replace(reading.source, model=replace(reading.model, architecture=architecture))
+def _side(reading: Reading, label: str, accepted: set[str], notes: list[str]) -> Source:
+    objections = reading.findings.objected_to.items()
+    notes += (f"Accepted {name} in {label}: {reason}" for name, reason in objections)
+    return replace(reading.source, model=reading.as_run(label, accepted, notes))

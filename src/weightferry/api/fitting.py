@@ -57,7 +57,9 @@ def _object_to_losses(
     if lost and needs_new_weights(ours, held):
         reasons = [findings.objected_to.get(name, text) for name, text in contrasts.items()]
         way_out = "Leave --model out." if family else "Choose another target."
-        raise RefusedError("\n".join([*reasons, f"The weights do not fit that. {way_out}"]))
+        raise RefusedError(
+            "\n".join([*reasons, f"No flag helps: the weights would not fit. {way_out}"])
+        )
 
     findings.refusals += [
         _WAYS_OUT[name].format(target=target) for name in lost if name in _WAYS_OUT

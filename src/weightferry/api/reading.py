@@ -1,5 +1,6 @@
 """From an address to a whole neutral model: detect, read, and add what the format did not keep."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,13 +10,14 @@ from weightferry import formats
 from weightferry.api import adapters, completing, lone_adapter, merging
 from weightferry.api.options import SourceOptions, settings_in, several
 from weightferry.errors import UsageError, suggestion
+from weightferry.formats import sidecar
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.tokenizer import SPECIAL_IDS
 from weightferry.model import Findings, Model
 from weightferry.model.adapter import Adapter
 from weightferry.model.architecture import TYPES
 from weightferry.model.restating import restate
-from weightferry.model.stated import Corrections, Stated
+from weightferry.model.stated import Corrections, Stated, show
 from weightferry.proof import slips
 from weightferry.storage import Address, Location, locate
 
@@ -31,6 +33,22 @@ class Reading:
     @property
     def model(self) -> Model:
         return self.source.model
+
+    def as_run(self, label: str, accepted: Collection[str], notes: list[str]) -> Model:
+        """The model that its own framework computes, which knows nothing of weightferry.json."""
+        stored = {name: value for name, value in self.stand_ins.items() if name not in accepted}
+        for name, value in self.stand_ins.items():
+            taken = (
+                f"That is taken here too, unless you pass --accept {name}."
+                if name in stored
+                else "As accepted, the original is taken here."
+            )
+            notes.append(
+                f"{label} has its original {name} only in {sidecar.NAME}, so its framework takes "
+                f"{show(value)}. {taken}"
+            )
+        architecture = msgspec.structs.replace(self.model.architecture, **stored)
+        return replace(self.model, architecture=architecture)
 
 
 def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) -> Reading:
