@@ -20,7 +20,7 @@ def granite(tmp_path_factory):
     return models.save(folder, "granite", dtype=torch.float32, mlp_bias=True, **RELEASED)
 
 
-@pytest.mark.parametrize("to", ["megatron", "cerebras"])
+@pytest.mark.parametrize("to", ["megatron", "nemo", "cerebras"])
 @pytest.mark.parametrize("restored_by", ["weightferry.json", "base"])
 def test_it_comes_back_as_a_granite_with_the_same_logits(to, restored_by, granite, tmp_path, out):
     report = weightferry.convert(granite, there := tmp_path / "there", to)

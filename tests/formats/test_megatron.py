@@ -309,6 +309,18 @@ def test_a_llama_4_run_is_exported_as_megatron_computed_it(
     assert models.error(older, models.logits(out)) < 1e-5
 
 
+def test_base_does_not_give_chunks_to_a_run_that_trained_past_them(trained, saved):
+    run, base = trained("maverick_text"), saved("maverick_text")
+    edit_args(run, seq_length=4096, max_position_embeddings=16384)
+    assert weightferry.open(run, base=base).architecture.attention_chunk_size == 8192
+    edit_args(run, seq_length=16384)
+    with pytest.raises(RefusedError, match=r"16,384 tokens.*--accept attention_chunk_size"):
+        weightferry.open(run, base=base)
+    as_trained = dict.fromkeys(("attention_chunk_size", "attn_temperature_floor"))
+    opened = weightferry.open(run, base=base, set=as_trained)
+    assert opened.architecture.plain_attention_length is None
+
+
 def test_a_latent_epsilon_that_transformers_would_ignore_stops_the_export(trained, tmp_path):
     source = models.save(tmp_path / "source", "deepseek_v3", rms_norm_eps=1e-5)
     run = trained(source=source)

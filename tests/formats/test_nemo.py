@@ -237,3 +237,11 @@ def test_a_truncated_archive_is_named(unpacked, out):
     archive.write_bytes(archive.read_bytes()[:50_000])
     with pytest.raises(DamagedError, match=r"unpacked\.nemo.*truncated"):
         weightferry.convert(archive, out)
+
+
+def test_kimi_keeps_its_name_and_states_yarn_for_old_releases_too(copy_of, out):
+    models.edit_config(source := copy_of("deepseek_v3"), model_type="kimi_k2")
+    weightferry.convert(source, out, "nemo")
+    assert weightferry.open(out).config["model_type"] == "kimi_k2"
+    config = yaml.safe_load((out / "context/model.yaml").read_text())["config"]
+    assert config["max_position_embeddings"] == config["original_max_position_embeddings"] == 64
