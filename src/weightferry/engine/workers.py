@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from weightferry.storage.memory import allocate
+from weightferry.storage.memory import allocate, keep_temporaries
 from weightferry.tensors import Reader
 from weightferry.tensors.checksums import ChecksumLedger
 from weightferry.tensors.dtypes import Bits
@@ -32,6 +32,7 @@ class Crew:
     def __init__(
         self, threads: int, window_bytes: int, checksums: ChecksumLedger | None = None
     ) -> None:
+        keep_temporaries()
         windows, self.checksums = Windows(window_bytes), checksums or ChecksumLedger()
         self._workers = [Worker(windows, self.checksums) for _ in range(threads)]
 

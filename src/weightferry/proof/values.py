@@ -10,12 +10,10 @@ from weightferry.engine import Progress
 from weightferry.engine.workers import Worker
 from weightferry.proof.passes import PIECE, Pass, runs
 from weightferry.tensors import DType, Tensor
-from weightferry.tensors.arithmetic import Floats, to_floats
+from weightferry.tensors.arithmetic import BLOCK, Floats, to_floats
 from weightferry.tensors.dtypes import Bits
 
 Key = TypeVar("Key")
-
-_BLOCK = 1 << 17  # elements: the temporaries of one block stay in the L2 cache
 
 
 class Tolerance(NamedTuple):
@@ -79,8 +77,8 @@ def _gap(ours: Bits, our_type: DType, theirs: Bits, their_type: DType, tolerance
     if our_type is their_type and np.array_equal(ours.view(word), theirs.view(word)):
         return gap
     with np.errstate(invalid="ignore", over="ignore"):
-        for start in range(0, len(ours), _BLOCK):
-            block = slice(start, start + _BLOCK)
+        for start in range(0, len(ours), BLOCK):
+            block = slice(start, start + BLOCK)
             first, second = to_floats(ours[block], our_type), to_floats(theirs[block], their_type)
             gap = gap.joined(_gap_of_values(first, second, tolerance, start))
     return gap

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from weightferry.storage.memory import allocate
 from weightferry.units import KIB, MIB, round_up
@@ -25,7 +26,7 @@ _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 # sleep, and leave their cores to the threads that are filling slabs.
 _TURNS = [threading.Lock() for _ in range(64)]
 _flushing: list[Path] = []  # what any thread is flushing now
-_of_thread = threading.local()
+_idle_staging: list[NDArray[np.uint8]] = []
 
 
 @contextmanager
@@ -73,10 +74,12 @@ def _is_uncached(descriptor: int, offset: int) -> bool:
 
 def _read_directly(descriptor: int, offset: int, buffer: memoryview) -> int:
     """A direct read takes whole blocks to aligned memory, and tensors begin anywhere."""
-    if not hasattr(_of_thread, "staging"):
-        _of_thread.staging = allocate(STAGING + _BLOCK)
-    staging, skip, done = _of_thread.staging, offset % _BLOCK, 0
     fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT)
+    try:
+        staging = _idle_staging.pop()
+    except IndexError:
+        staging = allocate(STAGING + _BLOCK)
+    skip, done = offset % _BLOCK, 0
     try:
         while wanted := min(STAGING, len(buffer) - done):
             blocks = staging[: round_up(skip + wanted, _BLOCK)]
@@ -86,6 +89,7 @@ def _read_directly(descriptor: int, offset: int, buffer: memoryview) -> int:
             np.frombuffer(buffer, np.uint8, wanted, done)[:] = blocks[skip : skip + wanted]
             done += wanted
     finally:
+        _idle_staging.append(staging)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
     return done
 

@@ -1,4 +1,4 @@
-"""Large buffers, straight from the operating system."""
+"""Large buffers, without a page fault for each use of them."""
 
 import mmap
 from contextlib import suppress
@@ -22,3 +22,8 @@ def allocate(size: int) -> NDArray[np.uint8]:
             memory.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(memory, np.uint8)
     return whole[-whole.ctypes.data % _HUGE_PAGE :][:size]
+
+
+def keep_temporaries() -> None:
+    """glibc gives freed memory back, to be faulted in again, until it has seen this much freed."""
+    np.empty(8 * MIB, np.uint8)

@@ -6,7 +6,6 @@ not do for its own float16, and importing ml_dtypes would take 0.6 s.
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from math import prod
 from typing import Any
 
@@ -172,12 +171,6 @@ def load(tensor: Tensor, start: Shape, shape: Shape, reader: Reader) -> Loaded:
     return lambda box: to_floats(bits[box], tensor.dtype)
 
 
-@cache
-def _keep_temporaries() -> None:
-    """glibc gives freed memory back, to be faulted in again, until it has seen this much freed."""
-    np.empty(4 * MOST_LOADED, np.uint8)
-
-
 class Piecewise(Tensor):
     """Filled in pieces of bounded size, each in row-major order, whatever box is asked for."""
 
@@ -187,7 +180,6 @@ class Piecewise(Tensor):
     def fill_piece(self, start: Shape, out: Bits, reader: Reader) -> None: ...
 
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
-        _keep_temporaries()
         for box in boxes(out.shape, MOST_LOADED):
             wanted = out[box]
             piece = wanted if wanted.flags.c_contiguous else np.empty(wanted.shape, out.dtype)
