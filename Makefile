@@ -21,7 +21,9 @@ lint: .venv/.judges
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# An installed package has its bytecode.
 bench: .venv/.judges .envs/nemo/.ready $(SERVERS)
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 ifndef ARGS
 	$(BIN)/python -m benchmarks.scale

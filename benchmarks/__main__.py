@@ -1,34 +1,28 @@
 import argparse
 import os
 import shutil
-import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
-from benchmarks import chart, conversions
-from benchmarks.conversions import WEIGHTFERRY
-from benchmarks.measuring import measure, median
-from benchmarks.routes import SOURCES
+from benchmarks import chart, conversions, start_up
+from benchmarks.conversions import CONDITIONS
+from benchmarks.routes import SOURCES, VARIED
+from benchmarks.tables import print_table
 
 CHART = Path(__file__).parents[1] / "docs/speed.svg"
+TMPFS = Path("/dev/shm")
+
+_TITLES = "Route", "Copy (s)", "Ours (s)", "Ratio", "GB/s", "MiB", "Read", "kB a read", "Target"
+_PEER_TITLES = "Vendor's tool", "Route", "Seconds", "Without imports", "Times ours", "GiB"
 
 
-def print_row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(*titles):
-    print()
-    print_row(*titles)
-    print_row(*["---"] * len(titles))
-
-
-def print_result(result):
+def _row(name, result):
     ours = result.ours
-    print_row(
-        result.name,
+    return (
+        name,
         *(f"{seconds:.1f}" for seconds in (result.copy_seconds, ours.seconds)),
         f"{result.ratio:.2f}",
+        f"{result.output_bytes / ours.seconds / 1e9:.2f}",
         f"{ours.peak_mib:.0f}",
         f"{ours.bytes_read / result.source_bytes:.2f}",
         f"{ours.bytes_read / max(ours.reads, 1) / 1e3:,.0f}",
@@ -36,83 +30,64 @@ def print_result(result):
     )
 
 
-def run_conversions(sources, folder, arguments):
-    results, peers = [], []
-    print_header("Route", "Copy (s)", "Ours (s)", "Ratio", "MiB", "Read", "kB a read", "Target")
-    for source in sources:
-        path = conversions.make(source, folder)
-        for result in conversions.time_routes(
-            source, path, runs=arguments.runs, cold=arguments.cold
-        ):
-            print_result(result)
-            results.append(result)
-            if result.route.peer and not arguments.no_peers:
-                peers.append((result, *conversions.time_peer(result, path)))
-    if peers:
-        print_header("Vendor's tool", "Route", "Seconds", "Without imports", "Times ours", "GiB")
-    for result, title, theirs in peers:
-        numbers = *theirs[:2], theirs.seconds / result.ours.seconds, theirs.peak_mib / 1024
-        print_row(title, result.name, *(f"{number:.1f}" for number in numbers))
-    return results
+def _peer_row(name, result, theirs):
+    ratio = theirs.seconds / result.ours.seconds
+    numbers = theirs.seconds, theirs.seconds_without_imports, ratio, theirs.peak_mib / 1024
+    return theirs.title, name, *(f"{number:.1f}" for number in numbers)
 
 
-def run_start_up(folder):
-    tiny, out = conversions.original("tiny", folder), folder / "out"
-    api = sys.executable, "-c"
-    commands = {
-        "`convert`, tiny model": (
-            WEIGHTFERRY,
-            "convert",
-            tiny,
-            out,
-            "--to",
-            "megatron",
-            "--overwrite",
-        ),
-        "`inspect`, hf": (WEIGHTFERRY, "inspect", tiny),
-        "`inspect`, megatron": (WEIGHTFERRY, "inspect", out),
-        "`diff`, tiny models": (WEIGHTFERRY, "diff", tiny, out),
-        "`weightferry.open`": (
-            *api,
-            "import sys, weightferry as w; w.open(sys.argv[1]).weights",
-            out,
-        ),
-        "`weightferry.convert`": (
-            *api,
-            "import sys, weightferry as w; w.convert(*sys.argv[1:], overwrite=True)",
-            out,
-            folder / "back",
-        ),
-    }
-    print_header("Command", "`import numpy` (s)", "Ours (s)", "Ratio")
-    for title, command in commands.items():
-        pairs = [(measure(*api, "import numpy"), measure(*command)) for _ in range(11)]
-        numpy, ours = (median(runs).seconds for runs in zip(*pairs, strict=True))
-        print_row(title, f"{numpy:.2f}", f"{ours:.2f}", f"{ours / numpy:.1f}")
+def run_conversions(sources, folder, tmpfs_folder, arguments):
+    """Returns the results from a warm cache."""
+    warm, peer_rows = [], []
+
+    def rows(source, path, title):
+        condition, usual = CONDITIONS[title], title == "warm"
+        out = (tmpfs_folder if condition.in_memory else folder) / "out"
+        out.parent.mkdir(exist_ok=True)
+        routes = [r for r in source.routes if usual or (source.name, r.target) in VARIED]
+        if not routes:
+            return
+        for result in conversions.time_routes(source, routes, path, out, condition, arguments.runs):
+            name = result.name if usual else f"{result.name}, {title}"
+            yield _row(name, result)
+            if usual:
+                warm.append(result)
+            if result.route.peer and title in ("warm", "tmpfs") and not arguments.no_peers:
+                theirs = conversions.time_peer(result, path, out, condition)
+                peer_rows.append(_peer_row(name, result, theirs))
+
+    made = ((source, conversions.make(source, folder)) for source in sources)
+    titles = arguments.conditions
+    print_table(_TITLES, (row for pair in made for title in titles for row in rows(*pair, title)))
+    if peer_rows:
+        print_table(_PEER_TITLES, peer_rows)
+    return warm
 
 
 def main():
     names = ["start-up", *(source.name for source in SOURCES)]
+    possible = [name for name, how in CONDITIONS.items() if TMPFS.exists() or not how.in_memory]
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("patterns", nargs="*", help=f"globs of: {', '.join(names)}")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(
         "--folder", type=Path, default=Path(".bench"), help="on the disk to measure"
     )
-    parser.add_argument("--cold", action="store_true", help="drop the source from the page cache")
+    parser.add_argument("--conditions", nargs="+", choices=possible, default=possible)
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     chosen = [name for name in names if any(fnmatch(name, p) for p in arguments.patterns or ["*"])]
 
-    folder = arguments.folder.absolute() / f"run-{os.getpid()}"
+    folders = [place / f"run-{os.getpid()}" for place in (arguments.folder.absolute(), TMPFS)]
     try:
         if "start-up" in chosen:
-            run_start_up(folder)
+            print_table(start_up.TITLES, start_up.rows(folders[0]))
         if sources := [source for source in SOURCES if source.name in chosen]:
-            results = run_conversions(sources, folder, arguments)
+            results = run_conversions(sources, *folders, arguments)
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
-    if not arguments.patterns:
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+    if not arguments.patterns and results:
         shown = [
             r
             for r in results

@@ -1,5 +1,6 @@
 """Times the routes from one source against copying it."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -10,12 +11,30 @@ from benchmarks.peers import PEERS, measure_peer
 from benchmarks.routes import Route, Source
 
 WEIGHTFERRY = Path(sys.executable).with_name("weightferry")
+_THROUGH_API = (
+    "import sys, json, weightferry; weightferry.convert(*sys.argv[1:3], **json.loads(sys.argv[3]))"
+)
+
+
+class Condition(NamedTuple):
+    cold: bool = False  # whether the source is dropped from the page cache
+    in_memory: bool = False  # whether the output goes to tmpfs
+    api: bool = False
+
+
+CONDITIONS = {
+    "warm": Condition(),
+    "cold": Condition(cold=True),
+    "tmpfs": Condition(in_memory=True),
+    "api": Condition(api=True),
+}
 
 
 class Result(NamedTuple):
     source: Source
     route: Route
     source_bytes: int
+    output_bytes: int
     copy_seconds: float  # scaled up where the output is the larger side
     ours: Measurement
 
@@ -51,32 +70,38 @@ def make(source, folder):
     return path
 
 
-def time_routes(source, path, *, runs, cold):
+def _command(path, out, options, condition):
+    if not condition.api:
+        return WEIGHTFERRY, "convert", path, out, *options
+    pairs = zip(options[::2], options[1::2], strict=True)
+    keywords = {flag[2:]: int(value) if value.isdigit() else value for flag, value in pairs}
+    return sys.executable, "-c", _THROUGH_API, path, out, json.dumps(keywords)
+
+
+def time_routes(source, routes, path, out, condition, runs):
     """The copy and the conversions take turns, so that a drift of the disk hits them all."""
-    out, size = path.with_name("out"), size_of(path)
     commands = {"copy": ("sh", "-c", 'cp -r "$0" "$1" && sync', path, out)}
-    for route in source.routes:
-        options = route.options.format(source=path).split()
-        commands[route] = (WEIGHTFERRY, "convert", path, out, *options)
-    times, written = {key: [] for key in commands}, {}
+    for route in routes:
+        commands[route] = _command(path, out, route.options.format(source=path).split(), condition)
+    size, times, written = size_of(path), {key: [] for key in commands}, {}
     for _ in range(runs):
         for key, command in commands.items():
-            prepare(path, out, cold=cold)
+            prepare(path, out, cold=condition.cold, in_memory=condition.in_memory)
             times[key].append(measure(*command))
             written[key] = size_of(out)
     shutil.rmtree(out)
     per_byte = median(times["copy"]).seconds / size
     return [
-        Result(source, route, size, per_byte * max(size, written[route]), median(times[route]))
-        for route in source.routes
+        Result(source, r, size, written[r], per_byte * max(size, written[r]), median(times[r]))
+        for r in routes
     ]
 
 
-def time_peer(result, path):
-    """The vendor's tool on the same job. It leaves its output in the page cache, unflushed."""
-    (name, function), out = result.route.peer, path.with_name("out")
+def time_peer(result, path, out, condition):
+    """The vendor's tool on the same job."""
+    name, function = result.route.peer
     twin = {"twin": path.with_name(result.source.model)} if function == "to_hf" else {}
-    prepare(path, out, cold=False)
+    prepare(path, out, cold=condition.cold, in_memory=condition.in_memory)
     theirs = measure_peer(PEERS[name], function, source=path, destination=out, **twin)
     shutil.rmtree(out)
-    return PEERS[name].title, theirs
+    return theirs

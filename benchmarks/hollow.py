@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from benchmarks.scale_models import MODELS
+from benchmarks.models import MODELS
 from weightferry import formats
 from weightferry.api import fitting
 from weightferry.formats.hf import config

@@ -49,7 +49,7 @@ def size_of(folder):
     return sum(path.stat().st_size for path in files_in(folder))
 
 
-def prepare(source, destination, *, cold):
+def prepare(source, destination, *, cold, in_memory=False):
     """Nothing left to flush, and the source wholly in the page cache, or wholly out of it."""
     shutil.rmtree(destination, ignore_errors=True)
     os.sync()
@@ -60,3 +60,6 @@ def prepare(source, destination, *, cold):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while not cold and file.readinto(buffer):
                 pass
+    if in_memory:
+        # A virtual machine hands idle memory back to its host, and is slow to fetch it again.
+        measure(sys.executable, "-c", f"b'1' * {2 * size_of(source) + (1 << 30)}")

@@ -1,5 +1,6 @@
 """The vendors' converters, run through the judges of the test suite."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ class Peer(NamedTuple):
 
 
 class PeerMeasurement(NamedTuple):
+    title: str
     seconds: float
     seconds_without_imports: float
     peak_mib: float
@@ -29,10 +31,12 @@ PEERS = {
 
 
 def measure_peer(peer, function, **arguments):
+    """With a flush, which the tools leave out."""
     started = time.perf_counter()
     with Judge(peer.judge, python=peer.python) as judge:
         judge("ready")
         imported = time.perf_counter()
         peak_bytes = judge(function, **arguments)
+        os.sync()
         ended = time.perf_counter()
-    return PeerMeasurement(ended - started, ended - imported, peak_bytes / 1024**2)
+    return PeerMeasurement(peer.title, ended - started, ended - imported, peak_bytes / 1024**2)

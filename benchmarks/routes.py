@@ -1,59 +1,6 @@
-"""What is measured: the models, and each route with its targets."""
+"""What is measured: each route, with its targets."""
 
 from typing import NamedTuple
-
-_LLAMA = {
-    "model_type": "llama",
-    "vocab_size": 32000,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 22,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5,
-}
-
-_LLAMA4 = _LLAMA | {
-    "model_type": "llama4_text",
-    "intermediate_size": 3072,
-    "intermediate_size_mlp": 8192,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 16,
-    "num_local_experts": 16,
-}
-
-# All in bfloat16. But for `tiny`, each is about 3 GB as it is measured.
-MODELS = {
-    "llama": _LLAMA,
-    "llama4": _LLAMA4,
-    # One layer of Maverick, with 12 of its 128 experts.
-    "maverick": _LLAMA4
-    | {"vocab_size": 2048, "hidden_size": 5120, "intermediate_size": 8192, "num_hidden_layers": 1}
-    | {"num_attention_heads": 40, "num_local_experts": 12},
-    # 9,216 matrices of 330 kB.
-    "experts": _LLAMA
-    | {"model_type": "qwen3_moe", "vocab_size": 2048, "hidden_size": 640, "num_hidden_layers": 24}
-    | {"num_attention_heads": 8, "num_experts": 128, "moe_intermediate_size": 256},
-    # No size is a multiple of 64, and some are odd.
-    "odd": _LLAMA
-    | {"vocab_size": 50257, "hidden_size": 1610, "intermediate_size": 4507}
-    | {"num_attention_heads": 23, "num_key_value_heads": 23, "num_hidden_layers": 18},
-    # Nearly all of it is one embedding.
-    "huge": _LLAMA | {"vocab_size": 700_001, "num_hidden_layers": 1, "tie_word_embeddings": True},
-    "tiny": _LLAMA
-    | {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4},
-    # Nearly all of it is 5120 x 16384 matrices.
-    "wide": _LLAMA
-    | {
-        "vocab_size": 2048,
-        "hidden_size": 5120,
-        "intermediate_size": 16384,
-        "num_hidden_layers": 5,
-        "num_attention_heads": 40,
-    },
-}
-
 
 FORMATS = {
     "hf": "--to hf",
@@ -129,3 +76,14 @@ SOURCES = [
     *_both_ways("odd", "megatron", dtype="--dtype float32"),
     *_both_ways("huge", "megatron"),
 ]
+
+# These are also timed from a cold cache, into tmpfs and through the API.
+VARIED = {
+    ("llama/hf", "megatron"),
+    ("llama/megatron", "hf"),
+    ("llama/ranks", "hf"),
+    ("llama/fp8", "bfloat16"),
+    ("llama4/hf", "nemo"),
+    ("llama4/nemo", "hf"),
+    ("experts/hf", "megatron"),
+}

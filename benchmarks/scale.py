@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import measure, median, prepare, size_of
+from benchmarks.tables import print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -21,18 +22,8 @@ PLANS = {
 }
 
 
-def print_table(titles, rows):
-    print()
-    for cells in (titles, ["---"] * len(titles)):
-        print("|", " | ".join(cells), "|")
-    for cells in rows:
-        print("|", " | ".join(cells), "|", flush=True)
-
-
 def synthesise(model, folder):
-    program = "import sys, pathlib; from benchmarks import scale_models as m, synthetic as s; "
-    program += "s.write(m.MODELS[sys.argv[1]], pathlib.Path(sys.argv[2]))"
-    measure(sys.executable, "-c", program, model, folder)
+    measure(sys.executable, "-m", "benchmarks.synthetic", model, folder)
     return folder
 
 
@@ -59,27 +50,28 @@ def planning(folder, runs):
 def memory(folder, runs):
     def rows():
         for model in ("llama", "Llama 3 8B"):
-            # 16 GB may not fit the page cache. A sparse source costs no disk reads at any size.
-            source, out = folder / model, folder / "out"
-            measure(sys.executable, "-m", "benchmarks.hollow", model, source, "hf")
+            source, out = synthesise(model, folder / "source"), folder / "out"
+            size = size_of(source)
             commands = {
-                "cp": ("sh", "-c", 'cp -r --sparse=never "$0" "$1" && sync', source, out),
+                "`cp` plus `sync`": ("sh", "-c", 'cp -r "$0" "$1" && sync', source, out),
+                "The disk alone": (sys.executable, "-m", "benchmarks.disk_alone", out, str(size)),
                 **{
-                    limit: (*WEIGHTFERRY, "convert", source, out, "--to=megatron", limit)
+                    f"`{limit}`": (*WEIGHTFERRY, "convert", source, out, "--to=megatron", limit)
                     for limit in ("--max-memory=512MiB", "--max-memory=192MiB")
                 },
             }
             results = {name: [] for name in commands}
             for _ in range(runs):
                 for name, command in commands.items():
-                    prepare(source, out, cold=True)
+                    prepare(source, out, cold=False)
                     results[name].append(measure(*command))
-            copied = median(results.pop("cp")).seconds
-            for limit, run in ((name, median(found)) for name, found in results.items()):
-                numbers = size_of(source) / 1e9, copied, run.seconds, run.seconds / copied
-                yield f"`{limit}`", *(f"{n:.2f}" for n in numbers), f"{run.peak_mib:.0f}"
+            shutil.rmtree(folder)
+            copied = median(results["`cp` plus `sync`"]).seconds
+            for name, run in ((name, median(found)) for name, found in results.items()):
+                ratio, peak = f"{run.seconds / copied:.2f}", f"{run.peak_mib:.0f}"
+                yield f"{size / 1e9:.0f}", name, f"{run.seconds:.1f}", ratio, peak
 
-    print_table(("To megatron", "GB", "cp + sync (s)", "Ours (s)", "Ratio", "Peak (MiB)"), rows())
+    print_table(("GB", "hf to megatron", "Seconds", "Ratio", "Peak (MiB)"), rows())
 
 
 def latency(folder, runs):
@@ -120,7 +112,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale")
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs 17 GB")
+    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs 33 GB")
     arguments = parser.parse_args()
     folder = arguments.folder.absolute() / f"run-{os.getpid()}"
     for name in arguments.parts or parts:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.routes import MODELS
+from benchmarks.models import MODELS
 from weightferry import engine
 from weightferry.formats.hf import config
 from weightferry.formats.hf.format import HUGGING_FACE

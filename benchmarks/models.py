@@ -1,0 +1,90 @@
+"""The settings of the models that are measured, all in bfloat16."""
+
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+}
+
+_LLAMA4 = _LLAMA | {
+    "model_type": "llama4_text",
+    "intermediate_size": 3072,
+    "intermediate_size_mlp": 8192,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_local_experts": 16,
+}
+
+# But for `tiny`, each is about 3 GB as it is measured.
+_TIMED = {
+    "llama": _LLAMA,
+    "llama4": _LLAMA4,
+    # One layer of Maverick, with 12 of its 128 experts.
+    "maverick": _LLAMA4
+    | {"vocab_size": 2048, "hidden_size": 5120, "intermediate_size": 8192, "num_hidden_layers": 1}
+    | {"num_attention_heads": 40, "num_local_experts": 12},
+    # 9,216 matrices of 330 kB.
+    "experts": _LLAMA
+    | {"model_type": "qwen3_moe", "vocab_size": 2048, "hidden_size": 640, "num_hidden_layers": 24}
+    | {"num_attention_heads": 8, "num_experts": 128, "moe_intermediate_size": 256},
+    # No size is a multiple of 64, and some are odd.
+    "odd": _LLAMA
+    | {"vocab_size": 50257, "hidden_size": 1610, "intermediate_size": 4507}
+    | {"num_attention_heads": 23, "num_key_value_heads": 23, "num_hidden_layers": 18},
+    # Nearly all of it is one embedding.
+    "huge": _LLAMA | {"vocab_size": 700_001, "num_hidden_layers": 1, "tie_word_embeddings": True},
+    "tiny": _LLAMA
+    | {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4},
+    # Nearly all of it is 5120 x 16384 matrices.
+    "wide": _LLAMA
+    | {
+        "vocab_size": 2048,
+        "hidden_size": 5120,
+        "intermediate_size": 16384,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 40,
+    },
+}
+
+_MAVERICK = _TIMED["maverick"] | {
+    "vocab_size": 202048,
+    "num_hidden_layers": 48,
+    "intermediate_size_mlp": 16384,
+    "num_local_experts": 128,
+    "interleave_moe_layer_step": 2,
+    "use_qk_norm": False,
+}
+
+# The others are at their real sizes.
+MODELS = _TIMED | {
+    "Maverick": _MAVERICK,
+    "Maverick x 10": _MAVERICK | {"num_hidden_layers": 480},
+    "Kimi K2": {
+        "model_type": "kimi_k2",
+        "vocab_size": 163840,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "num_hidden_layers": 61,
+        "num_attention_heads": 64,
+        "kv_lora_rank": 512,
+        "v_head_dim": 128,
+        "n_routed_experts": 384,
+        "moe_intermediate_size": 2048,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "num_nextn_predict_layers": 0,
+    },
+    "Llama 3 8B": _LLAMA
+    | {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+    | {"num_hidden_layers": 32},
+    "Llama 3 70B, 2 layers": _LLAMA
+    | {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
+    | {"num_hidden_layers": 2, "num_attention_heads": 64},
+}
