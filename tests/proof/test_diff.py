@@ -286,3 +286,9 @@ def test_a_setting_that_was_accepted_unread_is_named(saved, llama):
     found = diff(saved("llama"), llama, accept="hidden_act, rope_scaling")
     (note,) = found.notes
     assert note.startswith("Accepted rope_scaling in B")
+
+
+def test_the_documented_tolerance_allows_for_quantising(saved, out):
+    convert(saved("qwen3_moe"), out, dtype="fp8")
+    assert "--rtol 0.07 --atol 1e-4" in diff(saved("qwen3_moe"), out).notes[-1]
+    assert diff(saved("qwen3_moe"), out, rtol=0.07, atol=1e-4).same
