@@ -96,7 +96,7 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
         vocab_size=vocab_size,
     )
     if lora:
-        model = merging.merged(model, lora, findings, keep_tokenizer=bool(tokenizer))
+        model = merging.merged(model, source.format, lora, findings, keep_tokenizer=bool(tokenizer))
     if options.get("text_only"):
         model = _without_vision(model, findings)
     model = slips.undo(model, several(options.get("undo")), findings)
