@@ -245,3 +245,9 @@ def test_kimi_keeps_its_name_and_states_yarn_for_old_releases_too(copy_of, out):
     assert weightferry.open(out).config["model_type"] == "kimi_k2"
     config = yaml.safe_load((out / "context/model.yaml").read_text())["config"]
     assert config["max_position_embeddings"] == config["original_max_position_embeddings"] == 64
+
+
+def test_a_malformed_tokenizer_file_is_named_with_its_folder(llama, out):
+    (llama / "tokenizer_config.json").write_text("{")
+    with pytest.raises(weightferry.DamagedError, match=r"llama/tokenizer_config\.json"):
+        weightferry.convert(llama, out, "nemo", tokenizer=llama)

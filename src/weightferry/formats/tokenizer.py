@@ -8,7 +8,7 @@ import msgspec
 
 from weightferry.containers.documents import MOST_JSON_BYTES, parsing
 from weightferry.errors import DamagedError
-from weightferry.tensors import Tensor
+from weightferry.tensors import Stored, Tensor
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 IMAGE_TOKENS = {
@@ -103,12 +103,18 @@ class Tokenizer:
     def _load(self, name: str, kind: Any) -> Any:
         if (data := self._read(name)) is None:
             return None
-        with parsing(name, "tokenizer file"):
+        with parsing(self._shown(name), "tokenizer file"):
             return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
 
     def _read(self, name: str) -> bytes | None:
         if name not in self._files:
             return None
         if self._files[name].nbytes > MOST_JSON_BYTES:
-            raise DamagedError(name, "it is past the limit of 128 MiB", "Check the tokenizer.")
+            raise DamagedError(
+                self._shown(name), "it is past the limit of 128 MiB", "Check the tokenizer."
+            )
         return self._files[name].read().tobytes()
+
+    def _shown(self, name: str) -> object:
+        content = self._files[name]
+        return content.file if isinstance(content, Stored) else name

@@ -52,6 +52,10 @@ class Stored(Tensor):
     def bytes_of(cls, file: Location) -> "Stored":
         return cls.at(Region(file, 0, file.size), (file.size,), DType.uint8)
 
+    @property
+    def file(self) -> Location:
+        return self._region.file
+
     def _view(self, shape: Shape, offset: int, strides: Shape) -> "Stored":
         return Stored(shape, self.dtype, self._region, self._origin, offset, strides)
 
