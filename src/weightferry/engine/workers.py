@@ -44,6 +44,8 @@ class Crew:
 
         def serve(worker: Worker) -> None:
             nonlocal busy, exhausted
+            # For this thread only. Given room, NumPy copies a broadcast row before each use.
+            np.setbufsize(1024)
             with changed:
                 busy += 1
             try:

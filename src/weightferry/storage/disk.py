@@ -83,7 +83,7 @@ def _read_directly(descriptor: int, offset: int, buffer: memoryview) -> int:
     try:
         while wanted := min(STAGING, len(buffer) - done):
             blocks = staging[: round_up(skip + wanted, _BLOCK)]
-            if os.preadv(descriptor, [blocks], offset + done - skip) < skip + wanted:
+            if os.preadv(descriptor, [blocks.data], offset + done - skip) < skip + wanted:
                 break
             # NumPy lets other threads run while it copies, and a memoryview does not.
             np.frombuffer(buffer, np.uint8, wanted, done)[:] = blocks[skip : skip + wanted]

@@ -240,7 +240,7 @@ class Cast(Formula):
             super().fill_piece(start, out, reader)
             return
         bits = read_box(self._base, start, out.shape, reader)
-        for box in boxes(out.shape, 2 * BLOCK):
+        for box in boxes(out.shape, 4 * BLOCK):
             _between_halves(bits[box], self._base.dtype, self.dtype, out[box])
 
 

@@ -196,7 +196,7 @@ class _FromBlocks(Piecewise):
             met = (part[0].stop - part[0].start, part[1].stop - part[1].start)
             shape = (min(met[0] * height, rows - top), min(met[1] * width, columns - left))
             values = load(self._matrix, (top, left), shape, reader)
-            run = max(1, BLOCK // (height * width)) * width
+            run = max(1, 2 * BLOCK // (height * width)) * width
             for row in range(0, shape[0], height):
                 for column in range(0, shape[1], run):
                     box = (
@@ -243,5 +243,5 @@ class _Codes(_FromBlocks):
             above, before = max(0, row - top), max(0, column - left)
             wanted = out[top + above - row :, left + before - column :]
             values = values[above:, before:][: wanted.shape[0], : wanted.shape[1]]
-            values = values / scales[before:][: wanted.shape[1]]
+            values /= scales[before:][: wanted.shape[1]]
             narrow_floats(values, self.dtype, wanted[: values.shape[0], : values.shape[1]])
