@@ -51,7 +51,7 @@ def test_slabs_written_during_a_flush_join_those_written_past_the_cache(tmp_path
         for start in starts:
             part = CONTENT[start : start + disk.STAGING]
             (slab := allocate(len(part)).data)[:] = part
-            disk.write(path, start, slab)
+            disk.write(path, start, slab, costly=True)
 
     disk.create(path := tmp_path / "file", len(CONTENT))
     write(0)

@@ -1,6 +1,7 @@
 """Performs tasks on the threads of one process, and reports what came of them."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
@@ -10,8 +11,11 @@ from weightferry.engine.budget import Budget
 from weightferry.engine.schedule import Schedule, Slab
 from weightferry.engine.slabs import SlabbedFile
 from weightferry.engine.workers import Crew, Worker
+from weightferry.storage.location import at_once
 from weightferry.storage.target import Writer
 from weightferry.tensors.checksums import ChecksumLedger, Run, Sums
+
+_COSTLY_RATE = 2.2e9  # bytes for each second of CPU time. Slabs that are only moved fill faster.
 
 
 class News(msgspec.Struct):
@@ -33,6 +37,7 @@ class Shift:
         self._filling: set[int] = set()
         self._news = News()
         self._unflushed: set[str] = set()
+        self._lag = 0.0  # seconds by which the latest slabs have fallen behind `_COSTLY_RATE`
 
     def learn(self, news: News) -> None:
         """Take in the CRCs from an earlier run or another machine."""
@@ -66,6 +71,7 @@ class Shift:
         self._crew.run(work, taken())
 
     def _perform(self, task: int, worker: Worker) -> str | None:
+        started = time.thread_time()
         try:
             self._read(task, worker)
         finally:
@@ -81,7 +87,8 @@ class Shift:
                 if min(self._filling, default=task) >= task:
                     return None
                 self._changed.wait()
-        receipt = self._writer.write(owner.file.name, slab.start, out.data)
+            self._lag = 0.9 * self._lag + time.thread_time() - started - len(out) / _COSTLY_RATE
+        receipt = self._writer.write(owner.file.name, slab.start, out.data, costly=self._lag > 0)
         with self._changed:
             self._unflushed.add(owner.file.name)
         return receipt
@@ -106,8 +113,7 @@ class Shift:
             news, self._news = self._news, News()
             names, self._unflushed = self._unflushed, set()
         news.source_crcs = self._checksums.news()
-        for name in names:
-            self._writer.flush(name)
+        at_once(self._writer.flush, names)  # a drive serves waiting flushes with one
         return news
 
     def finish_source_crcs(self) -> None:

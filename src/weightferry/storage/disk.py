@@ -114,13 +114,14 @@ def _in_memory(descriptor: int) -> bool:
     return False
 
 
-def write(path: Path, offset: int, data: memoryview) -> None:
+def write(path: Path, offset: int, data: memoryview, costly: bool = False) -> None:
     """Write whole blocks past the page cache where the file system allows, and the rest into it.
 
-    Many drives take no writes while they flush. Slabs then wait in the cache, and work goes on.
+    Many drives take no writes while they flush. Data that is `costly` to make then waits in the
+    cache, so that its thread can go on. For other data, that extra copy costs more than it saves.
     """
     direct = len(data) - len(data) % _BLOCK
-    if _O_DIRECT and direct and not _flushing:
+    if _O_DIRECT and direct and not (costly and _flushing):
         with _where_supported(), opened(path, os.O_WRONLY | _O_DIRECT) as descriptor:
             if not _in_memory(descriptor):
                 _write_all(descriptor, offset, data[:direct])
