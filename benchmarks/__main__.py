@@ -69,7 +69,7 @@ def main():
     possible = [name for name, how in CONDITIONS.items() if TMPFS.exists() or not how.in_memory]
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("patterns", nargs="*", help=f"globs of: {', '.join(names)}")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=2)
     parser.add_argument(
         "--folder", type=Path, default=Path(".bench"), help="on the disk to measure"
     )

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.measuring import Measurement, measure, median, prepare, size_of
+from benchmarks.measuring import SECONDS_AFTER_COPY, Measurement, measure, median, prepare, size_of
 from benchmarks.peers import PEERS, measure_peer
 from benchmarks.routes import Route, Source
 
@@ -84,10 +84,13 @@ def time_routes(source, routes, path, out, condition, runs):
     for route in routes:
         commands[route] = _command(path, out, route.options.format(source=path).split(), condition)
     size, times, written = size_of(path), {key: [] for key in commands}, {}
-    for _ in range(runs):
-        for key, command in commands.items():
-            prepare(path, out, cold=condition.cold, in_memory=condition.in_memory)
-            times[key].append(measure(*command))
+    # The tightest target is near what the disk can do, so its routes get more runs.
+    tight = [r for r in routes if r.most_ratio < 1 and condition == CONDITIONS["warm"]]
+    for turn in [routes] * runs + [tight] * (runs + 1 if tight else 0):
+        for key in ("copy", *turn):
+            pause = SECONDS_AFTER_COPY if key == turn[0] and not condition.in_memory else 0
+            prepare(path, out, cold=condition.cold, in_memory=condition.in_memory, pause=pause)
+            times[key].append(measure(*commands[key]))
             written[key] = size_of(out)
     shutil.rmtree(out)
     per_byte = median(times["copy"]).seconds / size

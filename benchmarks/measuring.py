@@ -9,6 +9,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+# The copy leaves gigabytes of page cache to be freed. A virtual machine then hands them back to
+# its host, which slows the disk for whatever is timed next.
+SECONDS_AFTER_COPY = 6
+
 
 class Measurement(NamedTuple):
     seconds: float
@@ -49,10 +53,11 @@ def size_of(folder):
     return sum(path.stat().st_size for path in files_in(folder))
 
 
-def prepare(source, destination, *, cold, in_memory=False):
+def prepare(source, destination, *, cold, in_memory=False, pause=0):
     """Nothing left to flush, and the source wholly in the page cache, or wholly out of it."""
     shutil.rmtree(destination, ignore_errors=True)
     os.sync()
+    time.sleep(pause)
     buffer = bytearray(1 << 22)
     for path in files_in(source):
         with path.open("rb", buffering=0) as file:

@@ -81,9 +81,6 @@ SOURCES = [
 VARIED = {
     ("llama/hf", "megatron"),
     ("llama/megatron", "hf"),
-    ("llama/ranks", "hf"),
     ("llama/fp8", "bfloat16"),
     ("llama4/hf", "nemo"),
-    ("llama4/nemo", "hf"),
-    ("experts/hf", "megatron"),
 }

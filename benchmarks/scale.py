@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.measuring import measure, median, prepare, size_of
+from benchmarks.measuring import SECONDS_AFTER_COPY, measure, median, prepare, size_of
 from benchmarks.tables import print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -63,7 +63,7 @@ def memory(folder, runs):
             results = {name: [] for name in commands}
             for _ in range(runs):
                 for name, command in commands.items():
-                    prepare(source, out, cold=False)
+                    prepare(source, out, cold=False, pause=SECONDS_AFTER_COPY)
                     results[name].append(measure(*command))
             shutil.rmtree(folder)
             copied = median(results["`cp` plus `sync`"]).seconds
