@@ -14,7 +14,7 @@ from weightferry.units import MIB, round_up
 DEFAULT_MEMORY = 512 * MIB
 LEAST_MEMORY = 192 * MIB
 _INTERPRETER = 64 * MIB  # Python and the libraries that every command loads, and some slack
-_SCRATCH = STAGING + 4 * FILL_STEP  # of one thread: for its reads, and the operands of a cast
+_SCRATCH = 4 * FILL_STEP  # of one thread: for strided reads, and the operands of a cast
 _LEAST_WINDOWS = 16 * MIB
 _MOST_THREADS = 32
 
@@ -47,7 +47,8 @@ class Budget(NamedTuple):
             )
         if threads is not None and threads < 1:
             raise UsageError("--threads must be at least 1.")
-        available, per_thread = memory - _INTERPRETER - held, slab_size + _SCRATCH
+        available = memory - _INTERPRETER - held
+        per_thread = slab_size + _SCRATCH + (0 if remote else STAGING)
         # Twice the cores, because each thread spends about half its time waiting for the disk.
         usual = _MOST_THREADS if remote else min(max(2 * cores(), 4), _MOST_THREADS)
         threads = max(1, min(threads or usual, available * 3 // 5 // per_thread))
