@@ -123,7 +123,8 @@ def test_a_source_without_a_tokenizer_is_told_to_pass_one(saved, out):
     ],
 )
 def test_what_no_nemo_class_computes_is_refused(recipe, feature, saved, out):
-    with pytest.raises(RefusedError, match=feature):
+    way_out = rf"(?s)--accept {feature}|{feature}.*No flag helps"
+    with pytest.raises(RefusedError, match=way_out):
         weightferry.convert(saved(recipe), out, "nemo")
 
 
