@@ -99,6 +99,7 @@ def create(path: Path, size: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
         os.ftruncate(descriptor, size)
+        # On tmpfs, reserving a file zeroes all its pages, on one core.
         if sys.platform == "linux" and size and not _in_memory(descriptor):
             import ctypes
 
@@ -108,7 +109,7 @@ def create(path: Path, size: int) -> None:
 
 
 def _in_memory(descriptor: int) -> bool:
-    """On tmpfs, reserving a file zeroes all its pages, on one core. Only its files have seals."""
+    """Whether the file is on tmpfs, whose files alone have seals."""
     with _where_supported():
         return sys.platform == "linux" and fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) >= 0
     return False
@@ -123,7 +124,7 @@ def write(path: Path, offset: int, data: memoryview, costly: bool = False) -> No
     direct = len(data) - len(data) % _BLOCK
     if _O_DIRECT and direct and not (costly and _flushing):
         with _where_supported(), opened(path, os.O_WRONLY | _O_DIRECT) as descriptor:
-            if not _in_memory(descriptor):
+            if not _in_memory(descriptor):  # tmpfs accepts the flag, but writes cached pages
                 _write_all(descriptor, offset, data[:direct])
                 offset, data = offset + direct, data[direct:]
     if data:
