@@ -142,7 +142,7 @@ def test_a_power_loss_loses_only_what_was_not_flushed(llama, out, unbroken, monk
         flush(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(disk, "write", lambda to, at, data, _: cached.append((to, at, bytes(data))))
+        patch.setattr(disk, "write", lambda to, at, data: cached.append((to, at, bytes(data))))
         patch.setattr(disk, "flush", flush_cached)
         patch.setattr("weightferry.engine.journal._ENTRY_BYTES", 7 * stopping.SLAB)
         patch.setattr("weightferry.storage.folder.FolderTarget.abandon", lambda t: t.suspend())

@@ -165,7 +165,8 @@ def test_a_crew_raises_only_when_every_thread_has_stopped():
 
 @given(st.integers(192, 4096), st.integers(1, 500), st.integers(4, 48), st.integers(0, 40))
 def test_the_budget_adds_up_to_less_than_the_ceiling(memory, threads, slab, held):
-    budget = Budget.divide(memory * MIB, threads, slab * MIB, held=held * MIB)
+    budget = Budget.divide(memory * MIB, threads, slab * MIB, held=held * MIB, backlog=64 * MIB)
     assert 1 <= budget.threads <= threads
     assert budget.window_bytes >= 16 * MIB
-    assert budget.threads * slab * MIB + budget.window_bytes < (memory - held - 50) * MIB
+    slabs = budget.threads + budget.waiting_slabs
+    assert slabs * slab * MIB + budget.window_bytes < (memory - held - 50) * MIB

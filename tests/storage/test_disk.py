@@ -46,19 +46,12 @@ def test_a_file_system_without_direct_reads_is_read_through_the_cache(file, monk
     assert read(file, 7, disk.STAGING) == CONTENT[7:][: disk.STAGING]
 
 
-def test_slabs_written_during_a_flush_join_those_written_past_the_cache(tmp_path, monkeypatch):
-    def write(*starts):
-        for start in starts:
-            part = CONTENT[start : start + disk.STAGING]
-            (slab := allocate(len(part)).data)[:] = part
-            disk.write(path, start, slab, costly=True)
-
+def test_whole_blocks_written_past_the_cache_join_the_rest_written_into_it(tmp_path):
     disk.create(path := tmp_path / "file", len(CONTENT))
-    write(0)
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", lambda descriptor: write(disk.STAGING))
-        disk.flush(path)
-    write(2 * disk.STAGING)
+    for start in reversed(range(0, len(CONTENT), disk.STAGING)):
+        part = CONTENT[start : start + disk.STAGING]
+        (slab := allocate(len(part)).data)[:] = part
+        disk.write(path, start, slab)
     disk.flush(path)
     disk.uncache(path)
     assert read(path, 0, len(CONTENT)) == CONTENT

@@ -37,7 +37,7 @@ def stored(path, shape, *, crc=False):
 def execute(files, out, *, slab=4 << 20, threads=4, windows=256 << 20, checks=(), **options):
     target = FolderTarget(out, overwrite=True, sources=())
     target.slab_size = lambda size: slab
-    budget = engine.Budget(threads, windows)
+    budget = engine.Budget(threads, windows, waiting_slabs=3)
     return engine.execute(Plan(files, list(checks)), target, budget, **options)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import weightferry
 from weightferry import engine
 from weightferry.api.options import ConvertOptions, RunOptions
-from weightferry.engine.budget import DEFAULT_MEMORY, Budget, resident_bytes
+from weightferry.engine.budget import BACKLOG, DEFAULT_MEMORY, Budget, resident_bytes
 from weightferry.errors import StorageError, UsageError
 from weightferry.plan import Plan
 from weightferry.storage import Address, Location, destination_named, open_target
@@ -83,7 +83,11 @@ class Delivery:
         # A plan of a million tensors is itself larger than the default.
         memory = self._memory or max(DEFAULT_MEMORY, Budget.least(4 * slab_size, held))
         threads = self._given.get("threads")
-        return memory, Budget.divide(memory, threads, slab_size, held=held, remote=remote)
+        backlog = 0 if target.remote else BACKLOG  # a bucket has no flush to wait for
+        budget = Budget.divide(
+            memory, threads, slab_size, held=held, remote=remote, backlog=backlog
+        )
+        return memory, budget
 
     def _fingerprint(self, plan: Plan, stamps: Mapping[str, object]) -> str:
         """Changes with the program, an option, a source file or the layout of the output."""

@@ -1,4 +1,4 @@
-"""Divides a memory ceiling between the plan, threads and shared windows."""
+"""Divides a memory ceiling between the plan, threads, waiting slabs and shared windows."""
 
 import os
 import resource
@@ -13,6 +13,7 @@ from weightferry.units import MIB, round_up
 
 DEFAULT_MEMORY = 512 * MIB
 LEAST_MEMORY = 192 * MIB
+BACKLOG = 64 * MIB  # about what two cores cast or transpose while one journal entry is flushed
 _INTERPRETER = 64 * MIB  # Python and the libraries that every command loads, and some slack
 _SCRATCH = 4 * FILL_STEP  # of one thread: for strided reads, and the operands of a cast
 _LEAST_WINDOWS = 16 * MIB
@@ -22,11 +23,12 @@ _MOST_THREADS = 32
 class Budget(NamedTuple):
     threads: int
     window_bytes: int
+    waiting_slabs: int = 0  # how many may wait for the storage, filled
 
     @staticmethod
     def least(slab_size: int, held: int) -> int:
         """The lowest ceiling that leaves room for one thread."""
-        return round_up(_INTERPRETER + held + slab_size + _SCRATCH + _LEAST_WINDOWS, MIB)
+        return round_up(_INTERPRETER + held + slab_size + _SCRATCH + STAGING + _LEAST_WINDOWS, MIB)
 
     @classmethod
     def divide(
@@ -37,8 +39,10 @@ class Budget(NamedTuple):
         *,
         held: int = 24 * MIB,
         remote: bool = False,
+        backlog: int = 0,
     ) -> "Budget":
-        """`held` is what the plan and the run's own records take."""
+        """`held` is what the plan and the run's own records take. Filled slabs may take up to
+        `backlog` bytes while they wait."""
         if memory < LEAST_MEMORY:
             raise UsageError(f"--max-memory must be at least {LEAST_MEMORY // MIB}MiB.")
         if memory < (least := cls.least(slab_size, held)):
@@ -51,8 +55,10 @@ class Budget(NamedTuple):
         per_thread = slab_size + _SCRATCH + (0 if remote else STAGING)
         # Twice the cores, because each thread spends about half its time waiting for the disk.
         usual = _MOST_THREADS if remote else min(max(2 * cores(), 4), _MOST_THREADS)
-        threads = max(1, min(threads or usual, available * 3 // 5 // per_thread))
-        return cls(threads, available - threads * per_thread)
+        share = available * 3 // 5  # which leaves windows room for the largest expert matrices
+        threads = max(1, min(threads or usual, share // per_thread))
+        waiting = max(0, min(backlog, share - threads * per_thread)) // slab_size
+        return cls(threads, available - threads * per_thread - waiting * slab_size, waiting)
 
 
 def cores() -> int:

@@ -15,10 +15,9 @@ from weightferry.units import MIB
 
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 
-# Each entry costs a flush, and the next one gathers meanwhile. With the slabs in flight, a kill
-# loses under 1 GB.
-_ENTRY_BYTES = 336 * MIB
-_MOST_UNRECORDED = 2 * _ENTRY_BYTES
+# Each entry costs a flush, which must be short enough for the backlog to bridge.
+_ENTRY_BYTES = 128 * MIB
+_MOST_UNRECORDED = 640 * MIB  # with the slabs in flight, a kill loses under 1 GB
 _ENTRY_SECONDS = 2
 
 
@@ -73,7 +72,7 @@ class Journal:
     def _mark(self, news: News) -> None:
         for task, receipt in news.done:
             if isinstance(slab := self._schedule[task], Slab) and not self._done[task]:
-                self.recorded_bytes += slab.stop - slab.start
+                self.recorded_bytes += slab.size
                 if receipt:
                     self.receipts[self._schedule.plan.files[slab.file].name][slab.start] = receipt
             self._done[task] = True

@@ -71,7 +71,7 @@ def _perform_here(schedule: Schedule, shift: Shift, journal: Journal, show: Prog
         journal.count(task)
         if isinstance(slab := schedule[task], Slab):
             with lock:
-                done += slab.stop - slab.start
+                done += slab.size
                 show(done, total)
 
     shift.perform(journal.pending(), after_each)

@@ -17,6 +17,10 @@ class Slab(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
 
 class Schedule:
     def __init__(self, plan: Plan, slab_size: Callable[[int], int]) -> None:
@@ -58,7 +62,7 @@ class Schedule:
     def weight(self, task: int) -> int:
         """The bytes that a task writes, or that it compares."""
         work = self[task]
-        return work.stop - work.start if isinstance(work, Slab) else work.first.nbytes
+        return work.size if isinstance(work, Slab) else work.first.nbytes
 
     def batches(self, tasks: Iterable[int], size: int) -> Iterator[list[int]]:
         """Neighbouring tasks of about `size` bytes, never parting slabs that share their rows."""

@@ -1,21 +1,24 @@
 """Performs tasks on the threads of one process, and reports what came of them."""
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
+import numpy as np
 
 from weightferry.engine import comparing
+from weightferry.engine.backlog import Backlog
 from weightferry.engine.budget import Budget
 from weightferry.engine.schedule import Schedule, Slab
 from weightferry.engine.slabs import SlabbedFile
 from weightferry.engine.workers import Crew, Worker
 from weightferry.storage.location import at_once
 from weightferry.storage.target import Writer
+from weightferry.tensors import Reader
 from weightferry.tensors.checksums import ChecksumLedger, Run, Sums
+from weightferry.tensors.dtypes import Bits
 
-_COSTLY_RATE = 2.2e9  # bytes for each second of CPU time. Slabs that are only moved fill faster.
+_NOTHING: Bits = np.empty(0, np.uint8)
 
 
 class News(msgspec.Struct):
@@ -30,6 +33,7 @@ class Shift:
     def __init__(self, schedule: Schedule, writer: Writer, budget: Budget) -> None:
         self._schedule = schedule
         self._writer = writer
+        self._budget = budget
         self._checksums = ChecksumLedger(shared=True)
         self._crew = Crew(budget.threads, budget.window_bytes, self._checksums)
         self._files = [SlabbedFile(file) for file in schedule.plan.files]
@@ -37,7 +41,6 @@ class Shift:
         self._filling: set[int] = set()
         self._news = News()
         self._unflushed: set[str] = set()
-        self._lag = 0.0  # seconds by which the latest slabs have fallen behind `_COSTLY_RATE`
 
     def learn(self, news: News) -> None:
         """Take in the CRCs from an earlier run or another machine."""
@@ -62,50 +65,57 @@ class Shift:
                     self._filling.add(task)
                 yield task
 
+        backlog = Backlog(self._budget.waiting_slabs, writers=max(1, self._budget.threads // 2))
+
+        def finish(task: int, receipt: str) -> None:
+            with self._changed:
+                self._news.done.append((task, receipt))
+            after_each(task)
+
         def work(task: int, worker: Worker) -> None:
-            if (receipt := self._perform(task, worker)) is not None:
-                with self._changed:
-                    self._news.done.append((task, receipt))
-                after_each(task)
+            if not isinstance(slab := self._schedule[task], Slab):
+                self._read(task, worker.reader, _NOTHING)
+                finish(task, "")
+                return
+            buffer = backlog.buffer(slab.size)
+            out = buffer[: slab.size]
+            self._read(task, worker.reader, out)
+            if self._insert_crcs(task, slab, out):
+                backlog.add(buffer, lambda: finish(task, self._write(slab, out)))
 
         self._crew.run(work, taken())
 
-    def _perform(self, task: int, worker: Worker) -> str | None:
-        started = time.thread_time()
+    def _read(self, task: int, reader: Reader, out: Bits) -> None:
+        """Make a check, or fill `out` with a slab."""
+        work, reader.task = self._schedule[task], task
         try:
-            self._read(task, worker)
+            with reader.windows.turn() as reader.turn:
+                if not isinstance(work, Slab):
+                    comparing.enforce(work, reader)
+                elif runs := self._files[work.file].fill(work.start, out, reader):
+                    with self._changed:
+                        self._files[work.file].learn(runs)
+                        self._news.output_crcs.append((work.file, runs))
         finally:
             with self._changed:
-                self._filling.remove(task)
+                self._filling.discard(task)
                 self._changed.notify_all()
-        if not isinstance(slab := self._schedule[task], Slab):
-            return ""
-        owner, out = self._files[slab.file], worker.buffer(slab.stop - slab.start)
+
+    def _insert_crcs(self, task: int, slab: Slab, out: Bits) -> bool:
         with self._changed:
-            while not owner.insert_crcs(slab.start, out):
+            while not self._files[slab.file].insert_crcs(slab.start, out):
                 # Earlier slabs never wait for this one.
                 if min(self._filling, default=task) >= task:
-                    return None
+                    return False
                 self._changed.wait()
-            self._lag = 0.9 * self._lag + time.thread_time() - started - len(out) / _COSTLY_RATE
-        receipt = self._writer.write(owner.file.name, slab.start, out.data, costly=self._lag > 0)
-        with self._changed:
-            self._unflushed.add(owner.file.name)
-        return receipt
+        return True
 
-    def _read(self, task: int, worker: Worker) -> None:
-        work, reader = self._schedule[task], worker.reader
-        reader.task = task
-        with reader.windows.turn() as reader.turn:
-            if not isinstance(work, Slab):
-                comparing.enforce(work, reader)
-                return
-            owner = self._files[work.file]
-            runs = owner.fill(work.start, worker.buffer(work.stop - work.start), reader)
-        if runs:
-            with self._changed:
-                owner.learn(runs)
-                self._news.output_crcs.append((work.file, runs))
+    def _write(self, slab: Slab, out: Bits) -> str:
+        name = self._files[slab.file].file.name
+        receipt = self._writer.write(name, slab.start, out.data)
+        with self._changed:
+            self._unflushed.add(name)
+        return receipt
 
     def news(self) -> News:
         """Make durable what was done since the last call, and say what that is."""
@@ -117,4 +127,7 @@ class Shift:
         return news
 
     def finish_source_crcs(self) -> None:
-        self._checksums.finish(repeat=lambda task: self._crew.run(self._read, [task]))
+        def read(task: int, worker: Worker) -> None:
+            self._read(task, worker.reader, worker.buffer(self._schedule.weight(task)))
+
+        self._checksums.finish(repeat=lambda task: self._crew.run(read, [task]))

@@ -52,7 +52,7 @@ class _BucketWriter(Writer):
     uploads: dict[str, str]
     part_sizes: dict[str, int]
 
-    def write(self, name: str, offset: int, slab: memoryview, costly: bool) -> str:
+    def write(self, name: str, offset: int, slab: memoryview) -> str:
         key, number = self.prefix + name, offset // self.part_sizes[name] + 1
         return services.connect(self.bucket).send(key, self.uploads[name], number, slab)
 

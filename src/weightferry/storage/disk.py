@@ -25,7 +25,6 @@ _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 # The kernel lets one thread at a time write a file's cached pages, and the others spin. Here they
 # sleep, and leave their cores to the threads that are filling slabs.
 _TURNS = [threading.Lock() for _ in range(64)]
-_flushing: list[Path] = []  # what any thread is flushing now
 _idle_staging: list[NDArray[np.uint8]] = []
 
 
@@ -115,14 +114,10 @@ def _in_memory(descriptor: int) -> bool:
     return False
 
 
-def write(path: Path, offset: int, data: memoryview, costly: bool = False) -> None:
-    """Write whole blocks past the page cache where the file system allows, and the rest into it.
-
-    Many drives take no writes while they flush. Data that is `costly` to make then waits in the
-    cache, so that its thread can go on. For other data, that extra copy costs more than it saves.
-    """
+def write(path: Path, offset: int, data: memoryview) -> None:
+    """Write whole blocks past the page cache where the file system allows, and the rest into it."""
     direct = len(data) - len(data) % _BLOCK
-    if _O_DIRECT and direct and not (costly and _flushing):
+    if _O_DIRECT and direct:
         with _where_supported(), opened(path, os.O_WRONLY | _O_DIRECT) as descriptor:
             if not _in_memory(descriptor):  # tmpfs accepts the flag, but writes cached pages
                 _write_all(descriptor, offset, data[:direct])
@@ -140,14 +135,10 @@ def _write_all(descriptor: int, offset: int, data: memoryview) -> None:
 
 def flush(path: Path) -> None:
     """Make a file's bytes, or a folder's entries, survive a power loss."""
-    _flushing.append(path)
-    try:
-        with opened(path, os.O_RDONLY) as descriptor, _where_supported():
-            os.fsync(descriptor)
-            if sys.platform == "darwin":  # where fsync stops at the drive's cache
-                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    finally:
-        _flushing.remove(path)
+    with opened(path, os.O_RDONLY) as descriptor, _where_supported():
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync stops at the drive's cache
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def uncache(path: Path) -> None:

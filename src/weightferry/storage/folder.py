@@ -42,9 +42,9 @@ class _FolderWriter(Writer):
     folder: Path
     shown: Path
 
-    def write(self, name: str, offset: int, slab: memoryview, costly: bool) -> str:
+    def write(self, name: str, offset: int, slab: memoryview) -> str:
         with _writing(self.shown / name):
-            disk.write(self.folder / name, offset, slab, costly)
+            disk.write(self.folder / name, offset, slab)
         return ""
 
     def flush(self, name: str) -> None:

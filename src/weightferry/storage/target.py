@@ -48,11 +48,10 @@ class Writer(ABC):
     """Writes the slabs of one run. It can be pickled, and then serves on another machine."""
 
     @abstractmethod
-    def write(self, name: str, offset: int, slab: memoryview, costly: bool) -> str:
+    def write(self, name: str, offset: int, slab: memoryview) -> str:
         """Write one slab from page-aligned memory, and return what the commit must know of it.
 
-        Any thread may call this, in any order, and again for the same slab. `costly` is a hint
-        that filling slabs is slower than storing them, so the thread should not be kept waiting.
+        Any thread may call this, in any order, and again for the same slab.
         """
 
     @abstractmethod
