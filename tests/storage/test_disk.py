@@ -23,7 +23,7 @@ def file(tmp_path):
 def read(path, offset, length):
     buffer = memoryview(bytearray(length + 1))[1:]  # not aligned
     with disk.opened(path, os.O_RDONLY) as descriptor:
-        return buffer[: disk.read(descriptor, offset, buffer)]
+        return buffer[: disk.read(descriptor, offset, buffer, set())]
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])

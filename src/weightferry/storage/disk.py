@@ -19,6 +19,7 @@ STAGING = 4 * MIB  # what a thread holds for its direct reads
 
 _BLOCK = 4096
 _LEAST_DIRECT_READ = 256 * KIB  # smaller reads gain more from the kernel's read-ahead
+_STRETCH = 64 * MIB
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 
@@ -46,14 +47,18 @@ def _where_supported() -> Iterator[None]:
             raise
 
 
-def read(descriptor: int, offset: int, buffer: memoryview) -> int:
+def read(descriptor: int, offset: int, buffer: memoryview, uncached: set[int]) -> int:
     """Fill `buffer`, unless the file ends first. Returns the number of bytes read.
 
     What is not in the page cache is read past it. That is quicker, and a terabyte of weights
-    then evicts nothing.
+    then evicts nothing. To ask costs a trip to the drive where the answer is no, so `uncached`
+    gathers those stretches of the file.
     """
-    done = 0
-    if len(buffer) >= _LEAST_DIRECT_READ and _is_uncached(descriptor, offset + len(buffer) // 2):
+    done, middle = 0, offset + len(buffer) // 2
+    if len(buffer) >= _LEAST_DIRECT_READ and (
+        middle // _STRETCH in uncached or _is_uncached(descriptor, middle)
+    ):
+        uncached.add(middle // _STRETCH)
         with _where_supported():
             done = _read_directly(descriptor, offset, buffer)
     while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], offset + done)):

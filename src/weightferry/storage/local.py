@@ -19,6 +19,7 @@ class LocalPath(Location):
         self.path = path
         # Shared by every location derived from one root: the files that make up the source.
         self.files_used = {} if files_used is None else files_used
+        self._uncached: set[int] = set()
 
     def __str__(self) -> str:
         return str(self.path)
@@ -67,7 +68,9 @@ class LocalPath(Location):
         # Opening for each read costs microseconds, and any number of shards fits any `ulimit -n`.
         stamp, flags = self._stamp, os.O_RDONLY | os.O_NONBLOCK  # never wait on a FIFO
         with self._reading(), disk.opened(self.path, flags) as descriptor:
-            unread = sum(len(part) - disk.read(descriptor, at, part) for at, part in pieces)
+            unread = sum(
+                len(part) - disk.read(descriptor, at, part, self._uncached) for at, part in pieces
+            )
             status = os.fstat(descriptor)
         if unread or (status.st_size, status.st_mtime_ns) != stamp[:2]:
             raise DamagedError(
