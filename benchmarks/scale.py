@@ -1,4 +1,4 @@
-"""Planning at full size, memory on 16 GB, and a bucket with latency: python -m benchmarks.scale"""
+"""`python -m benchmarks.scale`: planning at full size, 16 GB, the cores alone, and a bucket."""
 
 import argparse
 import os
@@ -7,7 +7,9 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.conversions import make
 from benchmarks.measuring import SECONDS_AFTER_COPY, measure, median, prepare, size_of
+from benchmarks.routes import SOURCES
 from benchmarks.tables import print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -20,6 +22,7 @@ PLANS = {
     "Maverick x 10": _BOTH_WAYS,
     "Kimi K2": _BOTH_WAYS,
 }
+UNSTORED = "llama/hf", "llama/bfloat16", "llama/fp8", "maverick/hf"
 
 
 def synthesise(model, folder):
@@ -74,6 +77,24 @@ def memory(folder, runs):
     print_table(("GB", "hf to megatron", "Seconds", "Ratio", "Peak (MiB)"), rows())
 
 
+def cores(folder, runs):
+    """What the cores can supply to storage that is quicker than they are."""
+
+    def rows():
+        for source in (source for source in SOURCES if source.name in UNSTORED):
+            path, out, route = make(source, folder), folder / "out", source.routes[0]
+            command = "-m", "benchmarks.unstored", "convert", path, out, *route.options.split()
+            results = []
+            for _ in range(runs):
+                prepare(path, out, cold=False)
+                results.append(measure(sys.executable, *command))
+            seconds = median(results).seconds
+            rate = size_of(out) / seconds / 1e9
+            yield f"{source.name} to {route.target}", f"{seconds:.1f}", f"{rate:.2f}"
+
+    print_table(("Route, with nothing stored", "Seconds", "GB/s"), rows())
+
+
 def latency(folder, runs):
     from support import servers
 
@@ -108,7 +129,7 @@ def latency(folder, runs):
 
 
 def main():
-    parts = {part.__name__: part for part in (planning, memory, latency)}
+    parts = {part.__name__: part for part in (planning, memory, cores, latency)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale")
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--runs", type=int, default=3)

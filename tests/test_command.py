@@ -88,7 +88,7 @@ def test_text_from_a_checkpoint_stays_text(llama, out):
         (["--max-memory", "lots"], "not a size"),
         (["--set", "rope_theta"], "KEY=VALUE"),
         (["--set", "rope_theta=high"], "rope_theta is 'high'"),
-        (["--iteration", "5"], "--iteration is for megatron"),
+        (["--iteration", "5"], "does not apply to a source in hf. It is for megatron"),
     ],
 )
 def test_a_wrong_option_gets_exit_2_and_the_way_out(arguments, message, saved, out):

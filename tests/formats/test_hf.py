@@ -39,6 +39,12 @@ def test_attention_in_both_directions_is_refused(llama, saved, out):
         weightferry.convert(llama, out, "megatron")
 
 
+def test_settings_that_differ_by_layer_are_refused(llama, out):
+    models.edit_config(llama, per_layer_config={"1": {"rms_norm_eps": 0.1}})
+    with pytest.raises(weightferry.RefusedError, match="--accept per_layer_config"):
+        weightferry.convert(llama, out, "megatron")
+
+
 def test_shards_respect_their_size_and_transformers_loads_them(saved, out):
     weightferry.convert(saved("llama"), out, max_shard_size="30kB")
     shards = list(out.glob("model-*.safetensors"))

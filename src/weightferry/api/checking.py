@@ -50,8 +50,7 @@ def check(
     from weightferry.proof.layerwise import Runner, Variant
 
     reading_pass = Pass(reading.locations)
-    outdated = tuple(f"Restored {name} " for name in reading.stand_ins)  # `as_run` says more
-    notes = [note for note in reading.findings.notes if not note.startswith(outdated)]
+    notes = reading.findings.notes_not_about(reading.stand_ins)  # of which `as_run` says more
     as_run = reading.as_run("The checkpoint", reading.findings.accept, notes)
     runner = Runner(replace(as_run, fp8=None), reading_pass)  # the values, not the codes
     model, family = fitted_to_hf(runner.switched, reading.findings)

@@ -78,7 +78,9 @@ def _recall(
     current = model.architecture
     original = memory.original(current, where, keep={"vocab_size", *keep})
     for name in real_differences(current, original):
-        findings.note(f"Restored {name} = {show(getattr(original, name))} from {where}.")
+        findings.note(
+            f"Restored {name} = {show(getattr(original, name))} from {where}.", about=name
+        )
     restored = restate(model, original, Findings())
     for weight, tensor in model.weights.items():
         if weight not in restored.weights:

@@ -9,7 +9,6 @@ from weightferry import formats
 from weightferry.api import fitting, heads, lone_adapter, verifying
 from weightferry.api.options import ConvertOptions
 from weightferry.api.reading import Reading
-from weightferry.errors import UsageError
 from weightferry.formats.interface import WriteOptions
 from weightferry.formats.side_files import is_tokenizer_file
 from weightferry.formats.sidecar import Sidecar
@@ -28,13 +27,7 @@ class Planned(NamedTuple):
 
 def write_options(entry: formats.Entry, options: ConvertOptions) -> WriteOptions:
     given: dict[str, Any] = {field.name: options.get(field.name) for field in fields(WriteOptions)}
-    for name, value in given.items():
-        if value is not None and name not in entry.load().write_options:
-            takers = [e.name for e in formats.ENTRIES if name in e.load().write_options]
-            raise UsageError(
-                f"--{name.replace('_', '-')} does not apply to --to {entry.name}. "
-                f"It is for {', '.join(takers)}."
-            )
+    entry.require_options("to", given)
     if (size := given["max_shard_size"]) is not None:
         given["max_shard_size"] = parse_size(size, "--max-shard-size")
     return WriteOptions(**given)

@@ -74,10 +74,7 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
     how = ReadOptions(
         corrections=Corrections(values), iteration=options.get("iteration"), config=config
     )
-    for name in ("config", "iteration"):
-        if getattr(how, name) is not None and name not in entry.load().read_options:
-            takers = ", ".join(e.name for e in formats.ENTRIES if name in e.load().read_options)
-            raise UsageError(f"--{name} is for {takers}, and {location} is {entry.name}.")
+    entry.require_options("from", {"config": config, "iteration": how.iteration})
 
     if adapters.is_adapter(entry, location, how):
         lone_adapter.require_usable(location, options, allowed=or_adapter)

@@ -12,7 +12,7 @@ from weightferry.engine.budget import Budget
 from weightferry.engine.schedule import Schedule, Slab
 from weightferry.engine.slabs import SlabbedFile
 from weightferry.engine.workers import Crew, Worker
-from weightferry.storage.location import at_once
+from weightferry.storage.overlap import at_once
 from weightferry.storage.target import Writer
 from weightferry.tensors import Reader
 from weightferry.tensors.checksums import ChecksumLedger, Run, Sums

@@ -1,9 +1,10 @@
 """The formats, one package for each ecosystem. A package is imported only when it is used."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from importlib import import_module
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from weightferry.errors import StorageError, UsageError, some, suggestion
 from weightferry.formats.cerebras import releases
@@ -27,6 +28,21 @@ class Entry(NamedTuple):
         module, _, attribute = self.implementation.partition(":")
         found: Format = getattr(import_module(f"{__name__}.{module}"), attribute)
         return found.named(self.name)
+
+    def require_options(self, side: Literal["from", "to"], given: Mapping[str, object]) -> None:
+        """Refuse an option that only other formats have as a source, or as a target."""
+
+        def has(entry: Entry, name: str) -> bool:
+            found = entry.load()
+            return name in (found.read_options if side == "from" else found.write_options)
+
+        for name, value in given.items():
+            if value is not None and not has(self, name):
+                takers = ", ".join(entry.name for entry in ENTRIES if has(entry, name))
+                place = f"a source in {self.name}" if side == "from" else f"--to {self.name}"
+                raise UsageError(
+                    f"--{name.replace('_', '-')} does not apply to {place}. It is for {takers}."
+                )
 
 
 # In the order of detection: a training run's folder may also hold a config.json.

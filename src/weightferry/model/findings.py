@@ -17,10 +17,15 @@ class Findings:
     checks: list[Check] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     objected_to: dict[str, str] = field(default_factory=dict)  # the reason, by setting
+    _subjects: dict[str, str] = field(default_factory=dict)  # the setting, by note
 
-    def note(self, text: str) -> None:
+    def note(self, text: str, *, about: str = "") -> None:
         if text not in self.notes:
             self.notes.append(text)
+            self._subjects[text] = about
+
+    def notes_not_about(self, settings: Collection[str]) -> list[str]:
+        return [text for text in self.notes if self._subjects.get(text) not in settings]
 
     def leave_behind(self, what: str) -> None:
         if what not in self.left_behind:

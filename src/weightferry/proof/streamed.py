@@ -1,6 +1,6 @@
 """Stand-ins for a torch module's parameters, which read their values a block at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,12 +34,14 @@ class Streamed:
 
     float = type = to
 
-    def _blocks(self) -> Iterator[torch.Tensor]:
+    def _linear(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Results go straight into place: kept apart, they would pin the heap between blocks."""
         rows, columns = self.shape
-        step = max(1, _BLOCK // columns)
+        out, step = inputs.new_empty(*inputs.shape[:-1], rows), max(1, _BLOCK // columns)
         for start in range(0, rows, step):
-            block = self._tensor.narrow(0, start, min(step, rows - start))
-            yield Streamed(block, self._reader).whole()
+            block = Streamed(self._tensor.narrow(0, start, min(step, rows - start)), self._reader)
+            out[..., start : start + step] = functional.linear(inputs, block.whole())
+        return out
 
     @classmethod
     def __torch_function__(
@@ -51,7 +53,7 @@ class Streamed:
     ) -> Any:
         match arguments:
             case (inputs, Streamed() as weight, *rest) if function is functional.linear:
-                out = torch.cat([functional.linear(inputs, rows) for rows in weight._blocks()], -1)
+                out = weight._linear(inputs)
                 bias = rest[0] if rest else (keywords or {}).get("bias")
                 return out if bias is None else out + bias
             case (ids, Streamed() as table, *_) if function is functional.embedding:

@@ -20,7 +20,8 @@ from weightferry.errors import StorageError, UsageError
 from weightferry.storage import network, services
 from weightferry.storage.bucket import open_location
 from weightferry.storage.lease import Lease
-from weightferry.storage.location import Location, at_once
+from weightferry.storage.location import Location
+from weightferry.storage.overlap import at_once
 from weightferry.storage.target import (
     WORK,
     BusyError,

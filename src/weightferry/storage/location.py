@@ -6,12 +6,11 @@ from pathlib import PurePosixPath
 from typing import Self, TypeVar
 
 from weightferry.errors import DamagedError
+from weightferry.storage.overlap import at_once
 from weightferry.units import KIB, format_size
 
 _LFS_POINTER = b"version https://git-lfs"
-_REQUESTS_AT_ONCE = 16
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -105,10 +104,3 @@ class Location(ABC):
 def read_each(read: Callable[[Location], Result], files: Sequence[Location]) -> Iterable[Result]:
     """`map`, but several at once where each would wait for a network."""
     return at_once(read, files) if files and files[0].remote else map(read, files)
-
-
-def at_once(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(request, items))

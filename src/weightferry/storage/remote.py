@@ -10,8 +10,8 @@ import obstore
 
 from weightferry.errors import DamagedError
 from weightferry.storage.inner_path import InnerPath
-from weightferry.storage.location import at_once
 from weightferry.storage.memo import Memo
+from weightferry.storage.overlap import at_once
 from weightferry.units import KIB, MIB
 
 if TYPE_CHECKING:
