@@ -8,14 +8,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from support import models, plans, stopping
 
 import weightferry
+from weightferry.engine.backlog import Backlog
 from weightferry.errors import Preempted
 from weightferry.plan import OutputFile
 from weightferry.storage import disk
+from weightferry.storage.memory import allocate
 from weightferry.storage.target import OccupiedError
 
 RANKS = {"to": "megatron-torch", "tp": 2}
@@ -249,3 +252,36 @@ def test_source_crcs_span_a_restart_with_no_second_read(tmp_path, out, rows, sha
     else:
         assert plans.execute(files, out, slab=4096, fingerprint="same")
         assert sum(file.reads) < 1.1 * array.nbytes
+
+
+def test_nothing_is_recorded_after_a_flush_that_failed(llama, out, unbroken, monkeypatch):
+    flush, calls = disk.flush, itertools.count(1)
+
+    def fail_once(path):
+        if path.suffix == ".pt" and next(calls) == 3:
+            time.sleep(0.05)  # for the other threads to get ahead
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        flush(path)
+
+    preempt(llama, out, 0.1, **RANKS)
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "flush", fail_once)
+        with pytest.raises(weightferry.StorageError, match="Free some space"):
+            weightferry.convert(llama, out, threads=4, **RANKS)
+    assert weightferry.convert(llama, out, **RANKS).resumed_bytes
+    assert_clean(out, unbroken)
+
+
+def test_a_slab_that_gets_no_memory_ends_the_run(llama, out, monkeypatch):
+    buffer, calls = Backlog.buffer, itertools.count(1)
+
+    def fail_once(self, size):
+        if next(calls) == 3:
+            time.sleep(0.05)  # for a later slab to wait for this one's CRC
+            return allocate(1 << 60)
+        return buffer(self, size)
+
+    monkeypatch.setattr(Backlog, "buffer", fail_once)
+    with pytest.raises(MemoryError):
+        weightferry.convert(llama, out, "megatron", threads=4)
+    assert not os.listdir(out.parent)

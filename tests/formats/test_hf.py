@@ -45,6 +45,35 @@ def test_settings_that_differ_by_layer_are_refused(llama, out):
         weightferry.convert(llama, out, "megatron")
 
 
+@pytest.mark.parametrize("recipe", ["llama", "llama_tied"])
+def test_the_prefixes_of_torch_compile_and_ddp_are_taken_off(copy_of, saved, out, recipe):
+    weights = models.weights(wrapped := copy_of(recipe))
+    renamed = {f"module._orig_mod.{name}": tensor for name, tensor in weights.items()}
+    models.edit_weights(wrapped, dict.fromkeys(weights) | renamed)
+    weightferry.convert(wrapped, out)
+    models.assert_same_weights(out, saved(recipe))
+    assert models.settings(out) == models.settings(saved(recipe))
+
+
+def test_a_drop_that_leaves_nothing_out_is_reported(saved, out):
+    report = weightferry.convert(saved("llama"), out, drop=["model.layers.1.*"])
+    assert any("--drop 'model.layers.1.*' left nothing out" in note for note in report.notes)
+
+
+def test_the_length_that_the_report_gives_for_yarn_suits_transformers_4(
+    llama, tmp_path, out, transformers_4
+):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+    models.edit_config(llama, rope_parameters=yarn | {"rope_theta": 100.0})
+    weightferry.convert(llama, run := tmp_path / "run", "megatron")
+    (run / "release/weightferry.json").unlink()
+    notes = weightferry.convert(run, out, dry_run=True).notes
+    assert any("--set max_position_embeddings=32" in note for note in notes)
+    weightferry.convert(run, out, set={"max_position_embeddings": 32})
+    found = transformers_4("logits", folder=out, ids=models.IDS)
+    assert models.error(found, models.logits(llama)) < 1e-5
+
+
 def test_shards_respect_their_size_and_transformers_loads_them(saved, out):
     weightferry.convert(saved("llama"), out, max_shard_size="30kB")
     shards = list(out.glob("model-*.safetensors"))

@@ -367,3 +367,10 @@ def test_fsdp_dtensor_is_refused_by_name(tmp_path):
     dcp.save(state, checkpoint_id=tmp_path / "iter_0000001", no_dist=True)
     with pytest.raises(RefusedError, match="fsdp_dtensor"):
         weightferry.open(tmp_path)
+
+
+def test_a_number_that_the_training_script_cannot_take_is_reported(llama, out):
+    scaling = {"rope_type": "linear", "factor": 2.5, "rope_theta": 10000.0}
+    models.edit_config(llama, rope_parameters=scaling)
+    (note,) = weightferry.convert(llama, out, "megatron").notes
+    assert "whole number for --rotary-seq-len-interpolation-factor" in note

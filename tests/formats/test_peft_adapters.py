@@ -206,3 +206,12 @@ def test_an_adapter_and_a_model_are_not_mistaken_for_each_other(saved, lora, out
         weightferry.open(lora)
     with pytest.raises(RefusedError, match="no LoRA matrices"):
         weightferry.convert(saved("gpt2"), out, lora=lora)
+
+
+def test_experts_that_were_trained_whole_are_not_written_where_peft_would_skip_them(
+    saved, tmp_path, out
+):
+    base, adapter = saved("mixtral"), tmp_path / "adapter"
+    adapters.train(base, adapter, target_modules=["o_proj"], modules_to_save=["experts"])
+    with pytest.raises(weightferry.RefusedError, match="trains experts whole"):
+        weightferry.convert(adapter, out, base=base)

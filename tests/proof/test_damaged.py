@@ -284,3 +284,12 @@ def test_a_bom_crlf_spaces_and_accents_just_work(saved, source, tmp_path, name):
     convert(folder, out := tmp_path / "für dich ?", verify=True)
     models.assert_same_weights(out, saved("llama"))
     assert diff(saved("llama"), out).same
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_side_file_that_was_cut_short_is_not_passed_on(llama, out, name, share):
+    os.truncate(llama / name, int((llama / name).stat().st_size * share))
+    with pytest.raises(DamagedError, match=name):
+        convert(llama, out)
+    assert not out.exists()

@@ -100,6 +100,16 @@ def test_a_setting_that_changes_the_function_is_a_difference(
     assert diff(saved(recipe), edited, set={key: value}).same
 
 
+def test_a_window_that_was_lost_together_with_the_length_is_a_difference(saved, copy_of):
+    window = models.config(saved("mistral"))["sliding_window"]
+    models.edit_config(short := copy_of("mistral"), max_position_embeddings=window)
+    assert diff(saved("mistral"), short).same
+    models.edit_config(short, sliding_window=None)
+    assert models.error(models.logits(short), models.logits(saved("mistral"))) > 0.01
+    for pair in ((saved("mistral"), short), (short, saved("mistral"))):
+        assert [setting.name for setting in diff(*pair).settings] == ["sliding_window"]
+
+
 def test_weights_that_one_side_lacks_are_named(saved):
     found = diff(saved("llama"), saved("qwen3"))
     assert {(w.role, w.problem) for w in found.weights if w.problem} == {
@@ -153,6 +163,10 @@ TOKEN_EDITS = {
     "differs in normalizer": lambda f: edit_json(f / "tokenizer.json", normalizer={"type": "NFKC"}),
     "differs in post_processor": lambda f: models.save_tokenizer(f, add_bos_token=True),
     "tokenizer's eos": lambda f: edit_json(f / "tokenizer_config.json", eos_token="<pad>"),
+    "split_special": lambda f: edit_json(f / "tokenizer_config.json", split_special_tokens=True),
+    "added_tokens.lstrip": lambda f: (f / "tokenizer.json").write_text(
+        (f / "tokenizer.json").read_text().replace('"lstrip": false', '"lstrip": true', 1)
+    ),
 }
 
 
@@ -170,6 +184,17 @@ def test_a_damaged_side_file_is_named_with_its_side(saved, llama, name):
     (llama / name).write_text("{")
     with pytest.raises(weightferry.DamagedError, match=f"{name} of B: "):
         diff(saved("llama"), llama)
+
+
+@pytest.mark.parametrize(("lines", "same"), [("a b\r\nab c\r\n", True), ("a b\n", False)])
+def test_merges_are_compared_whichever_file_holds_them(llama, out, lines, same):
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "c": 2, "ab": 3, "abc": 4}}
+    merges = [["a", "b"], ["ab", "c"]]
+    edit_json(llama / "tokenizer.json", model=model | {"merges": merges}, added_tokens=[])
+    shutil.copytree(llama, out, ignore=shutil.ignore_patterns("tokenizer.json"))
+    (out / "vocab.json").write_text(json.dumps(model["vocab"]))
+    (out / "merges.txt").write_bytes(f"#version: 0.2\n{lines}".encode())
+    assert diff(llama, out).tokenizer == ([] if same else ["The tokenizers have other merges."])
 
 
 def test_how_a_tokenizer_is_saved_is_no_difference(saved, llama):

@@ -10,7 +10,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import files, models
+from support import files, fp8, models
 
 import weightferry
 from weightferry import RefusedError, convert, load_transformers
@@ -122,3 +122,24 @@ def test_an_fp8_release_stands_for_its_dequantised_values(saved, tmp_path, out):
     assert losses[0] == losses[1]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(release)
     files.assert_equal(load_transformers(release).state_dict(), theirs.state_dict())
+
+
+def test_short_fp8_blocks_are_loaded_with_their_own_scales(tmp_path):
+    release = models.save(tmp_path, hidden_size=128, intermediate_size=192)
+    matrices = {name: t for name, t in models.weights(release).items() if "proj" in name}
+    stored = {name: fp8.quantised(matrix, (128, 128)) for name, matrix in matrices.items()}
+    changes = {name: codes for name, (codes, _) in stored.items()}
+    changes |= {f"{name}_scale_inv": scales for name, (_, scales) in stored.items()}
+    models.edit_weights(release, changes)
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    models.edit_config(release, quantization_config=scheme)
+    loaded = load_transformers(release).state_dict()
+    expected = {name: fp8.dequantised(*stored[name], (128, 128)).bfloat16() for name in stored}
+    files.assert_equal({name: loaded[name] for name in stored}, expected)
+
+
+def test_a_config_and_a_wish_for_the_report_reach_from_pretrained(saved):
+    config = transformers.AutoConfig.from_pretrained(saved("llama"), use_cache=False)
+    model, report = load_transformers(saved("llama"), config=config, output_loading_info=True)
+    assert not model.config.use_cache
+    assert not report["unexpected_keys"]

@@ -1,10 +1,12 @@
 """`load_transformers`: a ready model from any format, with nothing written to disk."""
 
+from dataclasses import replace
 from typing import Any
 
 from weightferry.api.checkpoint import Checkpoint, reading_of
 from weightferry.api.lazy_weight import LazyWeight
 from weightferry.api.options import SourceOptions
+from weightferry.api.reading import Reading
 from weightferry.errors import RefusedError, some
 from weightferry.proof.arrays import require
 from weightferry.storage import Address
@@ -31,15 +33,18 @@ def load_transformers(source: Address | Checkpoint, **options: Any) -> Any:
     """The model in evaluation mode, as `from_pretrained` would load its conversion to `hf`.
 
     Source options say how to read it. Any other keyword, such as `dtype` or `device_map`, goes to
-    `from_pretrained`.
+    `from_pretrained`. FP8 weights are dequantised, unless a `quantization_config` is among them.
     """
     ours = {name: options.pop(name) for name in SourceOptions.__annotations__ if name in options}
     reading = reading_of(source, **ours)
     require("load_transformers", "torch", "transformers")
     from weightferry.proof import transformers_model
 
-    checkpoint = Checkpoint(reading)
+    if reading.model.fp8 and "quantization_config" not in options:
+        reading = _dequantised(reading)
+    checkpoint, wants_report = Checkpoint(reading), options.pop("output_loading_info", False)
     model_class, config = transformers_model.class_and_config(checkpoint.config)
+    config = options.pop("config", None) or config
     for name in [name for name in options if name != "dtype" and hasattr(config, name)]:
         setattr(config, name, options.pop(name))  # as from_pretrained does when it reads a config
     if model_class.can_generate():
@@ -58,4 +63,12 @@ def load_transformers(source: Address | Checkpoint, **options: Any) -> Any:
             f"transformers would make up {some(sorted(missing))}, which {checkpoint.path} lacks "
             "under those names. Upgrade weightferry and transformers."
         )
-    return model
+    return (model, report) if wants_report else model
+
+
+def _dequantised(reading: Reading) -> Reading:
+    """transformers itself would put the scales of short blocks on the wrong codes."""
+    model = reading.model
+    config = {"torch_dtype": model.hf_config.get("dtype") or str(model.dtype)} | model.hf_config
+    plain = replace(model, fp8=None, hf_config=config)
+    return replace(reading, source=replace(reading.source, model=plain))

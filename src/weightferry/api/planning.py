@@ -1,5 +1,6 @@
 """From a source that has been read to the plan of its output."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
@@ -12,6 +13,7 @@ from weightferry.api.reading import Reading
 from weightferry.formats.interface import WriteOptions
 from weightferry.formats.side_files import is_tokenizer_file
 from weightferry.formats.sidecar import Sidecar
+from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Model
 from weightferry.plan import OutputFile, Plan
 from weightferry.storage import Location
@@ -52,6 +54,12 @@ def plan(
     model, how = heads.adjust(model, entry.name, how, findings, init_head=init_head)
     fitted = fitting.fit_to(writer, entry.name, model, how, dtype, findings)
     findings.stop_if_refused()
+    Tokenizer(fitted.files).require_whole()
+    for glob in findings.idle_drops():
+        findings.note(
+            f"--drop {shlex.quote(glob)} left nothing out. It is for tensors that the settings "
+            "have no place for, so to leave out a part of the model, also change those with --set."
+        )
     if entry.name == "hf" and not any(map(is_tokenizer_file, fitted.files)):
         findings.note("The output has no tokenizer. To serve it, add --tokenizer or --base.")
     output = writer.lay_out(fitted, how, destination, findings)

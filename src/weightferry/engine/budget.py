@@ -57,7 +57,8 @@ class Budget(NamedTuple):
         usual = _MOST_THREADS if remote else min(max(2 * cores(), 4), _MOST_THREADS)
         share = available * 3 // 5  # which leaves windows room for the largest expert matrices
         threads = max(1, min(threads or usual, share // per_thread))
-        waiting = max(0, min(backlog, share - threads * per_thread)) // slab_size
+        spare = max(0, share - threads * per_thread) if threads > 1 else 0
+        waiting = min(backlog, spare) // slab_size
         return cls(threads, available - threads * per_thread - waiting * slab_size, waiting)
 
 

@@ -31,6 +31,7 @@ class Journal:
         self._counting = threading.Lock()
         self._unrecorded = 0
         self._last_entry = time.monotonic()
+        self._failure: Exception | None = None
         self.receipts: dict[str, dict[int, str]] = defaultdict(dict)
         self.recorded_bytes = 0
         for entry in target.history():
@@ -58,10 +59,17 @@ class Journal:
         return self._unrecorded >= _ENTRY_BYTES or waited >= _ENTRY_SECONDS
 
     def record_shift(self) -> None:
+        # Later entries would rest on the CRCs of a lost one, or on writes whose error it took.
+        if self._failure:
+            raise self._failure
         with self._counting:
             gathered, self._last_entry = self._unrecorded, time.monotonic()
-        if (news := self._shift.news()).done:
-            self.record(news)
+        try:
+            if (news := self._shift.news()) != News():
+                self.record(news)
+        except Exception as failure:
+            self._failure = failure
+            raise
         with self._counting:
             self._unrecorded -= gathered
 

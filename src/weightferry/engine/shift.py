@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import msgspec
-import numpy as np
 
 from weightferry.engine import comparing
 from weightferry.engine.backlog import Backlog
@@ -17,8 +17,6 @@ from weightferry.storage.target import Writer
 from weightferry.tensors import Reader
 from weightferry.tensors.checksums import ChecksumLedger, Run, Sums
 from weightferry.tensors.dtypes import Bits
-
-_NOTHING: Bits = np.empty(0, np.uint8)
 
 
 class News(msgspec.Struct):
@@ -74,32 +72,38 @@ class Shift:
 
         def work(task: int, worker: Worker) -> None:
             if not isinstance(slab := self._schedule[task], Slab):
-                self._read(task, worker.reader, _NOTHING)
+                with self._awaited(task):
+                    self._read(task, worker.reader, worker.buffer(0))
                 finish(task, "")
                 return
-            buffer = backlog.buffer(slab.size)
-            out = buffer[: slab.size]
-            self._read(task, worker.reader, out)
+            with self._awaited(task):
+                buffer = backlog.buffer(slab.size)
+                self._read(task, worker.reader, out := buffer[: slab.size])
             if self._insert_crcs(task, slab, out):
                 backlog.add(buffer, lambda: finish(task, self._write(slab, out)))
 
         self._crew.run(work, taken())
 
+    @contextmanager
+    def _awaited(self, task: int) -> Iterator[None]:
+        """Later slabs wait for this task's CRCs until the block ends, even by an error."""
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._filling.remove(task)
+                self._changed.notify_all()
+
     def _read(self, task: int, reader: Reader, out: Bits) -> None:
         """Make a check, or fill `out` with a slab."""
         work, reader.task = self._schedule[task], task
-        try:
-            with reader.windows.turn() as reader.turn:
-                if not isinstance(work, Slab):
-                    comparing.enforce(work, reader)
-                elif runs := self._files[work.file].fill(work.start, out, reader):
-                    with self._changed:
-                        self._files[work.file].learn(runs)
-                        self._news.output_crcs.append((work.file, runs))
-        finally:
-            with self._changed:
-                self._filling.discard(task)
-                self._changed.notify_all()
+        with reader.windows.turn() as reader.turn:
+            if not isinstance(work, Slab):
+                comparing.enforce(work, reader)
+            elif runs := self._files[work.file].fill(work.start, out, reader):
+                with self._changed:
+                    self._files[work.file].learn(runs)
+                    self._news.output_crcs.append((work.file, runs))
 
     def _insert_crcs(self, task: int, slab: Slab, out: Bits) -> bool:
         with self._changed:

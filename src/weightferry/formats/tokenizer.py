@@ -1,5 +1,7 @@
 """What a conversion needs to know of a tokenizer: its size and its special ids."""
 
+import json
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -49,6 +51,15 @@ class Tokenizer:
     def size(self) -> int | None:
         """None where the files have a vocabulary that we cannot read, or none."""
         return max(self.ids.values()) + 1 if self._base_ids else None
+
+    def require_whole(self) -> None:
+        """A file that is copied unread could be half of a download."""
+        for name in (name for name in self._files if name.endswith(".json")):
+            if name == "tokenizer.json":  # too large to build; the others may say `Infinity`
+                self._load(name, msgspec.Raw)
+            else:
+                with parsing(self._shown(name), "JSON file"):
+                    json.loads(self._read(name) or b"")
 
     def id_of(self, token: str) -> int | None:
         return self._added_ids[token] if token in self._added_ids else self.ids.get(token)
@@ -104,7 +115,7 @@ class Tokenizer:
         if (data := self._read(name)) is None:
             return None
         with parsing(self._shown(name), "tokenizer file"):
-            return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
+            return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
 
     def _read(self, name: str) -> bytes | None:
         if name not in self._files:

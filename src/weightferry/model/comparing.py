@@ -37,7 +37,20 @@ def differences(first: Architecture, second: Architecture) -> list[str]:
 def real_differences(first: Architecture, second: Architecture) -> list[str]:
     """Those that show within the length that both declare."""
     length = min(first.max_position_embeddings, second.max_position_embeddings)
-    ours, theirs = _in_effect(first, length), _in_effect(second, length)
+    return _unlike(first, length, second, length)
+
+
+def differences_in_use(first: Architecture, second: Architecture) -> list[str]:
+    """Also a window or chunk that acts within one's length, and that the shorter one lacks."""
+    ours, theirs = first.max_position_embeddings, second.max_position_embeddings
+    at_longest = _unlike(first, max(ours, theirs), second, max(ours, theirs))
+    return [name for name in _unlike(first, ours, second, theirs) if name in at_longest]
+
+
+def _unlike(
+    first: Architecture, our_length: int, second: Architecture, their_length: int
+) -> list[str]:
+    ours, theirs = _in_effect(first, our_length), _in_effect(second, their_length)
     if first.attention_scale is second.attention_scale is None:  # `head_dim` says it all
         theirs["attention_scale"] = ours["attention_scale"]
     return [name for name in FEATURES if ours[name] != theirs[name]]

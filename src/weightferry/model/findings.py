@@ -18,6 +18,7 @@ class Findings:
     refusals: list[str] = field(default_factory=list)
     objected_to: dict[str, str] = field(default_factory=dict)  # the reason, by setting
     _subjects: dict[str, str] = field(default_factory=dict)  # the setting, by note
+    _used_drops: set[str] = field(default_factory=set)
 
     def note(self, text: str, *, about: str = "") -> None:
         if text not in self.notes:
@@ -32,7 +33,12 @@ class Findings:
             self.left_behind.append(what)
 
     def drops(self, name: str) -> bool:
-        return any(name == glob or fnmatchcase(name, glob) for glob in self.drop)
+        globs = [glob for glob in self.drop if name == glob or fnmatchcase(name, glob)]
+        self._used_drops.update(globs)
+        return bool(globs)
+
+    def idle_drops(self) -> list[str]:
+        return [glob for glob in self.drop if glob not in self._used_drops]
 
     def object_to(self, setting: str, reason: str) -> None:
         self.objected_to[setting] = reason

@@ -26,6 +26,9 @@ class Inventory:
     def __contains__(self, name: str) -> bool:
         return name in self._untaken
 
+    def untaken(self) -> list[str]:
+        return list(dict.fromkeys(map(self.stored_name, self._untaken)))
+
     def stored_name(self, name: str) -> str:
         return self._stored_names.get(name, name)
 
@@ -49,7 +52,7 @@ class Inventory:
         self.take_copy(name, embedding, "its head is declared tied to its embedding", way_out)
 
     def close(self) -> None:
-        unused = list(dict.fromkeys(map(self.stored_name, self._untaken)))
+        unused = self.untaken()
         if dropped := [name for name in unused if self._findings.drops(name)]:
             self._findings.leave_behind(f"dropped tensors: {some(dropped)}")
         if unknown := [name for name in unused if not self._findings.drops(name)]:

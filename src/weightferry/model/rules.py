@@ -223,6 +223,8 @@ def read_weights(
 
     if len(found) < len(expected):
         lacking = some(_lacking(rules, expected, found))
+        if others := inventory.untaken():
+            lacking += f". It has others, which they do not call for: {some(others, 2)}"
         raise DamagedError(
             inventory.where,
             f"its settings call for tensors that it lacks: {lacking}",

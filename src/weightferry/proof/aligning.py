@@ -7,7 +7,7 @@ from msgspec import structs
 from weightferry.formats.interface import Source
 from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Findings, Model, Weight
-from weightferry.model.comparing import real_differences
+from weightferry.model.comparing import differences_in_use, real_differences
 from weightferry.model.restating import losses, restate
 from weightferry.model.stated import show
 from weightferry.proof.passes import Pass
@@ -23,7 +23,7 @@ def align(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model,
     before = first.architecture, second.architecture
     first = _towards(first, second)
     second = _towards(second, first)
-    left = real_differences(first.architecture, second.architecture)
+    left = differences_in_use(first.architecture, second.architecture)
     for name in (*real_differences(*before), "max_position_embeddings"):
         ours, theirs = (getattr(architecture, name) for architecture in before)
         if name not in left and ours != theirs:

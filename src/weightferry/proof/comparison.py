@@ -8,7 +8,7 @@ import numpy as np
 from weightferry.engine import Progress
 from weightferry.formats.interface import Source
 from weightferry.model import Model, Weight
-from weightferry.model.comparing import real_differences
+from weightferry.model.comparing import differences_in_use
 from weightferry.proof import tokens
 from weightferry.proof.aligning import align
 from weightferry.proof.explaining import explain
@@ -95,7 +95,7 @@ def compare(
     ours, theirs = first.architecture, second.architecture
     settings = [
         SettingDifference(name, getattr(ours, name), getattr(theirs, name))
-        for name in real_differences(ours, theirs)
+        for name in differences_in_use(ours, theirs)
     ]
     return Comparison(
         same=not (settings or tokenizer or weights),

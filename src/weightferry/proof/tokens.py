@@ -15,7 +15,8 @@ from weightferry.model import Model
 from weightferry.model.stated import show
 
 GENERATION = "generation_config.json"
-_PIPELINE = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "model")
+_MATCHING = ("lstrip", "rstrip", "single_word")  # how an added token is found in a text
+_PIPELINE = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder", "model")
 _TEMPLATES = "additional_chat_templates/"
 
 
@@ -78,7 +79,19 @@ class _Side:
             merges = model.get("merges") or []
             model["merges"] = [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
             whole["post_processor"] = _additions(whole.get("post_processor"))
+            whole["added_tokens"] = {
+                flag: {t["content"] for t in whole.get("added_tokens") or [] if t.get(flag)}
+                for flag in _MATCHING
+            }
         return {step: whole.get(step) for step in _PIPELINE}
+
+    def merges(self) -> list[bytes] | None:
+        if "tokenizer.json" in self.files:
+            return [pair.encode() for pair in self.pipeline()["model"]["merges"]]
+        if "merges.txt" not in self.files:
+            return None
+        lines = self.lines("merges.txt")
+        return [line for line in lines if line and not line.startswith(b"#version")]
 
 
 def _additions(processor: Document | None) -> list[Any]:
@@ -119,6 +132,10 @@ def _of_tokenizers(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
         for path in _contrasts(a.pipeline(), b.pipeline()):
             yield f"tokenizer.json differs in {path}."
     elif "tokenizer.json" not in shared:
+        if "tokenizer.json" in a.tokenizer_files | b.tokenizer_files:
+            notes.append("Only one side has tokenizer.json, so how text is split was not compared.")
+            if None not in (merges := (a.merges(), b.merges())) and merges[0] != merges[1]:
+                yield "The tokenizers have other merges."
         for name in changed:
             if not name.endswith((".json", ".jinja", ".py")) and a.lines(name) != b.lines(name):
                 yield f"{name} differs."
@@ -132,6 +149,8 @@ def _of_tokenizers(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
     for key in ("add_bos_token", "add_eos_token", "add_prefix_space"):
         if {repr(config.get(key)) for config in adds} == {"True", "False"}:
             yield f"The tokenizer's {key} is {adds[0][key]} in A and {adds[1][key]} in B."
+    if len({bool(config.get("split_special_tokens")) for config in adds}) > 1:
+        yield "Only one tokenizer has split_special_tokens."
 
 
 def _contrasts(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:

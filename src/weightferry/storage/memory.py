@@ -16,7 +16,10 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
     They are on huge pages: a direct read or write pins every page that it uses.
     """
-    memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(error.strerror) from error
     if size >= _HUGE_PAGE:
         with suppress(AttributeError, OSError):  # Linux only, and it can be compiled out
             memory.madvise(mmap.MADV_HUGEPAGE)

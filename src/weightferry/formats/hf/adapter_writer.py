@@ -68,6 +68,11 @@ def lay_out(
     if homeless := adapter.updates.keys() - seen:
         raise RefusedError(f"{family.model_type} has no {min(map(str, homeless))}. Pass --model.")
 
+    if whole := [weight for weight in adapter.replaced if weight.expert is not None]:
+        raise RefusedError(
+            f"{adapter.where} trains experts whole, such as {whole[0]}, and peft would not load "
+            "them from our names. Merge it into its base model with --lora."
+        )
     for name, tensor in write_weights(family.rules, adapter.replaced, architecture).items():
         module, _, part = name.rpartition(".")
         tensors[f"{PREFIX}{module}{WRAPPED * (module in updates)}.{part}"] = tensor

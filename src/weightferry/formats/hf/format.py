@@ -1,5 +1,6 @@
 """Reads and writes a Hugging Face folder."""
 
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
@@ -14,6 +15,7 @@ from weightferry.formats.interface import Format, Output, ReadOptions, Source, W
 from weightferry.model import Architecture, Findings, Model, Weight
 from weightferry.model.architecture import LATENT_NORM_EPS
 from weightferry.model.inventory import Inventory
+from weightferry.model.rope import YarnScaling
 from weightferry.model.rules import Rule, read_weights, write_weights
 from weightferry.model.stated import Stated
 from weightferry.plan import OutputFile
@@ -21,6 +23,7 @@ from weightferry.storage import Location
 from weightferry.tensors import Tensor
 
 _HEAD = "lm_head.weight"
+_WRAPPERS = re.compile(r"(_orig_mod\.|module\.)+")
 _NO_COPIES = spelling.PRIVATE + "no_prediction_copies"
 
 
@@ -42,7 +45,7 @@ class HuggingFace(Format):
         names_a_file = location.is_file() and location.name != config.NAME
         entry = location if names_a_file else shards.find(folder)
         stored, shard_names = shards.read(entry)
-        tensors, stored_names = _tidy(stored, family, findings)
+        tensors, stored_names = _tidy(_unwrapped(stored, findings), family, findings)
         if stored_names and _HEAD not in tensors:
             bare = document | {"architectures": [family.bare_class]}
             architecture = config.read(bare, where, corrections=options.corrections)[1]
@@ -88,6 +91,8 @@ class HuggingFace(Format):
     ) -> Output:
         family = config.choose_family(model, options.model)[0]
         document, tensors = as_stored(model, family)
+        if "model_type" not in model.hf_config:  # else the source's config had it so already
+            _note_yarn_length(model.architecture, findings)
         files = [
             *shards.lay_out(tensors, options.shard_bytes),
             *side_files.lay_out(model.files),
@@ -112,8 +117,26 @@ def as_stored(model: Model, family: Family) -> tuple[dict[str, object], dict[str
     return fp8_writer.quantised(model, document, tensors) if model.fp8 else (document, tensors)
 
 
+def _note_yarn_length(a: Architecture, findings: Findings) -> None:
+    if isinstance(yarn := a.rope_scaling, YarnScaling):
+        length = round(yarn.factor * yarn.original_max_position_embeddings)
+        if length != a.max_position_embeddings:
+            findings.note(
+                "transformers 4.53 ignores YaRN's factor and derives it from the length, and so "
+                f"computes another model. For that release, --set max_position_embeddings={length}."
+            )
+
+
 def _is_bare(document: dict[str, object], family: Family) -> bool:
     return document["architectures"] == [family.bare_class]
+
+
+def _unwrapped(stored: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
+    wrapper = _WRAPPERS.match(next(iter(stored), ""))
+    if not wrapper or not all(name.startswith(wrapper[0]) for name in stored):
+        return stored
+    findings.note(f"Took {wrapper[0]!r} off the names, which torch.compile or DDP had put there.")
+    return {name.removeprefix(wrapper[0]): tensor for name, tensor in stored.items()}
 
 
 def _tidy(

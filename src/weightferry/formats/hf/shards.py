@@ -1,6 +1,7 @@
 """The weight files of a Hugging Face folder, single or sharded under an index."""
 
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 import msgspec
 
@@ -35,7 +36,7 @@ def find(folder: Location) -> Location:
 
 
 def read(entry: Location) -> tuple[dict[str, Tensor], list[str]]:
-    """The tensors, and the names of the files that hold them."""
+    """The tensors, and the folder's entries that hold them."""
     if not entry.name.endswith(".index.json"):
         return _read_file(entry), [entry.name]
     with parsing(entry, "shard index"):
@@ -51,7 +52,7 @@ def read(entry: Location) -> tuple[dict[str, Tensor], list[str]]:
             tensors[name] = tensor
     if absent := [f"{name} ({places[name]})" for name in places if name not in tensors]:
         raise DamagedError(entry, f"it lists tensors that their shards lack: {some(absent, 3)}")
-    return tensors, shards
+    return tensors, [PurePosixPath(shard).parts[0] for shard in shards]
 
 
 def _read_file(file: Location) -> dict[str, Tensor]:

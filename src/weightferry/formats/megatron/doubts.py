@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from weightferry.model import Architecture
 from weightferry.model.architecture import LATENT_NORM_EPS
-from weightferry.model.rope import Llama3Scaling, YarnScaling
+from weightferry.model.rope import LinearScaling, Llama3Scaling, YarnScaling
 
 
 def about_source(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
@@ -23,9 +23,17 @@ def about_source(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
 def about_output(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
     yield from _recorded_but_ignored(a, legacy_model=legacy_model)
     yield from about_latent_norms(a)
+    scaling = a.rope_scaling
+    linear = scaling.factor if isinstance(scaling, LinearScaling) else 1
+    flags = {"rotary-base": a.rope_theta, "rotary-seq-len-interpolation-factor": linear}
+    for flag, value in flags.items():
+        if value % 1:
+            yield (
+                f"pretrain_gpt.py takes only a whole number for --{flag}, and rounding {value} "
+                "would give another model. Set it in `args`, or use Megatron-Bridge."
+            )
     if not a.latent_attention:
         return
-    scaling = a.rope_scaling
     if isinstance(scaling, YarnScaling) and (scaling.beta_fast, scaling.beta_slow) != (32, 1):
         yield (
             f"YaRN has beta_fast {scaling.beta_fast:g} and beta_slow {scaling.beta_slow:g}. "
