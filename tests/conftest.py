@@ -49,5 +49,6 @@ def _judge(*arguments, **options):
 megatron = _judge("megatron_lm", "engine")
 megatron_local = _judge("megatron_lm")
 bridge = _judge("bridge")
+bridge_engine = _judge("bridge_engine")
 nemo = _judge("nemo_2", python=os.environ.get("WEIGHTFERRY_NEMO_PYTHON", NEMO_PYTHON))
 transformers_4 = _judge("transformers_4", python=NEMO_PYTHON)

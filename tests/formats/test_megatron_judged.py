@@ -155,3 +155,12 @@ def test_bridge_exports_our_output(saved, tmp_path, bridge):
     ours, theirs = models.weights(source), models.weights(tmp_path / "theirs")
     assert ours.keys() == theirs.keys()
     assert all(torch.equal(ours[name].float(), theirs[name].float()) for name in ours)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["llama_3", "qwen3_moe_mixed", "deepseek_v3", "deepseek_v3_direct", "glm4_moe"]
+)
+def test_bridge_builds_the_model_from_our_run_config(recipe, saved, out, bridge_engine):
+    weightferry.convert(saved(recipe), out, "megatron", dtype="float32")
+    found = bridge_engine("logits", folder=out / "release", ids=models.IDS)
+    assert models.error(found, models.logits(saved(recipe))) < TOLERANCE

@@ -29,4 +29,7 @@ def randomise_adapters(model):
 
 @torch.no_grad()
 def logits(model, ids):
+    for module in model.modules():  # prediction layers only add to the loss, and need labels
+        if hasattr(module, "mtp_process"):
+            module.mtp_process = False
     return model(torch.tensor([ids]), torch.arange(len(ids))[None], None)[0].tolist()

@@ -16,10 +16,7 @@ from megatron.core import parallel_state  # noqa: E402
 from megatron.core.extensions import transformer_engine  # noqa: E402
 from megatron.core.transformer import TransformerConfig  # noqa: E402
 
-on_cpu.stand_in_for(
-    *("transformer_engine", "modelopt", "fla", "datasets", "PIL", "torchvision", "wandb"),
-    *("nvidia_resiliency_ext", "torch.utils.tensorboard"),
-)
+on_cpu.stand_in_for(*on_cpu.NEEDED_BY_BRIDGE)
 for name, value in list(vars(transformer_engine).items()):
     if name.startswith("TE") and not isinstance(value, type):  # Bridge subclasses them
         setattr(transformer_engine, name, type(name, (torch.nn.Module,), {}))

@@ -32,6 +32,11 @@ import typing_extensions
 typing.override = typing_extensions.override
 warnings.warn = lambda *args, **kwargs: None
 
+NEEDED_BY_BRIDGE = (
+    *("transformer_engine", "modelopt", "fla", "datasets", "PIL", "torchvision", "wandb"),
+    *("nvidia_resiliency_ext", "torch.utils.tensorboard"),
+)
+
 
 class _Anything(type):
     def __getattr__(cls, name):

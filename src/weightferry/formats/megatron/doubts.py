@@ -38,12 +38,15 @@ def about_output(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
         yield (
             f"YaRN has beta_fast {scaling.beta_fast:g} and beta_slow {scaling.beta_slow:g}. "
             "Megatron-Bridge reads them from run_config.yaml. With latent attention, "
-            "pretrain_gpt.py has no flags for them: set them in `args`, or it uses 32 and 1."
+            "pretrain_gpt.py has no flags for them, and trains another model with 32 and 1. Before "
+            "it builds the model, add: "
+            f"args.beta_fast, args.beta_slow = {scaling.beta_fast:g}, {scaling.beta_slow:g}"
         )
     if not a.q_lora_rank:
         yield (
-            "Without a query bottleneck, Megatron 0.21 puts a norm before linear_q_proj that this "
-            "model does not have, and so will not load it. megatron-core 0.14 does not add one."
+            "Without a query bottleneck, Megatron-LM 0.21 puts a norm before linear_q_proj that "
+            "this model does not have, and so will not load it. Megatron-Bridge and "
+            "megatron-core 0.14 do not add one."
         )
 
 

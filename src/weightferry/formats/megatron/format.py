@@ -132,7 +132,7 @@ class TorchDist(_Megatron):
         options: WriteOptions,
     ) -> list[OutputFile]:
         a = model.architecture
-        config = {"_target_": model_config.provider(a), **model_config.written(a, model.dtype)}
+        config = model_config.for_bridge(a, model.dtype)
         return [
             *global_keys.lay_out(
                 tensors,

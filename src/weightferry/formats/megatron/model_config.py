@@ -32,6 +32,8 @@ _STOCK_LAYERS = (
     "get_gpt_layer_with_transformer_engine_spec",
     "get_deepseek_decoder_block_spec",
 )
+_MIXED_LAYERS = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
+_DEEPSEEK_LAYERS = "megatron.bridge.models.deepseek.attention.get_deepseek_decoder_block_spec"
 _FUNCTIONS = {
     "silu": "torch.nn.functional.silu",
     "gelu": "torch.nn.functional.gelu",
@@ -106,6 +108,20 @@ TABLE = Table(
 def provider(a: Architecture) -> str:
     name = "mla_provider.MLA" if a.latent_attention else "gpt_provider.GPT"
     return f"megatron.bridge.models.{name}ModelProvider"
+
+
+def for_bridge(a: Architecture, dtype: DType) -> Values:
+    """The `model` section. Bridge's default layers are all alike, and have no latent attention."""
+    config = {"_target_": provider(a), **written(a, dtype)}
+    if a.latent_attention or a.dense_layers:
+        # megatron-core's own would put a norm before a query that has no bottleneck.
+        spec = _DEEPSEEK_LAYERS if a.latent_attention and not a.q_lora_rank else _MIXED_LAYERS
+        config["transformer_layer_spec"] = {
+            "_target_": spec,
+            "_partial_": True,
+            "use_transformer_engine": True,
+        }
+    return config
 
 
 def stated_in(file: Location, options: ReadOptions, findings: Findings) -> Stated:
