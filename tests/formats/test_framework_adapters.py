@@ -91,3 +91,14 @@ def test_what_does_not_belong_to_the_model_is_refused(train, tmp_path, out):
     file.write_text(yaml.safe_dump(config))
     with pytest.raises(RefusedError, match="DoRA"):
         weightferry.convert(dora, out)
+
+
+def test_an_adapter_with_a_prediction_layer_fits_a_base_without_one(judges, tmp_path, out):
+    base = models.save(tmp_path / "base", "deepseek_v3", dtype=torch.float32, vocab_size=104)
+    models.add_prediction_layer(whole := shutil.copytree(base, tmp_path / "whole"))
+    weightferry.convert(whole, start := tmp_path / "start", "nemo")
+    lora = tmp_path / "lora"
+    theirs = judges["nemo"]("adapt", base=start, destination=lora, ids=models.IDS, dim=6, alpha=9)
+    report = weightferry.convert(base, out, lora=lora)
+    assert any("prediction layers" in part for part in report.left_behind)
+    assert models.error(theirs, models.logits(out)) < TOLERANCE

@@ -40,6 +40,14 @@ CASES = {
     "experts": ("qwen2_moe", {"target_parameters": EXPERTS, "rank_pattern": {"gate_up_proj": 3}}),
     "one matrix of experts": ("mixtral", {"target_parameters": EXPERTS[:1], "target_modules": []}),
     "router": ("mixtral", {"target_parameters": ["mlp.gate.weight"], "target_modules": []}),
+    "experts but no dense layer": (
+        "glm4_moe",
+        {"target_parameters": EXPERTS, "target_modules": []},
+    ),
+    "gate and up everywhere": (
+        "glm4_moe",
+        {"target_parameters": EXPERTS[:1], "target_modules": ["gate_proj", "up_proj"]},
+    ),
     "latent attention": ("deepseek_v3", {}),
     "transposed experts": (
         "scout_text",
@@ -215,3 +223,18 @@ def test_experts_that_were_trained_whole_are_not_written_where_peft_would_skip_t
     adapters.train(base, adapter, target_modules=["o_proj"], modules_to_save=["experts"])
     with pytest.raises(weightferry.RefusedError, match="trains experts whole"):
         weightferry.convert(adapter, out, base=base)
+
+
+def test_an_adapter_keeps_to_the_rope_order_of_its_base(tmp_path, out):
+    base = models.save(tmp_path / "base", "deepseek_v3", rope_interleave=False)
+    expected = adapters.train(base, lora := tmp_path / "lora")
+    weightferry.convert(base, out, lora=lora, dtype="float32")
+    assert models.error(models.logits(out), expected) < TOLERANCE
+    weightferry.convert(lora, tmp_path / "again", base=base)
+    assert models.error(adapters.logits(base, tmp_path / "again"), expected) < TOLERANCE
+
+    weightferry.convert(base, run := tmp_path / "run", "megatron")
+    with pytest.raises(RefusedError, match="--accept lora_base"):
+        weightferry.convert(run, out, lora=lora, overwrite=True)
+    weightferry.convert(run, out, lora=lora, dtype="float32", overwrite=True, accept=["lora_base"])
+    assert models.error(models.logits(out), expected) < TOLERANCE

@@ -1,5 +1,6 @@
 """Finds and reads a LoRA adapter, and checks that it was trained on the model at hand."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -53,6 +54,8 @@ def read_for(
         return adapter
 
     ours, theirs = base.architecture, adapter.architecture
+    if theirs.num_nextn_predict_layers and not ours.num_nextn_predict_layers:
+        adapter = _without_prediction_layers(adapter, findings)
     stored = entry.load().nearest(base, WriteOptions())
     contrasts = {
         name: f"{location} was trained with {name} = {show(getattr(theirs, name))}, but the model "
@@ -72,3 +75,15 @@ def read_for(
         if name in contrasts:
             findings.object_to(name, f"{contrasts[name]} --set {name}=VALUE changes the model's.")
     return adapter
+
+
+def _without_prediction_layers(adapter: Adapter, findings: Findings) -> Adapter:
+    """transformers saves a model without them."""
+    layers = adapter.architecture.prediction_layers
+    if any(weight.layer in layers for weight in adapter.tensors()):
+        findings.leave_behind("what the adapter has for prediction layers, which the model lacks")
+    return replace(
+        adapter,
+        updates={w: update for w, update in adapter.updates.items() if w.layer not in layers},
+        replaced={w: tensor for w, tensor in adapter.replaced.items() if w.layer not in layers},
+    )

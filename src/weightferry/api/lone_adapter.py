@@ -52,7 +52,8 @@ def as_peft(
     findings: Findings,
 ) -> tuple[Plan, str]:
     """The plan, and how to load its output."""
-    from weightferry.formats.hf import adapter_writer, config
+    from weightferry.formats.hf import adapter_writer
+    from weightferry.formats.hf.adapter import as_trained
 
     if target != "hf" or (wanted := precision.named(dtype, target)) is precision.FP8:
         raise UsageError(
@@ -61,7 +62,8 @@ def as_peft(
         )
     findings.stop_if_refused()
     precision.announce(model, wanted, findings)
-    family, held = config.choose_family(model, options.model)
-    files = adapter_writer.lay_out(adapter.in_layout_of(held, findings), family, held, wanted)
+    family, held = as_trained(model, options.model)
+    fitted = adapter.in_layout_of(held, findings)
+    files = adapter_writer.lay_out(fitted, family, held, wanted, findings)
     findings.note(f"The adapter has the names of {family.model_type}. --model or --base sets that.")
     return Plan(files, findings.checks), f"peft.PeftModel.from_pretrained(base, {destination!r})"

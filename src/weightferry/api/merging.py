@@ -14,6 +14,8 @@ from weightferry.model.architecture import SCALES
 from weightferry.model.restating import folded_scales, losses, restate
 from weightferry.storage import Location
 
+_ROTATED = {"q", "k", "q_up", "kv_down"}
+
 
 def merged(
     model: Model,
@@ -30,18 +32,23 @@ def merged(
             f"--lora {location} is not an adapter. Name a PEFT folder with adapter_config.json, or "
             "a checkpoint that NeMo 2 or Megatron-Bridge saved while training LoRA."
         )
-    held = entry.load().nearest(model, WriteOptions())
-    if entry.name == "hf" and not losses(model.architecture, held):
-        model = restate(model, held, findings)  # the weights as peft saw them, scales included
+    as_stored = entry.name == source_format == "hf"  # peft saw these very weights
+    peft_on_export = entry.name == "hf" and not as_stored
+    if peft_on_export:
+        held = entry.load().nearest(model, WriteOptions())
+        if not losses(model.architecture, held):
+            model = restate(model, held, findings)  # the weights as peft saw them, scales included
     adapter = read_for(model, entry, location, ReadOptions(), findings)
-    if entry.name == "hf" and source_format != "hf":
-        _object_to_folded_scales(model, adapter, findings)
-    model = merge(model, adapter.in_layout_of(model.architecture, findings), findings)
+    if peft_on_export:
+        _object_to_unknown_base(model, adapter, findings)
+    if not as_stored:
+        adapter = adapter.in_layout_of(model.architecture, findings)
+    model = merge(model, adapter, findings)
     return model if keep_tokenizer or not adapter.files else _with_files(model, adapter, findings)
 
 
-def _object_to_folded_scales(model: Model, adapter: Adapter, findings: Findings) -> None:
-    """PEFT does not record whether it saw the original's weights, or these with scales in them."""
+def _object_to_unknown_base(model: Model, adapter: Adapter, findings: Findings) -> None:
+    """PEFT does not record whether it saw the original's weights, or an export of the source's."""
     from weightferry.formats.hf import config
 
     try:
@@ -56,6 +63,13 @@ def _object_to_folded_scales(model: Model, adapter: Adapter, findings: Findings)
             f"The source has the original model's {some(names)} multiplied into weights that "
             f"{adapter.where} trains. If the adapter was trained on the original, merge it into "
             "that instead: this merge is right only if it was trained on an export of the source.",
+        )
+    elif original.rope_interleaved != model.architecture.rope_interleaved and trained & _ROTATED:
+        findings.object_to(
+            "lora_base",
+            f"An export of the source orders the RoPE rows that {adapter.where} trains otherwise "
+            "than the original model. If the adapter was trained on such an export, merge it into "
+            "that instead: this merge is right only if it was trained on the original.",
         )
 
 

@@ -1,5 +1,6 @@
 """Reads a PEFT folder. Its names are those of the family's rules, with peft's endings."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from msgspec import structs
@@ -58,7 +59,7 @@ def read(
             f"--lora {folder}."
         )
     settings = AdapterConfig(read_json(file := folder / adapter_config.NAME), file, findings)
-    family, architecture = config.choose_family(base, None)
+    family, architecture = as_trained(base, None)
     tensors, stored_names = _tidy(_read_tensors(folder), family, findings)
     ends = {w: name for _, name, ((w,),) in bind(family.rules, dict.fromkeys((EMBEDDING, HEAD)))}
     for name in ends.values():
@@ -82,6 +83,16 @@ def read(
         copied = {w for w, name in ends.items() if settings.has_own_copy(name.rpartition(".")[0])}
         return _on_tied_base(adapter, copied, settings.keeps_tie, findings)
     return adapter
+
+
+def as_trained(base: Model, asked: str | None) -> tuple[Family, Architecture]:
+    """The base as peft sees it. Its own config may order RoPE's rows as an export would not."""
+    family, held = config.choose_family(base, asked)
+    with suppress(DamagedError, RefusedError):  # nothing describes an original
+        original = config.read(base.hf_config, config.NAME)[1]
+        if original.latent_attention:  # whose classes alone have such a key
+            held = structs.replace(held, rope_interleaved=original.rope_interleaved)
+    return family, held
 
 
 def _read_tensors(folder: Location) -> dict[str, Tensor]:

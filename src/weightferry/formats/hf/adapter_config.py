@@ -110,8 +110,6 @@ def written(
     """`updates` by module or parameter name; `candidates` are all that could have had one."""
     common = Counter((update.rank, update.alpha) for update in updates.values())
     rank, alpha = general or common.most_common(1)[0][0]
-    modules = [name for name in updates if name not in parameters]
-    partly = {_leaf(name) for name in candidates if name not in updates}
     # To transformers 5, a router is a parameter and no longer a module.
     keyed = {f"{name}.weight": u for name, u in updates.items() if _leaf(name) == "gate"}
     keyed |= updates
@@ -126,11 +124,22 @@ def written(
         "use_rslora": next(iter(updates.values())).stabilised,
         "rank_pattern": {name: u.rank for name, u in keyed.items() if u.rank != rank},
         "alpha_pattern": {n: _number(u.alpha) for n, u in keyed.items() if u.alpha != alpha},
-        "target_modules": sorted({n if _leaf(n) in partly else _leaf(n) for n in modules}),
+        "target_modules": _targets(updates, parameters, candidates),
     }
     if parameters:  # releases before 0.17 reject these keys
         document |= {"target_parameters": sorted(parameters), "peft_version": "0.19.1"}
     return document
+
+
+def _targets(
+    adapted: Collection[str], parameters: Collection[str], candidates: Collection[str]
+) -> list[str]:
+    """Short names where they are exact. With transformers 5, peft takes some for experts too."""
+    modules = [name for name in adapted if name not in parameters]
+    partly = {_leaf(name) for name in candidates if name not in adapted}
+    names = {name if parameters or _leaf(name) in partly else _leaf(name) for name in modules}
+    # That release has one module for all of a layer's experts, and the one before has one for each.
+    return sorted(names | {re.sub(r"(?<=\.experts\.)\d+\.", "", name) for name in names})
 
 
 def _leaf(name: str) -> str:

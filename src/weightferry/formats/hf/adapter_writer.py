@@ -17,7 +17,7 @@ from weightferry.formats.hf.adapter import (
     is_transposed,
 )
 from weightferry.formats.hf.family import Family
-from weightferry.model import Architecture, Weight
+from weightferry.model import Architecture, Findings, Weight
 from weightferry.model.adapter import Adapter, Update, fusion_of, untied
 from weightferry.model.rules import Rule, bind, write_weights
 from weightferry.model.weights import shapes
@@ -27,10 +27,17 @@ from weightferry.tensors.arithmetic import cast
 
 
 def lay_out(
-    adapter: Adapter, family: Family, architecture: Architecture, dtype: DType | None
+    adapter: Adapter,
+    family: Family,
+    architecture: Architecture,
+    dtype: DType | None,
+    findings: Findings,
 ) -> list[OutputFile]:
     """`architecture` is the family's, and the adapter is in its layout."""
-    every, seen = shapes(untied(architecture)), set[Weight]()
+    # transformers builds no prediction layers, so those without an adapter need not be left out.
+    idle = set(architecture.prediction_layers) - {weight.layer for weight in adapter.updates}
+    every = {w: shape for w, shape in shapes(untied(architecture)).items() if w.layer not in idle}
+    seen = set[Weight]()
     tensors: dict[str, Tensor] = {}
     # With transformers 5, peft joins separate experts only if all their matrices have the adapter's
     # general rank and alpha. Other adapters get that release's own form, with the experts stacked.
@@ -68,6 +75,11 @@ def lay_out(
     if homeless := adapter.updates.keys() - seen:
         raise RefusedError(f"{family.model_type} has no {min(map(str, homeless))}. Pass --model.")
 
+    if parameters:
+        findings.note(
+            "The adapter has its experts stacked. That needs peft 0.19.1 and transformers 5, or "
+            "later: earlier ones can load it and leave the experts without it."
+        )
     if whole := [weight for weight in adapter.replaced if weight.expert is not None]:
         raise RefusedError(
             f"{adapter.where} trains experts whole, such as {whole[0]}, and peft would not load "

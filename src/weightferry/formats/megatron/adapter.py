@@ -11,7 +11,14 @@ from weightferry.containers import dcp
 from weightferry.containers.documents import read_yaml
 from weightferry.errors import DamagedError, RefusedError
 from weightferry.formats.interface import ReadOptions
-from weightferry.formats.megatron import arguments, global_keys, iterations, model_config, names
+from weightferry.formats.megatron import (
+    arguments,
+    engine_names,
+    global_keys,
+    iterations,
+    model_config,
+    names,
+)
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings, Model, Weight
 from weightferry.model.adapter import (
@@ -141,7 +148,7 @@ def _assembled(
 
     def rename(key: str) -> str:
         """A matrix that all experts share has no axis for them."""
-        text = strip(key)
+        text = engine_names.from_engine(strip(key))
         name = names.Name.parse(text)
         if name.in_experts and index.is_tensor(key):
             axes = len(index.tensor(key).shape) - (name.layer is None)
