@@ -154,6 +154,24 @@ def test_only_rows_that_no_token_uses_are_padding(llama, out, tokens, filling, s
     assert diff(llama, out).same is diff(out, llama).same is same
 
 
+@pytest.mark.parametrize(("tokens", "same"), [(90, True), (95, False)])
+def test_padding_that_was_cut_and_added_again_is_no_difference(llama, out, tokens, same):
+    shutil.copytree(models.save_tokenizer(llama, tokens), out)
+    tables = {n: t for n, t in models.weights(out).items() if len(t) == 101}
+    models.edit_weights(out, {n: torch.cat([t[:90], 0 * t[:38]]) for n, t in tables.items()})
+    models.edit_config(out, vocab_size=128)
+    assert diff(llama, out).same is diff(out, llama).same is same
+
+
+def test_a_folder_that_lost_its_stop_tokens_is_different(saved, llama):
+    models.edit_config(llama, "eos_token_id")
+    (llama / "generation_config.json").unlink()
+    assert (
+        "The stop tokens (eos_token_id): 2, 5 in A, 2 in B."
+        in diff(saved("llama"), llama).tokenizer
+    )
+
+
 TOKEN_EDITS = {
     "stop tokens": lambda folder: edit_json(folder / "generation_config.json", eos_token_id=2),
     "eos_token_id.: 2, 5 in A, 2, 5, 7": lambda folder: models.edit_config(folder, eos_token_id=7),

@@ -83,8 +83,8 @@ def _error(weight: "WeightDifference") -> float:
 
 def _map(found: "Comparison") -> list[tuple[str, ...]]:
     """A column for each role that differs, and a row for each run of layers that look alike."""
-    worst = {(w.layer, w.role): w for w in sorted(found.weights, key=_error)}
-    roles = list(dict.fromkeys(weight.role for weight in found.weights))
+    worst = {(w.layer, _column(w)): w for w in sorted(found.weights, key=_error)}
+    roles = list(dict.fromkeys(map(_column, found.weights)))
 
     def cells(layer: int | None) -> tuple[str, ...]:
         return tuple(_cell(worst.get((layer, role))) for role in roles)
@@ -97,6 +97,10 @@ def _map(found: "Comparison") -> list[tuple[str, ...]]:
         first, *rest = run
         rows.append((f"{first}-{rest[-1]}" if rest else str(first), *row))
     return rows
+
+
+def _column(weight: "WeightDifference") -> str:
+    return "vision" if weight.role.startswith("vision_") else weight.role
 
 
 def _cell(weight: "WeightDifference | None") -> str:

@@ -19,7 +19,7 @@ _BY_TOKEN = ("embedding", "head")
 
 
 def align(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model, Model]:
-    first, second = _without_padding(a, b, reading, notes)
+    first, second = _without_new_padding(*_without_padding(a, b, reading, notes), reading, notes)
     before = first.architecture, second.architecture
     first = _towards(first, second)
     second = _towards(second, first)
@@ -87,9 +87,31 @@ def _is_padding(longer: Source, shorter: Model, reading: Pass) -> bool:
         and max(padding.multiples) > 1
     ):
         return True
-    surplus = {
-        w: t.narrow(0, rows, most - rows) for w, t in model.weights.items() if w.role in _BY_TOKEN
-    }
+    return _is_zero_from(rows, model, reading)
+
+
+def _without_new_padding(
+    a: Model, b: Model, reading: Pass, notes: list[str]
+) -> tuple[Model, Model]:
+    """One side was cut to its tokenizer and padded again, so only it ends in zeros."""
+    rows = a.architecture.vocab_size
+    if rows != b.architecture.vocab_size:
+        return a, b
+    zeroed = [model for model in (a, b) if _is_zero_from(rows - 1, model, reading)]
+    if len(zeroed) != 1:
+        return a, b
+    tokens = max(Tokenizer(model.files).size or 0 for model in (a, b))
+    if not 0 < tokens < rows or not _is_zero_from(tokens, zeroed[0], reading):
+        return a, b
+    notes.append(
+        f"Past the tokenizer's {tokens:,} rows, only {'A' if zeroed[0] is a else 'B'} has zeros."
+    )
+    return _cut(a, tokens), _cut(b, tokens)
+
+
+def _is_zero_from(row: int, model: Model, reading: Pass) -> bool:
+    count = model.architecture.vocab_size - row
+    surplus = {w: t.narrow(0, row, count) for w, t in model.weights.items() if w.role in _BY_TOKEN}
     pairs: dict[object, tuple[Tensor, Tensor]] = {
         weight: (tensor, Zeros(tensor.shape, tensor.dtype)) for weight, tensor in surplus.items()
     }

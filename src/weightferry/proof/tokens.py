@@ -57,6 +57,16 @@ class _Side:
     def generation(self) -> Document:
         return self.document(GENERATION)
 
+    def stated(self, key: str) -> tuple[set[str], set[str]] | None:
+        """The ids in the generation config and in the config. Without either, servers stop at the
+        tokenizer's."""
+        config = self.config
+        if key == "eos_token_id" and "model_type" in config and key not in config | self.generation:
+            config = self.tokenizer.special_ids(images=False)
+        if key not in config | self.generation:
+            return None
+        return _ids(self.generation.get(key)), _ids(config.get(key))
+
     def chat_templates(self) -> dict[str, list[bytes]]:
         """By name, as lines: Jinja reads every line ending alike."""
         stated = self.document("chat_template.json") or self.document("tokenizer_config.json")
@@ -129,8 +139,8 @@ def _of_tokenizers(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
         examples = (f"{show(t)} ({ours.get(t)} in A, {theirs.get(t)} in B)" for t in tokens)
         yield f"The tokenizers give other ids to {some(examples, 3)}."
     if "tokenizer.json" in changed:
-        for path in _contrasts(a.pipeline(), b.pipeline()):
-            yield f"tokenizer.json differs in {path}."
+        for contrast in _contrasts(a.pipeline(), b.pipeline()):
+            yield f"tokenizer.json differs in {contrast}."
     elif "tokenizer.json" not in shared:
         if "tokenizer.json" in a.tokenizer_files | b.tokenizer_files:
             notes.append("Only one side has tokenizer.json, so how text is split was not compared.")
@@ -160,16 +170,18 @@ def _contrasts(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
             if key in theirs:
                 yield from _contrasts(ours[key], theirs[key], f"{path}.{key}")
     elif (ours or None) != (theirs or None):
-        yield path[1:]
+        short = all(isinstance(value, str | int) for value in (ours, theirs))
+        yield path[1:] + (f": {show(ours)} in A, {show(theirs)} in B" if short else "")
 
 
 def _of_special_ids(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
     # transformers stops at those of generation_config.json, if it has any. vLLM adds the config's.
     for key, what in (("eos_token_id", "stop tokens"), ("bos_token_id", "start token")):
-        if silent := [s.label for s in (a, b) if key not in s.config | s.generation]:
+        by_side = {side.label: side.stated(key) for side in (a, b)}
+        if silent := [label for label, ids in by_side.items() if ids is None]:
             notes.append(f"{key} was not compared: it is not recorded in {' or '.join(silent)}.")
             continue
-        stated = [(_ids(side.generation.get(key)), _ids(side.config.get(key))) for side in (a, b)]
+        stated = list(filter(None, by_side.values()))
         used = [generation or config for generation, config in stated]
         both = [generation | config for generation, config in stated]
         if used[0] != used[1] or both[0] != both[1]:
