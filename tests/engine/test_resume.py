@@ -285,3 +285,18 @@ def test_a_slab_that_gets_no_memory_ends_the_run(llama, out, monkeypatch):
     with pytest.raises(MemoryError):
         weightferry.convert(llama, out, "megatron", threads=4)
     assert not os.listdir(out.parent)
+
+
+def test_ctrl_c_after_the_commit_is_too_late_to_stop_it(llama, out, unbroken, monkeypatch):
+    remove, calls = shutil.rmtree, itertools.count()
+
+    def interrupt_once(path, **options):
+        if path.name == "old" and not next(calls):
+            raise KeyboardInterrupt
+        remove(path, **options)
+
+    weightferry.convert(llama, out)
+    monkeypatch.setattr(shutil, "rmtree", interrupt_once)
+    weightferry.convert(llama, out, overwrite=True, **RANKS)
+    assert next(calls)
+    assert_clean(out, unbroken)

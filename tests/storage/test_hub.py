@@ -91,6 +91,8 @@ def test_a_file_in_the_hub_cache_is_read_there(hub, tmp_path, out):
     command.run("convert", "hf://org/name", out, env=hub.environment)
     models.assert_same_weights(tmp_path / "model", out)
     assert not hub.cdn.requests
+    onto_it = "convert", "hf://org/name", snapshot, "--overwrite"
+    assert "would remove it" in command.run(*onto_it, env=hub.environment, status=2).stderr
 
 
 def test_a_gated_model_says_how_to_log_in(hub):

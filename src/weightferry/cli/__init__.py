@@ -63,7 +63,7 @@ def main() -> NoReturn:
     except Preempted:
         fail("Stopped. Run the same command again to carry on.", "Interrupted")
     except (click.Abort, KeyboardInterrupt):
-        fail("Interrupted. The destination is as it was.", "Interrupted")
+        fail("Interrupted. Nothing is left half written.", "Interrupted")
     except MemoryError:
         fail("Out of memory. Allow the process more, or lower --max-memory.", "MemoryError")
     except OSError as error:

@@ -55,7 +55,7 @@ def execute(
                     journal.record_shift()
             if journal:
                 # Nor may a mistyped option or a full disk cost what an earlier run did.
-                curable = isinstance(stop, UsageError | StorageError) and resumed > 0
+                curable = isinstance(stop, UsageError | StorageError | MemoryError) and resumed > 0
                 keep = curable or (keep and journal.recorded_bytes > 0)
         finally:
             (target.suspend if keep else target.abandon)()

@@ -212,9 +212,13 @@ class FolderTarget(Target):
                 self._replace_entries()
             else:
                 (self._stage / "new").rename(self._path)
-            disk.flush(self._work.parent)
-        _remove(self._stage)
-        self._release.close()
+        while True:
+            # The output is in place, so it is too late to stop.
+            with suppress(KeyboardInterrupt), _writing(self._shown):
+                disk.flush(self._work.parent)
+                _remove(self._stage)
+                self._release.close()
+                return
 
     def _replace_entries(self) -> None:
         self._require_room()  # something may have been written there since this run began

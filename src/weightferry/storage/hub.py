@@ -1,5 +1,6 @@
 """Sources on the Hugging Face hub, read in ranges. A file that the hub cache has is read there."""
 
+import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
@@ -86,6 +87,7 @@ class _Repository(Tree):
     def _open(self, path: str) -> HTTPStore | LocalPath:
         cached = hub.try_to_load_from_cache(self._name, path, revision=self._commit)
         if isinstance(cached, str):
+            self.local_copies.add(os.path.abspath(cached))
             return LocalPath(Path(cached))
         # Asked once for each file: the hub limits requests, and the link that it gives does not.
         link, _ = self._resolve(path)

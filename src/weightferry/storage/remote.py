@@ -37,6 +37,7 @@ class Tree(ABC):
     def __init__(self, address: str) -> None:
         self.address = address
         self.used: dict[str, Entry] = {}
+        self.local_copies: set[str] = set()  # the paths that were read in place of some
         self.blocks = Memo[bytearray](_BLOCKS_KEPT)
 
     @abstractmethod
@@ -69,7 +70,7 @@ class RemotePath(InnerPath[Tree]):
         return self._root.used.setdefault(str(self), entry)
 
     def stamps(self) -> Mapping[str, object]:
-        return self._root.used
+        return dict.fromkeys(self._root.local_copies) | self._root.used
 
     def is_file(self) -> bool:
         return self._root.entry(self._path) is not None
