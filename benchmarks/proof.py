@@ -69,7 +69,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.proof")
     parser.add_argument("parts", nargs="*", help=", ".join([*PAIRS, "check"]))
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=32, help="for check")
+    parser.add_argument("--tokens", type=int, default=1024, help="for check")
     parser.add_argument(
         "--folder", type=Path, default=Path(".bench"), help="on the disk to measure"
     )

@@ -11,7 +11,7 @@ from weightferry.errors import (
     WeightferryError,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Architecture",

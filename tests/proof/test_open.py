@@ -122,6 +122,8 @@ def test_an_fp8_release_stands_for_its_dequantised_values(saved, tmp_path, out):
     assert losses[0] == losses[1]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(release)
     files.assert_equal(load_transformers(release).state_dict(), theirs.state_dict())
+    by_them = load_transformers(release, quantization_config=transformers.FineGrainedFP8Config())
+    files.assert_equal(by_them.state_dict(), theirs.state_dict())
 
 
 def test_short_fp8_blocks_are_loaded_with_their_own_scales(tmp_path):
@@ -138,8 +140,8 @@ def test_short_fp8_blocks_are_loaded_with_their_own_scales(tmp_path):
     files.assert_equal({name: loaded[name] for name in stored}, expected)
 
 
-def test_a_config_and_a_wish_for_the_report_reach_from_pretrained(saved):
-    config = transformers.AutoConfig.from_pretrained(saved("llama"), use_cache=False)
-    model, report = load_transformers(saved("llama"), config=config, output_loading_info=True)
-    assert not model.config.use_cache
+def test_keywords_that_from_pretrained_shares_with_us_are_honoured_or_explained(saved):
+    model, report = load_transformers(saved("llama"), output_loading_info=True)
     assert not report["unexpected_keys"]
+    with pytest.raises(weightferry.UsageError, match="config names a file"):
+        load_transformers(saved("llama"), config=model.config)

@@ -6,7 +6,7 @@ from support import fp8 as reference
 from support.lazy import Held, assert_same_values, box_of, boxes_in, evaluated
 
 from weightferry import RefusedError
-from weightferry.tensors import DType, arithmetic, fp8
+from weightferry.tensors import DType, Zeros, arithmetic, fp8
 from weightferry.tensors.arithmetic import cast
 
 SHAPE = (23, 30)
@@ -93,3 +93,8 @@ def test_what_is_not_finite_cannot_be_quantised(value):
     for part in fp8.quantise(Held(values), (4, 4)):
         with pytest.raises(RefusedError, match="NaN or an infinity"):
             part.read()
+
+
+def test_a_matrix_of_one_short_block_keeps_its_codes():
+    codes, scales = Zeros((64, 200), DType.float8_e4m3fn), Zeros((1, 2), DType.float32)
+    assert fp8.quantise(fp8.Dequantised(codes, scales, (64, 128)), (128, 128)) == (codes, scales)

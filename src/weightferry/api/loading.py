@@ -1,5 +1,6 @@
 """`load_transformers`: a ready model from any format, with nothing written to disk."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -7,10 +8,12 @@ from weightferry.api.checkpoint import Checkpoint, reading_of
 from weightferry.api.lazy_weight import LazyWeight
 from weightferry.api.options import SourceOptions
 from weightferry.api.reading import Reading
-from weightferry.errors import RefusedError, some
+from weightferry.errors import RefusedError, UsageError, some
 from weightferry.proof.arrays import require
 from weightferry.storage import Address
 from weightferry.tensors import DType
+
+_NOT_SETTINGS = ("dtype", "quantization_config")  # a config has them, but they say how to load
 
 
 class _Slice:
@@ -36,6 +39,8 @@ def load_transformers(source: Address | Checkpoint, **options: Any) -> Any:
     `from_pretrained`. FP8 weights are dequantised, unless a `quantization_config` is among them.
     """
     ours = {name: options.pop(name) for name in SourceOptions.__annotations__ if name in options}
+    if not isinstance(ours.get("config") or "", str | os.PathLike):
+        raise UsageError("config names a file. To change a setting, pass it as a keyword.")
     reading = reading_of(source, **ours)
     require("load_transformers", "torch", "transformers")
     from weightferry.proof import transformers_model
@@ -44,8 +49,7 @@ def load_transformers(source: Address | Checkpoint, **options: Any) -> Any:
         reading = _dequantised(reading)
     checkpoint, wants_report = Checkpoint(reading), options.pop("output_loading_info", False)
     model_class, config = transformers_model.class_and_config(checkpoint.config)
-    config = options.pop("config", None) or config
-    for name in [name for name in options if name != "dtype" and hasattr(config, name)]:
+    for name in [name for name in options if name not in _NOT_SETTINGS and hasattr(config, name)]:
         setattr(config, name, options.pop(name))  # as from_pretrained does when it reads a config
     if model_class.can_generate():
         generation = transformers_model.generation_config(reading.model.files, config)

@@ -137,7 +137,8 @@ def quantise(matrix: Tensor, block: Shape, shared: Shape = ()) -> tuple[Tensor, 
 
     Along the axes in `shared`, all blocks get the same scale.
     """
-    if isinstance(matrix, Dequantised) and (matrix.block, matrix.codes.dtype) == (block, CODES[0]):
+    kept = block, tuple(map(min, block, matrix.shape))  # a small matrix is one short block
+    if isinstance(matrix, Dequantised) and matrix.block in kept and matrix.codes.dtype is CODES[0]:
         return matrix.codes, matrix.scales
     peaks: Tensor = _Peaks(matrix, block)
     if shared:

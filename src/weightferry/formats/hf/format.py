@@ -42,6 +42,12 @@ class HuggingFace(Format):
         document = quantisation.without_config(document)
         family, architecture = config.read(document, where, findings, options.corrections)
 
+        if document.get("auto_map"):
+            findings.note(
+                f"The config names code of its own in auto_map, which is not read. The model is "
+                f"taken as transformers' {family.causal_class}."
+            )
+
         names_a_file = location.is_file() and location.name != config.NAME
         entry = location if names_a_file else shards.find(folder)
         stored, shard_names = shards.read(entry)
