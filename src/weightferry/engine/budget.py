@@ -13,7 +13,7 @@ from weightferry.units import MIB, round_up
 
 DEFAULT_MEMORY = 512 * MIB
 LEAST_MEMORY = 192 * MIB
-BACKLOG = 64 * MIB  # about what two cores cast or transpose while one journal entry is flushed
+BACKLOG = 48 * MIB  # about what two cores cast or transpose while one journal entry is flushed
 _INTERPRETER = 64 * MIB  # Python and the libraries that every command loads, and some slack
 _SCRATCH = 4 * FILL_STEP  # of one thread: for strided reads, and the operands of a cast
 _LEAST_WINDOWS = 16 * MIB

@@ -16,7 +16,7 @@ from weightferry.units import MIB
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 
 # Each entry costs a flush, which must be short enough for the backlog to bridge.
-_ENTRY_BYTES = 128 * MIB
+_ENTRY_BYTES = 112 * MIB
 _MOST_UNRECORDED = 640 * MIB  # with the slabs in flight, a kill loses under 1 GB
 _ENTRY_SECONDS = 2
 
