@@ -55,11 +55,11 @@ class Tokenizer:
     def require_whole(self) -> None:
         """A file that is copied unread could be half of a download."""
         for name in (name for name in self._files if name.endswith(".json")):
-            if name == "tokenizer.json":  # too large to build; the others may say `Infinity`
-                self._load(name, msgspec.Raw)
-            else:
+            if name.endswith("config.json"):  # Python wrote these, perhaps with `Infinity`
                 with parsing(self._shown(name), "JSON file"):
                     json.loads(self._read(name) or b"")
+            else:
+                self._load(name, msgspec.Raw)  # a vocabulary is checked without being built
 
     def id_of(self, token: str) -> int | None:
         return self._added_ids[token] if token in self._added_ids else self.ids.get(token)
