@@ -25,7 +25,7 @@ def _logits(model):
 @torch.no_grad()
 def train(base, folder, *, vocab_size=None, **settings):
     """Random values stand in for training. Returns the logits with the adapter on, unmerged."""
-    torch.manual_seed(0)  # peft draws A, and a near tie in a router would magnify the rounding
+    torch.manual_seed(0)  # peft draws A from the global generator
     model = _base(base)
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)

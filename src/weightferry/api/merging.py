@@ -5,7 +5,7 @@ from dataclasses import replace
 from weightferry import formats
 from weightferry.api import tokenizers
 from weightferry.api.adapters import is_adapter, read_for
-from weightferry.errors import DamagedError, RefusedError, UsageError, some
+from weightferry.errors import UsageError, some
 from weightferry.formats.interface import ReadOptions, WriteOptions
 from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Findings, Model
@@ -51,9 +51,7 @@ def _object_to_unknown_base(model: Model, adapter: Adapter, findings: Findings) 
     """PEFT does not record whether it saw the original's weights, or an export of the source's."""
     from weightferry.formats.hf import config
 
-    try:
-        _, original = config.read(model.hf_config, config.NAME)
-    except (DamagedError, RefusedError):  # nothing describes an original
+    if (original := config.original_of(model)) is None:
         return
     trained = {weight.role for weight in (*adapter.updates, *adapter.replaced)}
     folded = folded_scales(original, model.architecture)

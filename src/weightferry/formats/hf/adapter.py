@@ -1,6 +1,5 @@
 """Reads a PEFT folder. Its names are those of the family's rules, with peft's endings."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from msgspec import structs
@@ -88,10 +87,9 @@ def read(
 def as_trained(base: Model, asked: str | None) -> tuple[Family, Architecture]:
     """The base as peft sees it. Its own config may order RoPE's rows as an export would not."""
     family, held = config.choose_family(base, asked)
-    with suppress(DamagedError, RefusedError):  # nothing describes an original
-        original = config.read(base.hf_config, config.NAME)[1]
-        if original.latent_attention:  # whose classes alone have such a key
-            held = structs.replace(held, rope_interleaved=original.rope_interleaved)
+    original = config.original_of(base)
+    if original and original.latent_attention:  # whose classes alone have such a key
+        held = structs.replace(held, rope_interleaved=original.rope_interleaved)
     return family, held
 
 

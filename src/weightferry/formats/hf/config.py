@@ -42,6 +42,13 @@ def read(
     return family, family.table.architecture(stated)
 
 
+def original_of(model: Model) -> Architecture | None:
+    """What the model's own Hugging Face config describes, if it has a whole one."""
+    with suppress(DamagedError, RefusedError):
+        return read(model.hf_config, NAME)[1]
+    return None
+
+
 def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture]:
     """The family that loses least, and the architecture as that family holds it."""
     families, ours = by_model_type(), model.architecture
