@@ -10,11 +10,13 @@ from weightferry.formats import side_files, sidecar
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
 from weightferry.formats.megatron import (
     arguments,
-    doubts,
+    command_line,
+    config_writer,
     global_keys,
     iterations,
     model_config,
     names,
+    output_limits,
     rank_writer,
     reader,
 )
@@ -63,7 +65,7 @@ class _Megatron(Format):
     ) -> Output:
         a, layout, dtype = model.architecture, Layout.chosen(options), model.dtype
         layout.require_fit(a, legacy_model=self.legacy_model)
-        for doubt in doubts.about_output(a, legacy_model=self.legacy_model):
+        for doubt in output_limits.about_output(a, legacy_model=self.legacy_model):
             findings.note(doubt)
         values = self._model_arguments(a) | {
             "num_experts": a.num_experts or None,
@@ -74,7 +76,7 @@ class _Megatron(Format):
             **self._run_arguments(a, layout, options),
         }
         header = {
-            "args": arguments.namespace(values, layout, dtype),
+            "args": command_line.namespace(values, layout, dtype),
             "checkpoint_version": 3.0,
             "iteration": 0,
         }
@@ -87,7 +89,7 @@ class _Megatron(Format):
         if any(map(side_files.is_tokenizer_file, model.files)):
             tokenizer = f"{destination}/{_FOLDER}{reader.SIDE_FILES}"
             values |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": tokenizer}
-        flags = arguments.flags(values)
+        flags = command_line.flags(values)
         command = f"pretrain_gpt.py --load {shlex.quote(destination)} {flags}"
         return Output(files, command, sidecar_path=_FOLDER + sidecar.NAME)
 
@@ -132,7 +134,7 @@ class TorchDist(_Megatron):
         options: WriteOptions,
     ) -> list[OutputFile]:
         a = model.architecture
-        config = model_config.for_bridge(a, model.dtype)
+        config = config_writer.for_bridge(a, model.dtype)
         return [
             *global_keys.lay_out(
                 tensors,

@@ -13,7 +13,6 @@ from weightferry.model.architecture import Size
 from weightferry.model.settings import Carry, Derived, Features, Switch, Table, Values
 from weightferry.model.stated import Stated
 from weightferry.storage import Location
-from weightferry.tensors import DType
 
 RUN_CONFIG = "run_config.yaml"
 
@@ -32,8 +31,6 @@ _STOCK_LAYERS = (
     "get_gpt_layer_with_transformer_engine_spec",
     "get_deepseek_decoder_block_spec",
 )
-_MIXED_LAYERS = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
-_DEEPSEEK_LAYERS = "megatron.bridge.models.deepseek.attention.get_deepseek_decoder_block_spec"
 _FUNCTIONS = {
     "silu": "torch.nn.functional.silu",
     "gelu": "torch.nn.functional.gelu",
@@ -110,20 +107,6 @@ def provider(a: Architecture) -> str:
     return f"megatron.bridge.models.{name}ModelProvider"
 
 
-def for_bridge(a: Architecture, dtype: DType) -> Values:
-    """The `model` section. Bridge's default layers are all alike, and have no latent attention."""
-    config = {"_target_": provider(a), **written(a, dtype)}
-    if a.latent_attention or a.dense_layers:
-        # megatron-core's own would put a norm before a query that has no bottleneck.
-        spec = _DEEPSEEK_LAYERS if a.latent_attention and not a.q_lora_rank else _MIXED_LAYERS
-        config["transformer_layer_spec"] = {
-            "_target_": spec,
-            "_partial_": True,
-            "use_transformer_engine": True,
-        }
-    return config
-
-
 def stated_in(file: Location, options: ReadOptions, findings: Findings) -> Stated:
     """The model's settings, which newer releases keep partly under `transformer`."""
     model = read_yaml(file).get("model")
@@ -157,16 +140,3 @@ def padding(stated: Stated, tp: int) -> Padding:
     size = stated.get("vocab_size", Size, 0)
     multiple = stated.get("make_vocab_size_divisible_by", Size, 128)
     return Padding((multiple, multiple * tp), at_least=size, exact=bool(size))
-
-
-def written(a: Architecture, dtype: DType) -> Values:
-    """None is written too, since a class may have another default."""
-    return TABLE.write(a) | {
-        "num_moe_experts": a.num_experts or None,
-        "vocab_size": a.vocab_size,
-        "params_dtype": named(f"torch.{dtype}"),
-        "bf16": dtype is DType.bfloat16,
-        "fp16": dtype is DType.float16,
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
-    }

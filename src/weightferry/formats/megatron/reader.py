@@ -9,7 +9,13 @@ from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError
 from weightferry.formats import side_files
 from weightferry.formats.interface import Padding, ReadOptions, Source
-from weightferry.formats.megatron import arguments, doubts, global_keys, model_config, rank_reader
+from weightferry.formats.megatron import (
+    arguments,
+    global_keys,
+    model_config,
+    rank_reader,
+    source_limits,
+)
 from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings, Model
@@ -48,7 +54,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
             assembled = global_keys.read_zarr(folder, findings)
 
     architecture = replace(found.architecture, vocab_size=assembled.vocabulary_rows())
-    for doubt in doubts.about_source(architecture, legacy_model=legacy_model):
+    for doubt in source_limits.about_source(architecture, legacy_model=legacy_model):
         findings.note(doubt)
     weights = assembled.weights(architecture, findings)
     return Source(

@@ -7,7 +7,12 @@ from weightferry.containers.documents import json_bytes, read_yaml, yaml_bytes
 from weightferry.errors import UsageError, some
 from weightferry.formats import side_files, sidecar
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
-from weightferry.formats.megatron import doubts, global_keys, model_config, names
+from weightferry.formats.megatron import (
+    config_writer,
+    global_keys,
+    names,
+    output_limits,
+)
 from weightferry.formats.nemo import archive, classes, fiddle, folder, vision
 from weightferry.formats.nemo.folder import CONTEXT, TOKENIZER, WEIGHTS
 from weightferry.model import Architecture, Findings, Model
@@ -62,7 +67,7 @@ class Nemo(Format):
         self, model: Model, options: WriteOptions, destination: str, findings: Findings
     ) -> Output:
         a = model.architecture
-        for doubt in doubts.about_latent_norms(a):
+        for doubt in output_limits.about_latent_norms(a):
             findings.note(doubt)
         tensors = names.assembled_tensors(model, [*names.RULES, *vision.RULES])
         text = vision.TEXT_PREFIX if a.vision else ""
@@ -99,7 +104,7 @@ def _describe(model: Model) -> Values:
     """The model as `model.yaml` has it. Nothing in it is text from the source."""
     a = model.architecture
     cls = classes.choose(replace(a, vision=None), model.family)[0]
-    config = cls.write(a, model_config.written(a, model.dtype)) | {
+    config = cls.write(a, config_writer.written(a, model.dtype)) | {
         "_target_": cls.config_path,
         # The largest that the rows are a multiple of, as NeMo's importers choose it.
         "make_vocab_size_divisible_by": min(128, a.vocab_size & -a.vocab_size),

@@ -10,16 +10,6 @@ from weightferry.model.architecture import LATENT_NORM_EPS
 from weightferry.model.rope import LinearScaling, Llama3Scaling, YarnScaling
 
 
-def about_source(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
-    yield from _recorded_but_ignored(a, legacy_model=legacy_model)
-    yield from about_latent_norms(a)
-    if a.router_scales_input and a.layers_without_rope and not a.plain_attention_length:
-        yield (
-            "Megatron runs Llama 4 without its attention chunks and temperature, which act from "
-            "about position 8192. So does the output, unless weightferry.json or --base has them."
-        )
-
-
 def about_output(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
     yield from _recorded_but_ignored(a, legacy_model=legacy_model)
     yield from about_latent_norms(a)
