@@ -28,4 +28,10 @@ def enforce(check: Check, reader: Reader) -> None:
         return
     values = to_floats(first, check.first.dtype), to_floats(second, check.second.dtype)
     if not np.array_equal(*values, equal_nan=True):
-        raise RefusedError(check.complaint)
+        with np.errstate(all="ignore"):  # fmax passes over what is not a number
+            gap = np.fmax.reduce(np.abs(values[0] - values[1]))
+            largest = np.fmax.reduce(np.abs(values[0]))
+        raise RefusedError(
+            f"{check.complaint} The values differ by up to {gap:.3g}, and are up to "
+            f"{largest:.3g} in size."
+        )
