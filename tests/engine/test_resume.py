@@ -95,17 +95,23 @@ def killed_at_change(count, run):
 @pytest.mark.parametrize("old", [False, True])
 def test_killed_before_any_change_to_the_file_system_it_recovers(llama, out, unbroken, old):
     options = RANKS | {"overwrite": old}
+    mine = {"README.md": b"mine", "release/NOTES.md": b"mine"} if old else {}
+    unbroken |= mine
     for count in itertools.count(1):
         shutil.rmtree(out, ignore_errors=True)
         if old:
-            (out / "release").mkdir(parents=True)
-            (out / "release/old").write_text("old")
+            (out / "release/mp_rank_00").mkdir(parents=True)
+            (out / "release/mp_rank_00/model_optim_rng.pt").write_text("old")
+            (out / "release/common.pt").write_text("old")
+            for name, content in mine.items():
+                (out / name).write_bytes(content)
             (out / "latest_checkpointed_iteration.txt").write_text("old")
         before = models.contents(out)
         if not killed_at_change(count, lambda: weightferry.convert(llama, out, **options)):
             break
         seen = {k: v for k, v in models.contents(out).items() if not k.startswith(".weightferry")}
         assert seen in (before, unbroken) or "latest_checkpointed_iteration.txt" not in seen
+        assert seen.items() >= mine.items()
         try:
             weightferry.convert(llama, out, **options)
         except OccupiedError:  # the kill came as the run removed the last of its work folder

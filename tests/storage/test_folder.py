@@ -23,6 +23,7 @@ def old(out):
     (out / "notes").mkdir(parents=True)
     (out / "notes/mine.txt").write_text("mine")
     (out / "model.safetensors").write_text("old")
+    (out / "tokenizer.json").write_text("old")
     return models.contents(out)
 
 
@@ -69,7 +70,7 @@ def test_a_folder_with_content_needs_overwrite(llama, out, old):
         convert(llama, out)
     assert models.contents(out) == old
     report = convert(llama, out, overwrite=True)
-    assert sorted(os.listdir(out)) == sorted(report.files)
+    assert sorted(os.listdir(out)) == sorted([*report.files, "notes"])
 
 
 def test_overwrite_keeps_the_old_output_if_writing_fails(llama, out, old, monkeypatch):
@@ -79,7 +80,7 @@ def test_overwrite_keeps_the_old_output_if_writing_fails(llama, out, old, monkey
     assert models.contents(out) == old
 
 
-@pytest.mark.parametrize("victim", ["notes", "config.json", "model.safetensors"])
+@pytest.mark.parametrize("victim", ["tokenizer.json", "config.json", "model.safetensors"])
 def test_overwrite_puts_the_old_output_back_if_a_rename_fails(llama, out, old, monkeypatch, victim):
     rename, failed = Path.rename, []
 

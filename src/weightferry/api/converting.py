@@ -42,6 +42,7 @@ def convert(
         verified=verify and not dry_run,
         parameters=sum(planned.model.parameters_by_dtype().values()),
         files={file.name: file.size for file in planned.plan.files},
+        side_files=sorted((reading.adapter or reading.model).files),
         bytes=planned.plan.size,
         seconds=time.perf_counter() - started,
         notes=reading.findings.notes,

@@ -10,6 +10,7 @@ from weightferry import engine
 from weightferry.api.options import ConvertOptions, RunOptions
 from weightferry.engine.budget import BACKLOG, DEFAULT_MEMORY, Budget, resident_bytes
 from weightferry.errors import StorageError, UsageError
+from weightferry.formats import old_files
 from weightferry.plan import Plan
 from weightferry.storage import Address, Location, destination_named, open_target
 from weightferry.storage.target import Target
@@ -25,6 +26,8 @@ class Outcome(NamedTuple):
     max_memory: int
     missing_disk_bytes: int
     resumed_bytes: int
+    replaced: list[str]
+    removed: list[str]
 
 
 class Delivery:
@@ -46,7 +49,15 @@ class Delivery:
         """`verify` is given the whole output, still out of sight, and raises to reject it."""
         given = self._given
         stamps = {file: stamp for place in sources for file, stamp in place.stamps().items()}
-        target = open_target(self.address, overwrite=given.get("overwrite", False), sources=stamps)
+        target = open_target(
+            self.address,
+            overwrite=given.get("overwrite", False),
+            sources=stamps,
+            old_files=old_files.find,
+        )
+        names = {file.name for file in plan.files}
+        old = target.preview(names)
+        going = [name for name in old if name in names], [n for n in old if n not in names]
         if verify and target.remote:
             raise UsageError(
                 "--verify needs a folder: a bucket lets no upload be read before it is in place. "
@@ -57,7 +68,7 @@ class Delivery:
         free = target.free_space()
         missing = 0 if free is None else max(0, plan.size - free)
         if given.get("dry_run", False):
-            return Outcome(budget.threads, memory, missing, 0)
+            return Outcome(budget.threads, memory, missing, 0, *going)
         if missing:
             raise StorageError(
                 f"{self.address} needs {format_size(plan.size)}, which is {format_size(missing)} "
@@ -72,7 +83,7 @@ class Delivery:
             fingerprint=self._fingerprint(plan, stamps),
             ray=given.get("ray"),
         )
-        return Outcome(budget.threads, memory, 0, resumed)
+        return Outcome(budget.threads, memory, 0, resumed, *going)
 
     def _budget(self, plan: Plan, target: Target, remote: bool) -> tuple[int, Budget]:
         slab_size = max(target.slab_size(file.size) for file in plan.files)

@@ -34,7 +34,7 @@ def convert_all(
         folder = posixpath.join(destination, name)
         try:
             # An output appears whole, so one that is there is done. This spares reading its source.
-            open_target(folder, overwrite=options.get("overwrite", False), sources=())
+            open_target(folder, overwrite=options.get("overwrite", False), sources=()).preview(())
             reports[name] = convert(source, folder, to, **{**options, "iteration": step})
         except OccupiedError:
             _require_export(locate(folder), entry, run / name)
@@ -59,6 +59,9 @@ def convert_all(
         verified=bool(done) and all(report.verified for report in done),
         parameters=done[-1].parameters if done else 0,
         files={f"{name}/{file}": n for name in reports for file, n in reports[name].files.items()},
+        side_files=sorted({file for report in done for file in report.side_files}),
+        replaced=[f"{name}/{file}" for name in reports for file in reports[name].replaced],
+        removed=[f"{name}/{file}" for name in reports for file in reports[name].removed],
         bytes=sum(report.bytes for report in done),
         missing_disk_bytes=_missing_for_all(done, destination) if dry_run else 0,
         resumed_bytes=sum(report.resumed_bytes for report in done),

@@ -22,6 +22,7 @@ def convert_to_files(source: Address, paths: Mapping[str, Path], **options: Any)
     overwrite = options.pop("overwrite", False)
     if weights.exists() and not overwrite:
         raise _exists(weights)
+    replaced = [path.name for path in paths.values() if overwrite and path.exists()]
     staging = weights.with_name(f".{weights.name}.weightferry")
     report = convert(source, staging, overwrite=True, **options)
     if not report.dry_run:
@@ -36,6 +37,9 @@ def convert_to_files(source: Address, paths: Mapping[str, Path], **options: Any)
         report,
         destination=str(weights.parent),
         files=files,
+        side_files=[],
+        replaced=replaced,
+        removed=[],
         bytes=sum(files.values()),
         left_behind=[*report.left_behind, others],
         how_to_load=report.how_to_load.replace(

@@ -14,6 +14,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     verified: bool
     parameters: int
     files: dict[str, int]  # sizes by relative path
+    side_files: list[str]  # the tokenizer and other files that were copied along
+    replaced: list[str]  # files in the destination that got new content, with `overwrite`
+    removed: list[str]  # files of the earlier checkpoint there that the new one does not have
     bytes: int
     missing_disk_bytes: int  # more than zero only in a dry run
     resumed_bytes: int  # taken over from a run that was cut short

@@ -74,7 +74,7 @@ Examples:
 )
 @source_options
 @click.option(
-    "--overwrite", is_flag=True, help="Replace all that DST holds, once the output is whole."
+    "--overwrite", is_flag=True, help="Replace the checkpoint in DST, and keep its other files."
 )
 @click.option("--verify", is_flag=True, help="Read the output back before it is put in place.")
 @click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
@@ -117,6 +117,13 @@ def command(
         _print(report)
 
 
+def _shortened(lines: list[str]) -> list[str]:
+    """A large model has hundreds of shards. --json lists them all."""
+    if len(lines) <= 20:
+        return lines
+    return [*lines[:10], f"... and {len(lines) - 19:,} more, which --json lists", *lines[-9:]]
+
+
 def _print(report: Report) -> None:
     size = f"{len(report.files):,} files, {format_size(report.bytes)}"
     route = f"{report.parameters:,} parameters, {report.source_format} to {report.format}"
@@ -128,13 +135,16 @@ def _print(report: Report) -> None:
         if report.missing_disk_bytes:
             say(f"The disk is too small by {format_size(report.missing_disk_bytes)}.")
         files = [f"{name} ({format_size(size)})" for name, size in report.files.items()]
-        say_list("Files", files if len(files) <= 20 else [*files[:10], "...", *files[-9:]])
+        say_list("Files", _shortened(files))
     else:
         say(f"Wrote {report.destination}: {size} in {report.seconds:.1f} s ({route}).")
     if report.resumed_bytes:
         say(f"An earlier run had written {format_size(report.resumed_bytes)} of it.")
     if report.verified:
         say("Verified: it was read back, and every value is as it should be.")
+    say_list("Would copy" if report.dry_run else "Copied", report.side_files)
+    say_list("Would replace" if report.dry_run else "Replaced", _shortened(report.replaced))
+    say_list("Would remove" if report.dry_run else "Removed", _shortened(report.removed))
     say_list("Left behind", report.left_behind)
     say_list("Notes", report.notes)
     if report.how_to_load:

@@ -8,7 +8,7 @@ from pathlib import Path
 from weightferry.errors import UsageError
 from weightferry.storage.local import LocalPath
 from weightferry.storage.location import Location, read_each
-from weightferry.storage.target import Target
+from weightferry.storage.target import OldFiles, Target, no_old_files
 
 Address = str | os.PathLike[str]
 
@@ -68,7 +68,9 @@ def destination_named(address: Address) -> str:
     return str(Path(os.path.expanduser(text)))
 
 
-def open_target(destination: str, *, overwrite: bool, sources: Iterable[str]) -> Target:
+def open_target(
+    destination: str, *, overwrite: bool, sources: Iterable[str], old_files: OldFiles = no_old_files
+) -> Target:
     """`sources` are the addresses of files that may not be replaced."""
     if _split(destination)[0]:
         from weightferry.storage.bucket_target import BucketTarget
@@ -77,7 +79,7 @@ def open_target(destination: str, *, overwrite: bool, sources: Iterable[str]) ->
     from weightferry.storage.folder import FolderTarget
 
     local = [Path(source) for source in sources if os.path.isabs(source)]
-    return FolderTarget(Path(destination), overwrite=overwrite, sources=local)
+    return FolderTarget(Path(destination), overwrite=overwrite, sources=local, old_files=old_files)
 
 
 def _split(address: Address) -> tuple[str, str]:

@@ -12,7 +12,7 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,15 +20,17 @@ from pathlib import Path
 import msgspec
 
 from weightferry.errors import StorageError, UsageError
-from weightferry.storage import disk
+from weightferry.storage import disk, swapping
 from weightferry.storage.local import LocalPath
 from weightferry.storage.target import (
     WORK,
     BusyError,
     OccupiedError,
+    OldFiles,
     Receipts,
     Target,
     Writer,
+    no_old_files,
     would_remove_source,
 )
 from weightferry.units import MIB
@@ -53,13 +55,24 @@ class _FolderWriter(Writer):
 
 
 class FolderTarget(Target):
-    """A new folder appears by one rename. An existing one, perhaps a mount point, is kept, and
-    its entries are swapped by renames inside it once the new ones are complete."""
+    """A destination on a local or network file system.
 
-    def __init__(self, path: Path, *, overwrite: bool, sources: Iterable[Path]) -> None:
+    A new folder appears by one rename. An existing one, perhaps a mount point or a clone, is kept.
+    Once the new files are complete, renames swap them for those of the earlier checkpoint.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        overwrite: bool,
+        sources: Iterable[Path],
+        old_files: OldFiles = no_old_files,
+    ) -> None:
         self._shown = path
         self._path = Path(os.path.realpath(path))
         self._overwrite = overwrite
+        self._old_files = old_files
         self._sizes: dict[str, int] = {}
         self._release = ExitStack()
         self._folders_flushed = False
@@ -70,8 +83,6 @@ class FolderTarget(Target):
             self._stage = self._work / f"none.{os.urandom(8).hex()}"
             if self._old_entries():
                 self._protect(sources)
-                if not self._work.exists():  # else `begin` decides, once it has tidied up
-                    self._require_room()
 
     def _choose_work_folder(self) -> Path:
         beside = self._path.parent / f".{self._path.name}{WORK}"
@@ -94,9 +105,22 @@ class FolderTarget(Target):
             if any(place.samefile(self._path) for place in (real, *real.parents)):
                 raise would_remove_source(self._shown, source)
 
-    def _require_room(self) -> None:
-        if not self._overwrite and (entries := self._old_entries()):
+    def _files_to_replace(self, names: Collection[str]) -> list[str]:
+        if not (entries := self._old_entries()):
+            return []
+        # Asked first, so that --overwrite is not advised where it would be refused.
+        old = self._old_files(LocalPath(self._path), names)
+        if not self._overwrite:
             raise OccupiedError.of(self._shown, entries)
+        return sorted({*old, *swapping.in_the_way(self._path, names, set(old))})
+
+    def preview(self, names: Collection[str]) -> list[str]:
+        with _writing(self._shown):
+            # What is there may be ours, from a commit that was cut short. `begin` decides that.
+            if not self._overwrite and self._work.exists():
+                self._old_files(LocalPath(self._path), names)  # training steps are never ours
+                return []
+            return self._files_to_replace(names)
 
     def slab_size(self, file_size: int) -> int:
         return 4 * MIB
@@ -116,7 +140,7 @@ class FolderTarget(Target):
             if self._finish_earlier_commits(fingerprint):
                 self._release.close()
                 return None
-            self._require_room()
+            self._files_to_replace(sizes)
             self._stage = self._work / f"{fingerprint}{self._stage.suffix}"
             for stage in self._stages():
                 if (
@@ -221,11 +245,13 @@ class FolderTarget(Target):
                 return
 
     def _replace_entries(self) -> None:
-        self._require_room()  # something may have been written there since this run began
+        # Asked again, since something may have been written there while this run was at work.
+        leaving = self._files_to_replace(self._sizes)
+        old, new = swapping.entries_to_rename(self._path, leaving, list(reversed(self._sizes)))
         # What makes a checkpoint loadable leaves first and arrives last.
-        new = list(dict.fromkeys(name.partition("/")[0] for name in reversed(self._sizes)))
-        old = sorted(self._old_entries(), key=lambda name: name != new[0])
-        (self._stage / "old").mkdir(exist_ok=True)
+        old.sort(key=lambda name: name != new[0])
+        for name in old:
+            (self._stage / "old" / name).parent.mkdir(parents=True, exist_ok=True)
         draft = self._stage / "swap.draft"
         draft.write_bytes(msgspec.msgpack.encode([[*map(os.fsencode, n)] for n in (old, new)]))
         disk.flush(draft)
@@ -256,7 +282,8 @@ class FolderTarget(Target):
             for origin, destination in moves:
                 if os.path.lexists(origin) and not os.path.lexists(destination):
                     origin.rename(destination)
-            disk.flush(self._path)
+            for folder in {destination.parent for _, destination in moves}:
+                disk.flush(folder)
 
     def suspend(self) -> None:
         self._release.close()

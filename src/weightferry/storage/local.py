@@ -57,6 +57,10 @@ class LocalPath(Location):
         with self._reading():
             return self.path.is_dir()
 
+    def is_link(self) -> bool:
+        with self._reading():
+            return self.path.is_symlink()
+
     def names(self) -> list[str]:
         with self._reading():
             return sorted(os.listdir(self.path))

@@ -59,6 +59,10 @@ class Location(ABC):
         """Each file used through this location or a relative, with what changes when it does."""
         return {}
 
+    def is_link(self) -> bool:
+        """Whether this entry is a symbolic link, which only a local file system has."""
+        return False
+
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 

@@ -1,7 +1,7 @@
 """The one interface through which every output byte is written."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from weightferry.errors import StorageError, UsageError, some
 from weightferry.storage.location import Location
@@ -9,6 +9,15 @@ from weightferry.storage.location import Location
 WORK = ".weightferry-partial"
 
 Receipts = Mapping[str, Mapping[int, str]]  # from `Writer.write`, by file name and offset
+
+# Given a destination and the names of the new files, returns the files of the checkpoint that is
+# there now, as relative paths. It raises a `UsageError` if that may not be replaced. Storage knows
+# no formats, so the caller passes this in.
+OldFiles = Callable[[Location, Collection[str]], list[str]]
+
+
+def no_old_files(destination: Location, new: Collection[str]) -> list[str]:
+    return []
 
 
 class OccupiedError(UsageError):
@@ -18,7 +27,8 @@ class OccupiedError(UsageError):
     def of(cls, destination: object, entries: Iterable[str]) -> "OccupiedError":
         return cls(
             f"{destination} is not empty: it holds {some(entries, 3)}. "
-            "Name another destination, or pass --overwrite to replace all that it holds."
+            "Name another destination, or pass --overwrite, which replaces an earlier checkpoint "
+            "there and keeps all other files."
         )
 
 
@@ -39,7 +49,7 @@ class OutageError(StorageError):
 
 def would_remove_source(destination: object, source: object) -> UsageError:
     return UsageError(
-        f"{destination} holds {source}, a file of the source, and writing there would remove it. "
+        f"{destination} holds {source}, a file of the source, and writing there could remove it. "
         "Name another destination."
     )
 
@@ -74,6 +84,13 @@ class Target(ABC):
     @abstractmethod
     def free_space(self) -> int | None:
         """Bytes that the output may take, where the storage has such a limit."""
+
+    def preview(self, names: Collection[str]) -> list[str]:
+        """The files that a commit of these would remove or replace, as relative paths.
+
+        It changes nothing, and raises what it can foresee that `begin` or `commit` would raise.
+        """
+        return []
 
     @abstractmethod
     def begin(self, sizes: dict[str, int], fingerprint: str) -> Writer | None:
