@@ -46,6 +46,7 @@ class Padding(NamedTuple):
     at_least: int = 0
     exact: bool = False  # whether `at_least` is the true size
     extra_ids: int = 0  # real rows after the tokenizer's own
+    loaded_rows: int = 0  # of the run's model; its loader fills those not stored with zeros
 
     def explains(self, size: int, stored: int) -> bool:
         return any(round_up(size, multiple) == stored for multiple in (1, *self.multiples))

@@ -9,7 +9,6 @@ Writing an architecture and reading it back shows what a format cannot hold, so 
 list of what it lacks.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -57,13 +56,20 @@ class Features(Values):
         return values
 
 
-class Setting(ABC):
-    @abstractmethod
+class Setting:
     def read(self, stated: Stated, features: Features) -> Mapping[str, Any]:
         """The features that this setting gives."""
+        return {}
+
+    def finish(self, stated: Stated) -> None:
+        """Called when every setting of the outermost table has been read."""
 
     def write(self, architecture: Architecture) -> Values:
         return {}
+
+    def objections(self) -> set[str]:
+        """The names under which it may stop a run, where they are known beforehand."""
+        return set()
 
 
 class Spelling(NamedTuple):
@@ -112,6 +118,9 @@ class Carry(Setting):
             value = (words or list(self.spelling.meanings))[0]
         return {self.key: value}
 
+    def objections(self) -> set[str]:
+        return {self.key, *self.also} if self.spelling else set()
+
 
 def _folded(word: Any) -> Any:
     return word.lower() if isinstance(word, str) else word
@@ -136,6 +145,9 @@ class Switch(Setting):
         if not harmless and self._key not in stated.corrections.features:
             stated.object_to(self._key, value)
         return {}
+
+    def objections(self) -> set[str]:
+        return {self._key}
 
 
 def _means(value: Any, meaning: Any) -> bool:
@@ -179,10 +191,18 @@ class Table(Setting):
                 values |= setting.write(architecture)
         return values
 
+    def finish(self, stated: Stated) -> None:
+        for setting in self._settings:
+            setting.finish(stated)
+
+    def objections(self) -> set[str]:
+        return {name for setting in self._settings for name in setting.objections()}
+
     def architecture(self, stated: Stated, **known: Any) -> Architecture:
         """`known` has features that the weights state better than the settings do."""
         features = Features(stated)
         self.read(stated, features)
+        self.finish(stated)
         features.learn(known)
         needed = (name for name in TYPES if name in features or name not in DEFAULTS)
         values = {name: stated.typed(name, features[name], TYPES[name]) for name in needed}

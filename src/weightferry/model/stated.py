@@ -45,6 +45,7 @@ class Stated:
         self.findings = findings or Findings()
         self.corrections = corrections or Corrections()
         self._values = {**values, **self.corrections.values}
+        self._unread = dict.fromkeys(values)
 
     def __contains__(self, key: str) -> bool:
         return self.raw(key) is not None
@@ -55,7 +56,12 @@ class Stated:
 
     def raw(self, key: str) -> Any:
         self.corrections.known.add(key)
+        self._unread.pop(key, None)
         return self._values.get(key)
+
+    def unread(self) -> list[str]:
+        """The source's own keys whose values nothing has asked for yet."""
+        return [key for key in self._unread if isinstance(key, str)]
 
     @overload
     def get(self, key: str, kind: type[T]) -> T | None: ...

@@ -147,4 +147,5 @@ def padding(stated: Stated, tp: int) -> Padding:
         # A tokenizer from a file brings its own size, whatever vocab_size says.
         exact=bool(size) and tokenizer in ("NullTokenizer", ""),
         extra_ids=stated.get("vocab_extra_ids", int, 0),
+        loaded_rows=stated.get("padded_vocab_size", int, 0),
     )
