@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from weightferry.api import base_model, tokenizers, vocabulary
-from weightferry.formats import sidecar
+from weightferry.formats import side_files, sidecar
 from weightferry.formats.interface import DoubtfulLength, Source
 from weightferry.formats.sidecar import Sidecar
 from weightferry.formats.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def complete(
         put_aside = base_model.put_aside(original, base, source, findings)
         # Training has moved the biases that a target made us add.
         model = _recall(model, put_aside, base, {*corrected, *BIASES}, findings)
-        model = tokenizers.with_files_of_base(model, base, findings)
+        model = tokenizers.with_files_of_base(model, side_files.collect(base, findings), findings)
     _object_to_untrained_chunks(source, model, findings)
     if source.doubtful_length and not memory and "max_position_embeddings" not in corrected:
         model = _with_length(model, source.doubtful_length, original, findings)

@@ -7,11 +7,14 @@ from weightferry.api import tokenizers
 from weightferry.api.adapters import is_adapter, read_for
 from weightferry.errors import UsageError, some
 from weightferry.formats.interface import ReadOptions, WriteOptions
+from weightferry.formats.side_files import of_tokenizer
 from weightferry.formats.tokenizer import Tokenizer
+from weightferry.formats.tokenizer_config import portable
 from weightferry.model import Findings, Model
 from weightferry.model.adapter import Adapter, merge
 from weightferry.model.architecture import SCALES
 from weightferry.model.restating import folded_scales, losses, restate
+from weightferry.proof.tokens import first_difference
 from weightferry.storage import Location
 
 _ROTATED = {"q", "k", "q_up", "kv_down"}
@@ -73,13 +76,17 @@ def _object_to_unknown_base(model: Model, adapter: Adapter, findings: Findings) 
 
 def _with_files(model: Model, adapter: Adapter, findings: Findings) -> Model:
     """Training may have added tokens or a chat template."""
+    trained, own = Tokenizer(adapter.files), Tokenizer(of_tokenizer(model.files))
+    tokens, same_pad = trained.size, trained.special_tokens == own.special_tokens
+    if tokens and own.files and same_pad and not first_difference(trained.files, own.files):
+        return model  # the source's own tokenizer, saved again
     findings.note(f"Took {some(adapter.files)} from the adapter. --tokenizer chooses others.")
-    if not (tokens := Tokenizer(adapter.files).size):
+    if not tokens:
         return replace(model, files=model.files | adapter.files)
-    if tokens > max(model.architecture.vocab_size, Tokenizer(model.files).size or 0):
+    if tokens > max(model.architecture.vocab_size, own.size or 0):
         findings.object_to(
             "vocab_size",
             f"The tokenizer of {adapter.where} has {tokens:,} tokens, but the embedding only "
             f"{model.architecture.vocab_size:,} rows.",
         )
-    return tokenizers.with_files(model, adapter.files)
+    return tokenizers.with_files(model, portable(adapter.files, findings))

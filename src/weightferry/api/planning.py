@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from weightferry import formats
-from weightferry.api import fitting, heads, lone_adapter, verifying
+from weightferry.api import fitting, heads, lone_adapter, output_files, verifying
 from weightferry.api.options import ConvertOptions
 from weightferry.api.reading import Reading
+from weightferry.errors import some
 from weightferry.formats.interface import WriteOptions
-from weightferry.formats.side_files import is_tokenizer_file
 from weightferry.formats.sidecar import Sidecar
 from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Model
@@ -25,6 +25,7 @@ class Planned(NamedTuple):
     model: Model
     how_to_load: str
     verify: Callable[[Location], None]
+    side_files: list[str]  # by their names in a Hugging Face folder
 
 
 def write_options(entry: formats.Entry, options: ConvertOptions) -> WriteOptions:
@@ -48,7 +49,7 @@ def plan(
             reading.adapter, model, entry.name, dtype, how, destination, findings
         )
         verify = partial(verifying.verify_as_planned, planned)
-        return Planned(planned, model, how_to_load, verify)
+        return Planned(planned, model, how_to_load, verify, sorted(reading.adapter.files))
 
     writer, init_head = entry.load(), options.get("init_head", False)
     model, how = heads.adjust(model, entry.name, how, findings, init_head=init_head)
@@ -60,9 +61,12 @@ def plan(
             f"--drop {shlex.quote(glob)} left nothing out. It is for tensors that the settings "
             "have no place for, so to leave out a part of the model, also change those with --set."
         )
-    if entry.name == "hf" and not any(map(is_tokenizer_file, fitted.files)):
-        findings.note("The output has no tokenizer. To serve it, add --tokenizer or --base.")
-    output = writer.lay_out(fitted, how, destination, findings)
+    fitted, written = output_files.choose(fitted, reading.source.format, entry.name, findings)
+    output = writer.lay_out(replace(fitted, files=written), how, destination, findings)
+    if unused := output_files.unused_code(fitted, output):
+        findings.leave_behind(f"code that the output's config does not name: {some(unused)}")
+        fitted, written = output_files.without(unused, fitted, written)
+        output = writer.lay_out(replace(fitted, files=written), how, destination, findings)
     if output.sidecar_path:
         memory = Sidecar.of(replace(model, hf_config=fitted.hf_config), fitted.architecture)
         output.files.insert(-1, OutputFile(output.sidecar_path, memory.to_bytes()))
@@ -77,4 +81,4 @@ def plan(
         threads=options.get("threads"),
         max_memory=options.get("max_memory"),
     )
-    return Planned(planned, model, output.how_to_load, verify)
+    return Planned(planned, model, output.how_to_load, verify, sorted(fitted.files))

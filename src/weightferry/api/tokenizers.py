@@ -2,51 +2,53 @@
 
 from dataclasses import replace
 
+from weightferry.api import tokenizer_file
 from weightferry.errors import UsageError, some
 from weightferry.formats import side_files
-from weightferry.formats.side_files import is_tokenizer_file
+from weightferry.formats.side_files import of_tokenizer
+from weightferry.formats.side_files.known import GENERATION
 from weightferry.formats.tokenizer import SPECIAL_IDS, Tokenizer
+from weightferry.formats.tokenizer_config import portable
 from weightferry.model import Findings, Model
 from weightferry.proof import tokens
-from weightferry.proof.tokens import GENERATION
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
 
 
-def with_files_of_base(model: Model, base: Location, findings: Findings) -> Model:
+def with_files_of_base(model: Model, files: dict[str, Tensor], findings: Findings) -> Model:
     """Training may have added tokens or a chat template, so the checkpoint's own files win."""
-    files = side_files.collect(base)
-    ours, theirs = _of_tokenizer(model.files), _of_tokenizer(files)
+    ours, theirs = of_tokenizer(model.files), of_tokenizer(files)
     others = _others(files) | _others(model.files)
-    first, second = (replace(model, files=side, hf_config={}) for side in (ours, theirs))
-    if contrasts := tokens.differences(first, second, notes=[]):
+    if not theirs:
+        return replace(model, files=others | portable(ours, findings))
+    if contrast := tokens.first_difference(ours, theirs):
         findings.note(
-            f"Kept the checkpoint's own tokenizer (A), not the base's (B). {contrasts[0]} "
+            f"Kept the checkpoint's own tokenizer (A), not the base's (B). {contrast} "
             "--tokenizer chooses another."
         )
-        return _with_ids(replace(model, files=others | ours), ours, findings)
-    return replace(model, files=others | (theirs or ours))  # the same one, as its authors saved it
+        return _with_ids(replace(model, files=others | portable(ours, findings)), ours, findings)
+    if ours:
+        findings.note("The checkpoint's tokenizer is the base's, so the base's files are taken.")
+    return replace(model, files=others | theirs)
 
 
-def with_tokenizer(model: Model, folder: Location, findings: Findings) -> Model:
-    names_a_file = folder.is_file() and is_tokenizer_file(folder.name)
-    if not (
-        files := side_files.collect(folder.parent if names_a_file else folder, tokenizer_only=True)
-    ):
+def with_tokenizer(model: Model, place: Location, findings: Findings) -> Model:
+    if place.is_file():
+        files = tokenizer_file.read(place, findings)
+    elif not (files := side_files.collect(place, findings, tokenizer_only=True)):
         raise UsageError(
-            f"--tokenizer {folder} holds no tokenizer. Name the folder with its files, such as "
+            f"--tokenizer {place} holds no tokenizer. Name the folder with its files, such as "
             "tokenizer.json or tokenizer.model."
         )
-    if gone := sorted(_of_tokenizer(model.files).keys() - files.keys()):
+    files = portable(files, findings)
+    if gone := sorted(of_tokenizer(model.files).keys() - files.keys()):
         findings.leave_behind(f"files of the tokenizer that was replaced: {some(gone)}")
     return _with_ids(with_files(model, files), files, findings)
 
 
 def with_files(model: Model, files: dict[str, Tensor]) -> Model:
     """One tokenizer replaces the other whole: a mixture of their files would be neither."""
-    return replace(
-        model, files=(_others(model.files) if _of_tokenizer(files) else model.files) | files
-    )
+    return replace(model, files=(_others(model.files) if files else model.files) | files)
 
 
 def special_ids(model: Model, files: dict[str, Tensor]) -> dict[str, object]:
@@ -73,9 +75,6 @@ def _has(ids: object, wanted: object) -> bool:
     return wanted in ids if isinstance(ids, list) else wanted == ids
 
 
-def _of_tokenizer(files: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: file for name, file in files.items() if is_tokenizer_file(name)}
-
-
 def _others(files: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: file for name, file in files.items() if not is_tokenizer_file(name)}
+    tokenizer = of_tokenizer(files)
+    return {name: file for name, file in files.items() if name not in tokenizer}

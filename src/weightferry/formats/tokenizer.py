@@ -1,16 +1,16 @@
 """What a conversion needs to know of a tokenizer: its size and its special ids."""
 
 import json
-from codecs import BOM_UTF8
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from weightferry.containers.documents import MOST_JSON_BYTES, parsing
-from weightferry.errors import DamagedError
-from weightferry.tensors import Stored, Tensor
+from weightferry.containers.documents import Document, parsing
+from weightferry.formats import vocabularies
+from weightferry.formats.vocabularies import TokenizerJson, Vocabulary, data_of, shown
+from weightferry.tensors import Tensor
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 IMAGE_TOKENS = {
@@ -18,23 +18,22 @@ IMAGE_TOKENS = {
     "eoi_token_index": "<|image_end|>",
     "image_token_index": "<|patch|>",
 }
+END_OF_TEXT = "<|endoftext|>"
+
+# The start and end tokens that the classes of transformers assume where no file names any.
+_USUAL_ENDS = (
+    ("<|begin_of_text|>", "<|end_of_text|>"),
+    (END_OF_TEXT, END_OF_TEXT),
+    ("<bos>", "<eos>"),
+    ("<s>", "</s>"),
+)
 
 
 class _Added(msgspec.Struct):
     content: str
-    id: int = 0
 
 
-class _Vocabulary(msgspec.Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]  # Unigram has the list
-
-
-class _TokenizerJson(msgspec.Struct):
-    model: _Vocabulary
-    added_tokens: list[_Added] = []
-
-
-class _TokenizerConfig(msgspec.Struct):
+class _SpecialTokens(msgspec.Struct):
     added_tokens_decoder: dict[int, _Added] = {}
     bos_token: str | _Added | None = None
     eos_token: str | _Added | None = None
@@ -45,87 +44,96 @@ class Tokenizer:
     """Reads the side files of a model, and only when asked."""
 
     def __init__(self, files: Mapping[str, Tensor]) -> None:
-        self._files = files
+        self.files = files
 
     @property
     def size(self) -> int | None:
         """None where the files have a vocabulary that we cannot read, or none."""
-        return max(self.ids.values()) + 1 if self._base_ids else None
+        return self.vocabulary.size if self._stored else None
 
     def require_whole(self) -> None:
         """A file that is copied unread could be half of a download."""
-        for name in (name for name in self._files if name.endswith(".json")):
-            if name.endswith("config.json"):  # Python wrote these, perhaps with `Infinity`
-                with parsing(self._shown(name), "JSON file"):
-                    json.loads(self._read(name) or b"")
-            else:
-                self._load(name, msgspec.Raw)  # a vocabulary is checked without being built
+        for name in (name for name in self.files if name.endswith(".json")):
+            with parsing(shown(self.files[name], name), "JSON file"):
+                data = data_of(self.files[name], name)
+                if name.endswith("config.json"):  # Python wrote these, perhaps with `Infinity`
+                    json.loads(bytes(data))
+                else:  # a vocabulary is checked without being built
+                    msgspec.json.decode(data, type=msgspec.Raw)
 
     def id_of(self, token: str) -> int | None:
-        return self._added_ids[token] if token in self._added_ids else self.ids.get(token)
+        return self._added_ids[token] if token in self._added_ids else self._stored.get(token)
 
     def special_ids(self, *, images: bool) -> dict[str, Any]:
         """As a config names them. A generation config knows best: it can list stop tokens."""
-        tokens = dict(IMAGE_TOKENS) if images else {}
-        if "tokenizer.json" not in self._files and self._sentencepiece:
-            tokens |= {"bos_token_id": "<s>", "eos_token_id": "</s>"}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            config = self._load(name, _TokenizerConfig)
-            for key in SPECIAL_IDS:
-                if token := getattr(config, key.removesuffix("_id"), None):
-                    tokens[key] = token if isinstance(token, str) else token.content
+        tokens = {f"{key}_id": token for key, token in self.special_tokens.items()}
+        tokens |= IMAGE_TOKENS if images else {}
         ids: dict[str, Any] = {key: self.id_of(token) for key, token in tokens.items()}
-        generation = self._load("generation_config.json", dict[str, Any]) or {}
+        generation = self.document("generation_config.json")
         ids |= {key: generation[key] for key in SPECIAL_IDS if generation.get(key) is not None}
         return {key: number for key, number in ids.items() if number is not None}
 
     @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """The text of `bos_token`, `eos_token` and `pad_token`, of those that there are."""
+        tokens = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            stated = self._typed(name, _SpecialTokens)
+            for key in (key.removesuffix("_id") for key in SPECIAL_IDS):
+                if token := getattr(stated, key):
+                    tokens[key] = token if isinstance(token, str) else token.content
+        if "eos_token" not in tokens and "eos_token" not in self.config:
+            for bos, eos in _USUAL_ENDS:
+                if self.id_of(bos) is not None and self.id_of(eos) is not None:
+                    return {"bos_token": bos, "eos_token": eos} | tokens
+        return tokens
+
+    @cached_property
+    def config(self) -> Document:
+        return self.document("tokenizer_config.json")
+
+    @cached_property
+    def whole(self) -> TokenizerJson | None:
+        content = self.files.get("tokenizer.json")
+        return None if content is None else TokenizerJson.read(content)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        with self._parsing("tokenizer_config.json"):
+            return self._stored | Vocabulary.of(self._added_ids)
+
+    def document(self, name: str) -> Document:
+        """A small JSON file, which is empty if there is none."""
+        if name not in self.files:
+            return {}
+        with self._parsing(name):
+            return {**json.loads(bytes(data_of(self.files[name], name)))}
+
+    @cached_property
     def _added_ids(self) -> dict[str, int]:
-        ids: dict[str, int] = self._load("added_tokens.json", dict[str, int]) or {}
-        if config := self._load("tokenizer_config.json", _TokenizerConfig):
-            ids |= {token.content: number for number, token in config.added_tokens_decoder.items()}
-        return ids
+        ids: dict[str, int] = self._typed("added_tokens.json", dict[str, int])
+        decoder = self._typed("tokenizer_config.json", _SpecialTokens).added_tokens_decoder
+        return ids | {token.content: number for number, token in decoder.items()}
 
     @cached_property
-    def ids(self) -> dict[str, int]:
-        return self._base_ids | self._added_ids
+    def _stored(self) -> Vocabulary:
+        if self.whole:
+            return self.whole.vocabulary
+        if "vocab.json" in self.files:
+            return vocabularies.read_vocab_json(self.files["vocab.json"])
+        if (model := self.files.get("tokenizer.model")) is None:
+            return Vocabulary.of({})
 
-    @cached_property
-    def _base_ids(self) -> dict[str, int]:
-        if whole := self._load("tokenizer.json", _TokenizerJson):
-            vocab = whole.model.vocab
-            ids = vocab if isinstance(vocab, dict) else {e[0]: i for i, e in enumerate(vocab)}
-            return ids | {token.content: token.id for token in whole.added_tokens}
-        return self._load("vocab.json", dict[str, int]) or self._sentencepiece
+        def batches() -> list[dict[str, int]]:
+            pieces = vocabularies.sentencepiece_pieces(bytes(data_of(model, "tokenizer.model")))
+            return [{piece: number for number, piece in enumerate(pieces)}]
 
-    @cached_property
-    def _sentencepiece(self) -> dict[str, int]:
-        if not (data := self._read("tokenizer.model")):
-            return {}
-        from sentencepiece import SentencePieceProcessor
+        return Vocabulary(batches)
 
-        try:
-            model = SentencePieceProcessor(model_proto=data)
-            pieces = [model.id_to_piece(number) for number in range(model.get_piece_size())]
-        except (RuntimeError, UnicodeError):  # Llama 3 keeps a tiktoken table under this name
-            return {}
-        return {piece: number for number, piece in enumerate(pieces)}
+    def _typed(self, name: str, kind: Any) -> Any:
+        document = self.document(name)
+        with self._parsing(name):
+            return msgspec.convert(document, kind, str_keys=True)
 
-    def _load(self, name: str, kind: Any) -> Any:
-        if (data := self._read(name)) is None:
-            return None
-        with parsing(self._shown(name), "tokenizer file"):
-            return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=kind)
-
-    def _read(self, name: str) -> bytes | None:
-        if name not in self._files:
-            return None
-        if self._files[name].nbytes > MOST_JSON_BYTES:
-            raise DamagedError(
-                self._shown(name), "it is past the limit of 128 MiB", "Check the tokenizer."
-            )
-        return self._files[name].read().tobytes()
-
-    def _shown(self, name: str) -> object:
-        content = self._files[name]
-        return content.file if isinstance(content, Stored) else name
+    def _parsing(self, name: str) -> Any:
+        return parsing(shown(self.files[name], name) if name in self.files else name, "JSON file")

@@ -1,57 +1,65 @@
 """Compares what turns text into tokens and what stops generation, by meaning and not by bytes."""
 
-import json
-from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
-from weightferry.containers.documents import MOST_JSON_BYTES, Document, parsing
+from weightferry.containers.documents import Document, parsing
 from weightferry.errors import DamagedError, some
-from weightferry.formats.side_files import is_tokenizer_file
+from weightferry.formats import side_files, vocabularies
+from weightferry.formats.side_files.known import GENERATION, TEMPLATES
 from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Model
 from weightferry.model.stated import show
+from weightferry.tensors import Tensor
+from weightferry.units import MIB
 
-GENERATION = "generation_config.json"
+__all__ = ["GENERATION", "differences", "first_difference"]
+
 _MATCHING = ("lstrip", "rstrip", "single_word")  # how an added token is found in a text
 _PIPELINE = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder", "model")
-_TEMPLATES = "additional_chat_templates/"
+# With a class of its own, transformers 5 builds these steps anew and ignores those in the file.
+_BUILT_BY_THE_CLASS = ("normalizer", "pre_tokenizer", "decoder", "model")
+_COMPARED_BY_MEANING = (
+    "tokenizer.json",
+    "vocab.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.json",
+)
 
 
 class _Side:
-    def __init__(self, model: Model, label: str) -> None:
+    def __init__(self, files: Mapping[str, Tensor], config: Document, label: str) -> None:
         self.label = label
-        self.config = model.hf_config
-        self.files = model.files
-        self.tokenizer_files = set(filter(is_tokenizer_file, model.files))
+        self.config = config
+        self.files = files
+        self.tokenizer_files = set(side_files.of_tokenizer(files))
+
+    @contextmanager
+    def _naming_the_side(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedError as error:
+            raise DamagedError(f"{error.args[0]} of {self.label}", *error.args[1:]) from None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer({name: self.files[name] for name in self.tokenizer_files})
-        try:
-            _ = tokenizer.ids, tokenizer.special_ids(images=False)
-        except DamagedError as error:
-            raise DamagedError(self._shown(error.args[0]), *error.args[1:]) from None
+        with self._naming_the_side():
+            _ = tokenizer.vocabulary, tokenizer.special_ids(images=False)
         return tokenizer
 
-    def _shown(self, name: str) -> str:
-        return f"{name} of {self.label}"
-
-    def data(self, name: str) -> bytes:
-        if self.files[name].nbytes > MOST_JSON_BYTES:
-            raise DamagedError(
-                self._shown(name), "it is past the limit of 128 MiB", "Check the tokenizer."
-            )
-        return self.files[name].read().tobytes()
-
     def lines(self, name: str) -> list[bytes]:
-        return self.data(name).removeprefix(BOM_UTF8).splitlines()
+        with self._naming_the_side():
+            return bytes(vocabularies.data_of(self.files[name], name)).splitlines()
 
     def document(self, name: str) -> Document:
-        with parsing(self._shown(name), "JSON file"):
-            return {**json.loads(self.data(name))} if name in self.files else {}
+        with self._naming_the_side():
+            return Tokenizer(self.files).document(name)
 
     @cached_property
     def generation(self) -> Document:
@@ -71,37 +79,34 @@ class _Side:
         """By name, as lines: Jinja reads every line ending alike."""
         stated = self.document("chat_template.json") or self.document("tokenizer_config.json")
         given = stated.get("chat_template") or []
-        with parsing(self._shown("tokenizer_config.json"), "chat template"):
+        with parsing(f"tokenizer_config.json of {self.label}", "chat template"):
             listed = [{"name": "default", "template": given}] if isinstance(given, str) else given
             inline = {entry["name"]: entry["template"].encode().splitlines() for entry in listed}
-        files = {PurePosixPath(n).stem: n for n in self.files if n.startswith(_TEMPLATES)}
+        files = {PurePosixPath(n).stem: n for n in self.files if n.startswith(TEMPLATES)}
         if "chat_template.jinja" in self.files:
             files["default"] = "chat_template.jinja"
         return {name: self.lines(file) for name, file in files.items()} or inline
 
     def pipeline(self) -> Document:
-        """tokenizer.json, but for its vocabulary."""
-        whole = self.document("tokenizer.json")
-        with parsing(self._shown("tokenizer.json"), "tokenizer file"):
-            model = whole["model"]
-            if isinstance(model["vocab"], dict):  # a list has scores too
-                del model["vocab"]
-            merges = model.get("merges") or []
-            model["merges"] = [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
-            whole["post_processor"] = _additions(whole.get("post_processor"))
-            whole["added_tokens"] = {
-                flag: {t["content"] for t in whole.get("added_tokens") or [] if t.get(flag)}
+        """tokenizer.json, but for its vocabulary and merges."""
+        assert self.tokenizer.whole
+        steps = dict(self.tokenizer.whole.settings)
+        with parsing(f"tokenizer.json of {self.label}", "tokenizer file"):
+            steps["post_processor"] = _additions(steps.get("post_processor"))
+            steps["added_tokens"] = {
+                flag: {t["content"] for t in steps.get("added_tokens") or [] if t.get(flag)}
                 for flag in _MATCHING
             }
-        return {step: whole.get(step) for step in _PIPELINE}
+        return {step: steps.get(step) for step in _PIPELINE}
 
-    def merges(self) -> list[bytes] | None:
-        if "tokenizer.json" in self.files:
-            return [pair.encode() for pair in self.pipeline()["model"]["merges"]]
+    def digest_of_merges(self) -> str | None:
+        if whole := self.tokenizer.whole:
+            with self._naming_the_side():
+                return whole.digest_of_merges()
         if "merges.txt" not in self.files:
             return None
-        lines = self.lines("merges.txt")
-        return [line for line in lines if line and not line.startswith(b"#version")]
+        lines = (line.decode(errors="replace") for line in self.lines("merges.txt"))
+        return vocabularies.digest(m for m in lines if m and not m.startswith("#version"))
 
 
 def _additions(processor: Document | None) -> list[Any]:
@@ -117,38 +122,95 @@ def _additions(processor: Document | None) -> list[Any]:
 
 
 def differences(first: Model, second: Model, notes: list[str]) -> list[str]:
-    a, b = _Side(first, "A"), _Side(second, "B")
+    a, b = _Side(first.files, first.hf_config, "A"), _Side(second.files, second.hf_config, "B")
     return [*_of_tokenizers(a, b, notes), *_of_special_ids(a, b, notes)]
 
 
-def _of_tokenizers(a: _Side, b: _Side, notes: list[str]) -> Iterator[str]:
+def first_difference(saved: Mapping[str, Tensor], original: Mapping[str, Tensor]) -> str | None:
+    """None if the tokenizer `saved` (A) is only `original` (B), loaded and saved again."""
+    a, b = _Side(saved, {}, "A"), _Side(original, {}, "B")
+    return next(_of_tokenizers(a, b, [], saved_again=True), None)
+
+
+def _of_tokenizers(
+    a: _Side, b: _Side, notes: list[str], *, saved_again: bool = False
+) -> Iterator[str]:
     if not a.tokenizer_files or not b.tokenizer_files:
         lacking = " or ".join(side.label for side in (a, b) if not side.tokenizer_files)
         notes.append(f"Tokenizers were not compared: there is none in {lacking}.")
         return
     shared = a.tokenizer_files & b.tokenizer_files
-    changed = sorted(name for name in shared if a.data(name) != b.data(name))
+    changed = sorted(name for name in shared if not _same_bytes(a.files[name], b.files[name]))
     if not changed and a.tokenizer_files == b.tokenizer_files:
         return
 
-    ours, theirs = a.tokenizer.ids, b.tokenizer.ids
-    if not a.tokenizer.size or not b.tokenizer.size:
+    if readable := bool(a.tokenizer.size and b.tokenizer.size):
+        yield from _of_vocabularies(a, b)
+    else:
         notes.append("A vocabulary is in an unknown form, so its files were compared as bytes.")
-    elif ours != theirs:
-        tokens = [token for token in ours | theirs if ours.get(token) != theirs.get(token)]
-        examples = (f"{show(t)} ({ours.get(t)} in A, {theirs.get(t)} in B)" for t in tokens)
-        yield f"The tokenizers give other ids to {some(examples, 3)}."
     if "tokenizer.json" in changed:
-        for contrast in _contrasts(a.pipeline(), b.pipeline()):
+        ours, theirs = a.pipeline(), b.pipeline()
+        if saved_again and _was_built_by_the_class_of(a.tokenizer, b.tokenizer):
+            ours = {step: ours[step] for step in ours if step not in _BUILT_BY_THE_CLASS}
+        for contrast in _contrasts(ours, theirs):
             yield f"tokenizer.json differs in {contrast}."
+        if a.digest_of_merges() != b.digest_of_merges():
+            yield "tokenizer.json differs in model.merges, or in the scores of its tokens."
     elif "tokenizer.json" not in shared:
         if "tokenizer.json" in a.tokenizer_files | b.tokenizer_files:
             notes.append("Only one side has tokenizer.json, so how text is split was not compared.")
-            if None not in (merges := (a.merges(), b.merges())) and merges[0] != merges[1]:
+            merges = a.digest_of_merges(), b.digest_of_merges()
+            if None not in merges and merges[0] != merges[1]:
                 yield "The tokenizers have other merges."
         for name in changed:
-            if not name.endswith((".json", ".jinja", ".py")) and a.lines(name) != b.lines(name):
+            understood = name in _COMPARED_BY_MEANING and (readable or name != "vocab.json")
+            if not (understood or name.endswith((".jinja", ".py")) or _same_lines(a, b, name)):
                 yield f"{name} differs."
+    yield from _of_settings(a, b)
+
+
+def _same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Reads a part at a time, since a tokenizer can take a sixth of the memory ceiling."""
+    size, step = first.nbytes, 4 * MIB
+    parts = ((start, min(step, size - start)) for start in range(0, size, step))
+    return size == second.nbytes and all(
+        first.narrow(0, *part).read().tobytes() == second.narrow(0, *part).read().tobytes()
+        for part in parts
+    )
+
+
+def _same_lines(a: _Side, b: _Side, name: str) -> bool:
+    return a.lines(name) == b.lines(name)
+
+
+def _was_built_by_the_class_of(saved: Tokenizer, original: Tokenizer) -> bool:
+    """Whether transformers 5 saved the one with the class and options that the other has.
+
+    It then loads both as the same tokenizer, whatever their files say of the steps that it builds.
+    """
+    ours, theirs = (
+        str(tokenizer.config.get("tokenizer_class") or "").removesuffix("Fast")
+        for tokenizer in (saved, original)
+    )
+    has_own_class = ours not in ("", "TokenizersBackend", "PreTrainedTokenizer")
+    same_options = all(
+        saved.config.get(key) in (None, original.config.get(key, default))
+        for key, default in (("add_prefix_space", ours == "LlamaTokenizer"), ("legacy", False))
+        if original.config.get(key, default) is not None
+    )
+    return "backend" in saved.config and has_own_class and theirs in ("", ours) and same_options
+
+
+def _of_vocabularies(a: _Side, b: _Side) -> Iterator[str]:
+    ours, theirs = a.tokenizer.vocabulary, b.tokenizer.vocabulary
+    count, tokens = ours.differences(theirs, most=3)
+    if count:
+        examples = (f"{show(t)} ({ours.get(t)} in A, {theirs.get(t)} in B)" for t in tokens)
+        rest = f" and {count - len(tokens):,} more" if count > len(tokens) else ""
+        yield f"The tokenizers give other ids to {', '.join(examples)}{rest}."
+
+
+def _of_settings(a: _Side, b: _Side) -> Iterator[str]:
     if a.chat_templates() != b.chat_templates():
         yield "The chat templates differ."
     special = [side.tokenizer.special_ids(images=False) for side in (a, b)]

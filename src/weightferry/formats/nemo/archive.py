@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from weightferry.containers.documents import Document, read_yaml
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, some
+from weightferry.formats import side_files
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.megatron import arguments, global_keys, legacy, model_config, rank_reader
 from weightferry.formats.megatron.assembled import Assembled
@@ -18,7 +19,7 @@ from weightferry.model.architecture import Size
 from weightferry.model.settings import Derived, Features, Switch, Table, Values
 from weightferry.model.stated import Stated
 from weightferry.storage import Location
-from weightferry.tensors import Stored, Tensor, concat
+from weightferry.tensors import Tensor, concat
 
 CONFIG = "model_config.yaml"
 
@@ -78,7 +79,9 @@ def read(root: Location, options: ReadOptions, findings: Findings) -> Source:
     architecture = replace(architecture, vocab_size=assembled.vocabulary_rows())
     return Source(
         model=Model(
-            architecture, assembled.weights(architecture, findings), _tokenizer(root, document)
+            architecture,
+            assembled.weights(architecture, findings),
+            _tokenizer(root, document, findings),
         ),
         format="nemo",
         folder=root,
@@ -176,10 +179,11 @@ def _with_halves_joined(chunk: rank_reader.Chunk) -> rank_reader.Chunk:
     return chunk
 
 
-def _tokenizer(root: Location, document: Document) -> dict[str, Tensor]:
+def _tokenizer(root: Location, document: Document, findings: Findings) -> dict[str, Tensor]:
     tokenizer, files = document.get("tokenizer"), dict[str, Tensor]()
     for key, name in _TOKENIZER_FILES.items():
         cited = tokenizer.get(key) if isinstance(tokenizer, dict) else None
         if isinstance(cited, str) and cited.startswith("nemo:"):
-            files[name] = Stored.bytes_of(root.inside(cited.removeprefix("nemo:"), root / CONFIG))
+            file = root.inside(cited.removeprefix("nemo:"), root / CONFIG)
+            files |= side_files.take(file, name, root, findings)
     return files

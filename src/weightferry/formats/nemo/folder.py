@@ -1,5 +1,7 @@
 """Reads a NeMo 2 folder: `context/` and `weights/`."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from weightferry.containers.documents import Document, read_yaml
@@ -11,7 +13,7 @@ from weightferry.formats.nemo import classes, vision
 from weightferry.model import Architecture, Findings, Model
 from weightferry.model.stated import Stated
 from weightferry.storage import Location
-from weightferry.tensors import Stored, Tensor
+from weightferry.tensors import Tensor
 
 CONTEXT = "context"
 WEIGHTS = "weights"
@@ -35,7 +37,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     model = Model(
         architecture,
         assembled.weights(architecture, findings, [*names.RULES, *vision.RULES]),
-        _side_files(folder / CONTEXT, document, file),
+        _side_files(folder, document, file, findings),
         cls.family,
     )
     return Source(
@@ -115,15 +117,18 @@ def _report_departures(a: Architecture, findings: Findings) -> None:
     )
 
 
-def _side_files(context: Location, document: Document, file: Location) -> dict[str, Tensor]:
-    tokenizer = document.get("tokenizer")
+def _side_files(
+    folder: Location, document: Document, file: Location, findings: Findings
+) -> dict[str, Tensor]:
+    context, tokenizer = folder / CONTEXT, document.get("tokenizer")
+    collect = partial(side_files.collect, findings=findings, checkpoint=folder)
     tokenizer = tokenizer if isinstance(tokenizer, dict) else {}
-    files = side_files.collect(context / "artifacts") | side_files.collect(context / TOKENIZER)
+    files = collect(context / "artifacts") | collect(context / TOKENIZER)
     # A tokenizer that was given by its hub name or an absolute path was not saved.
     if isinstance(path := tokenizer.get("model_path"), str) and path in context.names():
-        files["tokenizer.model"] = Stored.bytes_of(context.inside(path, file))
+        files |= side_files.take(context.inside(path, file), "tokenizer.model", folder, findings)
     elif (
         isinstance(path := tokenizer.get("pretrained_model_name"), str) and path in context.names()
     ):
-        files |= side_files.collect(context.inside(path, file))
+        files |= collect(context.inside(path, file))
     return files
