@@ -4,6 +4,8 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PINS := --constraint tests/requirements/constraints.txt
 # The tests of buckets need an S3 server, and skip without one.
 SERVERS := $(if $(shell command -v micromamba),.envs/seaweedfs/bin/weed)
+# conda's Python lacks some calls of the system. Its test skips without it.
+CONDA := $(if $(shell command -v micromamba),.envs/conda/.ready)
 DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo test lint bench support clean
@@ -12,7 +14,7 @@ demo: .venv/.product
 	$(BIN)/weightferry convert $(DEMO_MODEL) out/megatron --to megatron --overwrite
 	$(BIN)/weightferry convert out/megatron out/hf --to hf --overwrite
 
-test: lint .envs/nemo/.ready $(SERVERS)
+test: lint .envs/nemo/.ready $(SERVERS) $(CONDA)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.judges
@@ -53,6 +55,12 @@ clean:
 	test -d .envs/nemo || $(PYTHON) -m venv .envs/nemo
 	.envs/nemo/bin/python $(PIP_INSTALL) $(PINS) torch
 	.envs/nemo/bin/python $(PIP_INSTALL) --no-deps --requirement $<
+	touch $@
+
+.envs/conda/.ready: pyproject.toml
+	rm -rf .envs/conda
+	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/conda --channel conda-forge python pip
+	.envs/conda/bin/python $(PIP_INSTALL) --editable .
 	touch $@
 
 .envs/seaweedfs/bin/weed:

@@ -1,6 +1,7 @@
 """The errors that weightferry raises. Each message names what is wrong and the way out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -34,6 +35,15 @@ class StorageError(WeightferryError):
 
 class Preempted(BaseException):
     """Stops a run as Ctrl-C does, but keeps its work for the next. Raise it on SIGTERM."""
+
+
+@contextmanager
+def needing(package: str, user: str) -> Iterator[None]:
+    """For the import of a package that is not installed with us on every version of Python."""
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise UsageError(f"{user} needs {package}. Run: pip install {package}") from None
 
 
 def some(names: Iterable[object], limit: int = 6) -> str:

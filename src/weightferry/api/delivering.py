@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import weightferry
 from weightferry import engine
 from weightferry.api.options import ConvertOptions, RunOptions
-from weightferry.engine.budget import BACKLOG, DEFAULT_MEMORY, Budget, resident_bytes
+from weightferry.engine.budget import BACKLOG, DEFAULT_MEMORY, Budget
 from weightferry.errors import StorageError, UsageError
 from weightferry.formats import old_files
 from weightferry.plan import Plan
 from weightferry.storage import Address, Location, destination_named, open_target
+from weightferry.storage.memory import resident
 from weightferry.storage.target import Target
 from weightferry.units import format_size, parse_size
 
@@ -35,7 +36,7 @@ class Delivery:
 
     def __init__(self, destination: Address, to: str, options: ConvertOptions) -> None:
         self._to, self._given = to, options
-        self._resident_before = resident_bytes()  # a caller's own memory is not ours to count
+        self._resident_before = resident()  # a caller's own memory is not ours to count
         asked = options.get("max_memory")
         self._memory = None if asked is None else parse_size(asked, "--max-memory")
         self.address = destination_named(destination)
@@ -87,7 +88,7 @@ class Delivery:
 
     def _budget(self, plan: Plan, target: Target, remote: bool) -> tuple[int, Budget]:
         slab_size = max(target.slab_size(file.size) for file in plan.files)
-        held = max(0, resident_bytes() - self._resident_before)
+        held = max(0, resident().now - self._resident_before.now)
         held += _BYTES_PER_EXTENT * sum(len(file.extents) for file in plan.files)
         if target.remote:
             held += _BYTES_PER_RECEIPT * sum(f.size // target.slab_size(f.size) for f in plan.files)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightferry.errors import DamagedError
+from weightferry.errors import DamagedError, needing
 from weightferry.storage.memo import Memo
 from weightferry.tensors import DType, Reader, Region, Shape, Tensor
 from weightferry.tensors.copying import copy
@@ -118,7 +118,8 @@ class Tiled(Tensor):
         return slots[:, _HEADERS:].view(self.dtype.bits).reshape(len(sizes), *self._tile)
 
     def _decode(self, stored: memoryview, kind: int) -> bytes | memoryview:
-        from lz4.block import LZ4BlockError
+        with needing("lz4", "A compressed Cerebras checkpoint"):
+            from lz4.block import LZ4BlockError
 
         data: bytes | memoryview = stored
         try:

@@ -1,9 +1,7 @@
 """Divides a memory ceiling between the plan, threads, waiting slabs and shared windows."""
 
 import os
-import resource
-import sys
-from pathlib import Path
+from contextlib import suppress
 from typing import NamedTuple
 
 from weightferry.engine.slabs import FILL_STEP
@@ -64,11 +62,6 @@ class Budget(NamedTuple):
 
 def cores() -> int:
     if hasattr(os, "sched_getaffinity"):  # honours a Slurm allocation
-        return len(os.sched_getaffinity(0))
+        with suppress(OSError):
+            return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def resident_bytes() -> int:
-    if sys.platform == "linux":
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the peak: macOS tells no more

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,11 @@ STAGING = 4 * MIB  # what a thread holds for its direct reads
 _BLOCK = 4096
 _LEAST_DIRECT_READ = 256 * KIB  # smaller reads gain more from the kernel's read-ahead
 _STRETCH = 64 * MIB
-_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+# conda builds Python against old headers, so it has neither of these names.
+_RWF_NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
+_F_GET_SEALS = 1034  # the same on every Linux
 
 # The kernel lets one thread at a time write a file's cached pages, and the others spin. Here they
 # sleep, and leave their cores to the threads that are filling slabs.
@@ -68,9 +71,9 @@ def read(descriptor: int, offset: int, buffer: memoryview, uncached: set[int]) -
 
 def _is_uncached(descriptor: int, offset: int) -> bool:
     """Network file systems do not say, and so keep their own read-ahead."""
-    if sys.platform == "linux":
+    if _RWF_NOWAIT:
         try:
-            os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+            os.preadv(descriptor, [bytearray(1)], offset, _RWF_NOWAIT)
         except OSError as error:
             return error.errno == errno.EAGAIN
     return False
@@ -105,17 +108,22 @@ def create(path: Path, size: int) -> None:
         os.ftruncate(descriptor, size)
         # On tmpfs, reserving a file zeroes all its pages, on one core.
         if sys.platform == "linux" and size and not _in_memory(descriptor):
-            import ctypes
+            _reserve(descriptor, size)
 
-            # Not os.posix_fallocate: on NFS 3 and Lustre, glibc emulates that by writing to every
-            # block. This is only a hint, so its result is not needed.
-            ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Only a hint, so it does not matter if it fails or if this Python cannot give it."""
+    with suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        # Not os.posix_fallocate: on NFS 3 and Lustre, glibc emulates that by writing every block.
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def _in_memory(descriptor: int) -> bool:
     """Whether the file is on tmpfs, whose files alone have seals."""
     with _where_supported():
-        return sys.platform == "linux" and fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) >= 0
+        return sys.platform == "linux" and fcntl.fcntl(descriptor, _F_GET_SEALS) >= 0
     return False
 
 
@@ -148,6 +156,6 @@ def flush(path: Path) -> None:
 
 def uncache(path: Path) -> None:
     """Make the next read of a flushed file come from the disk."""
-    if sys.platform == "linux":
-        with opened(path, os.O_RDONLY) as descriptor:
+    if hasattr(os, "posix_fadvise"):
+        with opened(path, os.O_RDONLY) as descriptor, _where_supported():
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,12 +1,16 @@
-"""Large buffers, without a page fault for each use of them."""
+"""Large buffers, and how much memory this process has."""
 
 import mmap
+import resource
+import sys
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from weightferry.units import MIB
+from weightferry.units import KIB, MIB
 
 _HUGE_PAGE = 2 * MIB
 
@@ -30,3 +34,21 @@ def allocate(size: int) -> NDArray[np.uint8]:
 def keep_temporaries() -> None:
     """glibc gives freed memory back, to be faulted in again, until it has seen this much freed."""
     np.empty(8 * MIB, np.uint8)
+
+
+class Resident(NamedTuple):
+    """The bytes of this process that are in memory."""
+
+    now: int
+    peak: int
+
+
+def resident() -> Resident:
+    try:
+        status = Path("/proc/self/status").read_bytes()
+        sizes = (status.split(key)[1].split()[0] for key in (b"\nVmRSS:", b"\nVmHWM:"))
+        return Resident(*(int(size) * KIB for size in sizes))
+    except (OSError, IndexError):  # macOS and some sandboxes tell only the peak
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak *= 1 if sys.platform == "darwin" else KIB
+        return Resident(peak, peak)
