@@ -4,7 +4,7 @@ import time
 from typing import Unpack
 
 from weightferry import formats
-from weightferry.api import planning
+from weightferry.api import planning, unfinished_downloads
 from weightferry.api.delivering import Delivery
 from weightferry.api.options import ConvertOptions, reject_unknown
 from weightferry.api.reading import read
@@ -30,8 +30,9 @@ def convert(
     started, entry = time.perf_counter(), formats.named(to)
     how, delivery = planning.write_options(entry, options), Delivery(destination, to, options)
     reading = read(source, options, or_adapter=True)
-    planned = planning.plan(reading, entry, how, delivery.address, options)
     verify, dry_run = options.get("verify", False), options.get("dry_run", False)
+    unfinished_downloads.refuse(reading.locations, reading.findings, dry_run=dry_run)
+    planned = planning.plan(reading, entry, how, delivery.address, options)
     outcome = delivery.run(planned.plan, reading.locations, planned.verify if verify else None)
     return Report(
         source=str(reading.source.folder),

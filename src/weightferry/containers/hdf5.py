@@ -9,19 +9,21 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 
 from weightferry.containers import tiles
 from weightferry.containers.documents import parsing
 from weightferry.containers.stream import Stream
-from weightferry.errors import DamagedError
+from weightferry.errors import DamagedError, needing
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
 from weightferry.storage.memo import Memo
 from weightferry.tensors import DType, Region, Shape, Stored, Tensor
 from weightferry.tensors.dtypes import Bits
 from weightferry.units import MIB, round_up
+
+with needing("h5py", "A Cerebras checkpoint"):
+    import h5py
 
 _HEAP = b"GCOL"
 _HEAP_HEADER = struct.Struct("<H6xQ")  # of a heap, and of each string in it
@@ -125,7 +127,9 @@ class Hdf5File:
         if offset is None:
             raise DamagedError(self.file, f"the data of {name} was never written")
         self.file.require(offset, size)
-        return Stored.at(Region(self.file, offset, size), dataset.shape, dtype)
+        tensor = Stored.at(Region(self.file, offset, size), dataset.shape, dtype)
+        self.file.holds_array(offset, tensor.shape, dtype.itemsize)
+        return tensor
 
     def _tiled(self, name: str, dataset: Any, dtype: DType) -> Tensor:
         shape, tile, settings = dataset.shape, dataset.chunks, dataset.id.get_create_plist()

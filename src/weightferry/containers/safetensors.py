@@ -50,6 +50,8 @@ def read(file: Location) -> dict[str, Tensor]:
     file.require(base, reached)
     if base + reached < file.size:
         raise DamagedError(file, f"{file.size - base - reached:,} bytes follow its last tensor")
+    for name, entry in entries.items():
+        file.holds_array(base + entry.data_offsets[0], entry.shape, tensors[name].dtype.itemsize)
     return tensors
 
 

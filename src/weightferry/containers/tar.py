@@ -1,6 +1,7 @@
 """A tar archive as a folder whose files are ranges of it."""
 
 import gzip
+import os
 import posixpath
 import shutil
 import tarfile
@@ -8,6 +9,7 @@ import tempfile
 import weakref
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -67,25 +69,41 @@ class _Archive:
 
     def _unpacked(self, file: Location) -> Location:
         """gzip cannot be read in ranges, so it is unpacked once, to where TMPDIR says."""
-        folder = Path(tempfile.mkdtemp(prefix="weightferry-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         try:
-            with (
-                gzip.GzipFile(fileobj=Stream(file)) as packed,
-                (folder / file.name).open("wb") as out,
-            ):
+            # A file without a name goes when this process does, even by kill -9.
+            with tempfile.TemporaryFile() as out, gzip.GzipFile(fileobj=Stream(file)) as packed:
                 shutil.copyfileobj(packed, out, 4 * MIB)
+                descriptor = os.dup(out.fileno())
+                weakref.finalize(self, os.close, descriptor)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise DamagedError(file, f"its gzip stream is truncated or damaged ({error})") from None
         except OSError as error:
             raise StorageError(
-                f"Cannot unpack {file} in {folder.parent}: {error.strerror}. "
+                f"Cannot unpack {file} in {tempfile.gettempdir()}: {error.strerror}. "
                 "Set TMPDIR to a folder with room for the model."
             ) from error
-        return LocalPath(folder / file.name)
+        return _Unpacked(_open_files() / str(descriptor), self.address)
+
+
+def _open_files() -> Path:
+    """On Linux the path names this process, so that the workers of `--ray local` can use it."""
+    return Path("/proc/self/fd").resolve() if Path("/proc/self/fd").exists() else Path("/dev/fd")
+
+
+class _Unpacked(LocalPath):
+    """The unpacked copy of an archive, which messages call by the archive's name."""
+
+    def __init__(self, path: Path, address: str) -> None:
+        super().__init__(path)
+        self._address = address
+
+    def __str__(self) -> str:
+        return self._address
 
 
 class TarPath(InnerPath[_Archive]):
+    """A file or folder inside a tar archive."""
+
     def __init__(self, archive: _Archive, path: str = "") -> None:
         super().__init__(archive, path)
         self.remote, self.read_cost = archive.data.remote, archive.data.read_cost
@@ -110,6 +128,9 @@ class TarPath(InnerPath[_Archive]):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.require(offset, len(buffer))
         self._root.data.read_into(self._range()[0] + offset, buffer)
+
+    def holds_array(self, offset: int, shape: Sequence[int], itemsize: int) -> None:
+        self._root.data.holds_array(self._range()[0] + offset, shape, itemsize)
 
     def _range(self) -> tuple[int, int]:
         if not self.is_file():

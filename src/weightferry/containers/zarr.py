@@ -53,6 +53,7 @@ def read(folder: Location) -> Tensor:
         if file.size != (size := prod(header.chunks) * dtype.itemsize):
             raise DamagedError(file, f"it has {file.size:,} bytes where its chunk takes {size:,}")
         chunk: Tensor = Stored.at(Region(file, 0, file.size), header.chunks, dtype)
+        file.holds_array(0, header.chunks, dtype.itemsize)
         corner = tuple(index * step for index, step in zip(cell, header.chunks, strict=True))
         for axis, size in enumerate(header.shape):  # chunks at the edge are stored at full size
             chunk = chunk.narrow(axis, 0, min(chunk.shape[axis], size - corner[axis]))

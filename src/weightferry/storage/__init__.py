@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from weightferry.errors import UsageError
-from weightferry.storage.local import LocalPath
+from weightferry.storage.local import LocalPath, absolute_path
 from weightferry.storage.location import Location, read_each
 from weightferry.storage.target import OldFiles, Target, no_old_files
 
@@ -44,7 +44,7 @@ def locate(address: Address) -> Location:
             f"starts with s3://, gs:// or az://.{_hub_hint(text)}"
         )
     else:
-        location = LocalPath(Path(os.path.abspath(os.path.expanduser(text))))
+        location = LocalPath(absolute_path(text))
     if not location.exists():
         raise UsageError(f"{text} does not exist. Check the path.{_hub_hint(text)}")
     return location

@@ -1,24 +1,50 @@
 """Sources on a local or network file system."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Self
 
 from weightferry.errors import DamagedError, StorageError
-from weightferry.storage import disk
+from weightferry.storage import disk, unwritten
 from weightferry.storage.location import Location
 
 Stamp = tuple[int, int, int]  # size, mtime and ctime: a copy can keep the first two
 
 
+def absolute_path(text: str) -> Path:
+    """The path that the system would open. After a link, `..` is the parent of its target.
+
+    Later links stay as they are: in a hub cache, a file's neighbours lie beside its link.
+    """
+    path = Path(os.path.expanduser(text)).absolute()
+    last_step_up = next((part for part in (path, *path.parents) if part.name == ".."), None)
+    if last_step_up is None or not os.path.exists(last_step_up):
+        return path
+    return last_step_up.resolve() / path.relative_to(last_step_up)
+
+
+@dataclass
+class FilesUsed:
+    """The files that make up one source. Every location derived from its root shares this."""
+
+    stamps: dict[Path, Stamp] = field(default_factory=dict)
+    arrays: dict[Path, unwritten.Arrays] = field(
+        default_factory=lambda: defaultdict(unwritten.Arrays)
+    )
+
+
 class LocalPath(Location):
-    def __init__(self, path: Path, files_used: dict[Path, Stamp] | None = None) -> None:
+    """A file or folder on a local or network file system."""
+
+    def __init__(self, path: Path, files_used: FilesUsed | None = None) -> None:
         self.path = path
-        # Shared by every location derived from one root: the files that make up the source.
-        self.files_used = {} if files_used is None else files_used
+        self.files_used = files_used or FilesUsed()
         self._uncached: set[int] = set()
 
     def __str__(self) -> str:
@@ -43,11 +69,19 @@ class LocalPath(Location):
     def _stamp(self) -> Stamp:
         with self._reading():
             status = self.path.stat()
-        stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return self.files_used.setdefault(self.path, stamp)
+        return self.files_used.stamps.setdefault(self.path, _stamp_of(status))
 
     def stamps(self) -> Mapping[str, object]:
-        return {str(path): stamp for path, stamp in self.files_used.items()}
+        return {str(path): stamp for path, stamp in self.files_used.stamps.items()}
+
+    def holds_array(self, offset: int, shape: Sequence[int], itemsize: int) -> None:
+        row = itemsize * (shape[-1] if shape else 1)
+        self.files_used.arrays[self.path].add(offset, itemsize * prod(shape), row)
+
+    def unwritten(self) -> list[unwritten.Unwritten]:
+        """The parts of the source's weight files that look as if they were never written."""
+        with self._reading():
+            return unwritten.find(self.files_used.arrays)
 
     def is_file(self) -> bool:
         with self._reading():
@@ -76,7 +110,7 @@ class LocalPath(Location):
                 len(part) - disk.read(descriptor, at, part, self._uncached) for at, part in pieces
             )
             status = os.fstat(descriptor)
-        if unread or (status.st_size, status.st_mtime_ns) != stamp[:2]:
+        if unread or _stamp_of(status) != stamp:
             raise DamagedError(
                 self, "it changed while it was being read", "Run again once it is fully written."
             )
@@ -91,3 +125,7 @@ class LocalPath(Location):
             raise StorageError(
                 f"Cannot read {self}: {error.strerror}. Check the file and its permissions."
             ) from error
+
+
+def _stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -59,6 +59,9 @@ class Location(ABC):
         """Each file used through this location or a relative, with what changes when it does."""
         return {}
 
+    def holds_array(self, offset: int, shape: Sequence[int], itemsize: int) -> None:  # noqa: B027
+        """A container says where this file keeps an array that no checksum protects."""
+
     def is_link(self) -> bool:
         """Whether this entry is a symbolic link, which only a local file system has."""
         return False
