@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from weightferry.api import base_model, tokenizers, vocabulary
-from weightferry.formats import side_files, sidecar
-from weightferry.formats.interface import DoubtfulLength, Source
+from weightferry.api.base_model import Base
+from weightferry.formats import sidecar
+from weightferry.formats.interface import Source
 from weightferry.formats.sidecar import Sidecar
 from weightferry.formats.tokenizer import Tokenizer
 from weightferry.model import Findings, Model
@@ -30,25 +31,25 @@ def complete(
     findings: Findings,
     *,
     corrected: Collection[str],
-    base: Location | None,
+    base: Base | None,
     tokenizer: Location | None,
     vocab_size: int | None,
 ) -> Completed:
     model, written_size, stand_ins = source.model, None, {}
-    original = base_model.described(base, findings) if base else None
+    original = base.model if base else None
     if memory := sidecar.read(source.folder):
         model = _recall(model, memory, source.folder / sidecar.NAME, corrected, findings)
         written_size = memory.vocab_size_within(model.architecture.vocab_size)
         stored = source.model.architecture
         stand_ins = {name: getattr(stored, name) for name in losses(model.architecture, stored)}
-    if base and original:
-        put_aside = base_model.put_aside(original, base, source, findings)
+    if base:
+        put_aside = base_model.put_aside(base, source, findings)
         # Training has moved the biases that a target made us add.
-        model = _recall(model, put_aside, base, {*corrected, *BIASES}, findings)
-        model = tokenizers.with_files_of_base(model, side_files.collect(base, findings), findings)
+        model = _recall(model, put_aside, base.location, {*corrected, *BIASES}, findings)
+        model = tokenizers.with_files_of_base(model, base.model.files, findings)
     _object_to_untrained_chunks(source, model, findings)
-    if source.doubtful_length and not memory and "max_position_embeddings" not in corrected:
-        model = _with_length(model, source.doubtful_length, original, findings)
+    if not memory and "max_position_embeddings" not in corrected:
+        model = _with_length(model, source, original, corrected, findings)
 
     padding = source.padding
     if tokenizer:
@@ -109,17 +110,24 @@ def _object_to_untrained_chunks(source: Source, restored: Model, findings: Findi
 
 
 def _with_length(
-    model: Model, doubt: DoubtfulLength, base: Model | None, findings: Findings
+    model: Model, source: Source, base: Model | None, corrected: Collection[str], findings: Findings
 ) -> Model:
-    ours = model.architecture
+    ours, doubt = model.architecture, source.doubtful_length
     if base is None:
-        findings.note(
-            f"max_position_embeddings is {ours.max_position_embeddings:,}, {doubt.origin}"
-            ", which need not be the original model's. --base or "
-            "--set max_position_embeddings=N corrects it."
-        )
+        if doubt:
+            findings.note(
+                f"max_position_embeddings is {ours.max_position_embeddings:,}, {doubt.origin}"
+                ", which need not be the original model's. --base or "
+                "--set max_position_embeddings=N corrects it."
+            )
         return model
-    length = max(base.architecture.max_position_embeddings, doubt.trained)
-    return replace(
-        model, architecture=msgspec.structs.replace(ours, max_position_embeddings=length)
-    )
+    theirs = base.architecture
+    if not doubt and not base_model.lengthens(theirs, source):
+        return model
+    length = max(theirs.max_position_embeddings, doubt.trained if doubt else 0)
+    longer = msgspec.structs.replace(ours, max_position_embeddings=length)
+    # A window that could not act within the run's length may act within the base's.
+    window = ("sliding_window", "full_attention_layers")
+    if not set(window) & {*corrected, *real_differences(ours, theirs)}:
+        longer = msgspec.structs.replace(longer, **{n: getattr(theirs, n) for n in window})
+    return replace(model, architecture=longer)

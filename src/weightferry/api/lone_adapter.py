@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from weightferry import formats
-from weightferry.api import base_model, precision
+from weightferry.api import precision
 from weightferry.api.adapters import read_for
+from weightferry.api.base_model import Base
 from weightferry.errors import UsageError, some
 from weightferry.formats.interface import ReadOptions, WriteOptions
 from weightferry.model import Findings, Model
@@ -29,16 +30,16 @@ def require_usable(location: Location, options: Mapping[str, object], *, allowed
 def read(
     entry: formats.Entry,
     location: Location,
-    base: Location | None,
+    base: Base | None,
     options: ReadOptions,
     findings: Findings,
 ) -> tuple[Adapter, Model]:
     """The adapter, and its tensors in the model that it is for, as far as that is known."""
-    model = base_model.described(base, findings) if base else None
+    model = base.model if base else None
     adapter = read_for(model, entry, location, options, findings)
     model = model or Model(adapter.architecture, {}, family=adapter.family)
-    if base:
-        adapter = replace(adapter, base_name=str(base).removeprefix("hf://"))
+    if base and base.is_hugging_face:
+        adapter = replace(adapter, base_name=str(base.location).removeprefix("hf://"))
     return adapter, replace(model, weights=adapter.tensors())
 
 

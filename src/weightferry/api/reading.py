@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from weightferry import formats
-from weightferry.api import adapters, completing, lone_adapter, merging
+from weightferry.api import adapters, base_model, completing, lone_adapter, merging
+from weightferry.api.base_model import Base
 from weightferry.api.options import SourceOptions, settings_in, several
-from weightferry.errors import UsageError, suggestion
+from weightferry.errors import RefusedError, UsageError, suggestion
 from weightferry.formats import sidecar
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.tokenizer import SPECIAL_IDS
@@ -29,6 +30,7 @@ class Reading:
     locations: list[Location]
     adapter: Adapter | None = None  # if that is all that the source holds
     stand_ins: dict[str, Any] = field(default_factory=dict)  # as in `Completed`
+    stored: Model | None = None  # as the format read it, with its padding
 
     @property
     def model(self) -> Model:
@@ -56,7 +58,7 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
     findings = Findings(several(options.get("drop")), settings_in(options.get("accept")))
     location, named = locate(address), options.get("source_format")
     entry = formats.named(named) if named else formats.detect(location)
-    config, base, tokenizer, lora = others = [
+    config, base_location, tokenizer, lora = others = [
         None if given is None else locate(given)
         for given in (
             options.get("config"),
@@ -71,8 +73,17 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
     if "vocab_size" in values and entry.load().pads_vocabulary:
         # Such a format reads the rows that it has, and the user's number then cuts them.
         vocab_size = values.pop("vocab_size")
+    own_config = base_model.saved_with(entry, location, findings)
+    base = own_config
+    if base_location:
+        base = _read_base(options.get("base") or "", base_location, findings)
+    described_by = own_config or base
     how = ReadOptions(
-        corrections=Corrections(values), iteration=options.get("iteration"), config=config
+        corrections=Corrections(values),
+        iteration=options.get("iteration"),
+        config=config,
+        base=described_by.model.architecture if described_by else None,
+        merges_adapter=lora is not None,
     )
     entry.require_options("from", {"config": config, "iteration": how.iteration})
 
@@ -97,8 +108,23 @@ def read(address: Address, options: SourceOptions, *, or_adapter: bool = False) 
     if options.get("text_only"):
         model = _without_vision(model, findings)
     model = slips.undo(model, several(options.get("undo")), findings)
-    source = replace(source, model=_with_plain_keys(model, how.corrections))
-    return Reading(source, findings, places, stand_ins=stand_ins)
+    whole = replace(source, model=_with_plain_keys(model, how.corrections))
+    return Reading(whole, findings, places, stand_ins=stand_ins, stored=source.model)
+
+
+def _read_base(address: Address, location: Location, findings: Findings) -> Base:
+    """Only its settings and side files are used, so its weights are never read."""
+    # A training run's folder may hold a config.json too, which need not describe it.
+    is_run = formats.detect(location).package == "megatron"
+    if not is_run and (base := base_model.from_config(location, findings)):
+        return base
+    reading = read(address, {"accept": findings.accept})
+    if reading.findings.refusals:
+        raise RefusedError(
+            f"--base {location} needs a decision of its own. Convert it to hf first, and name the "
+            "result as the base. That conversion says:\n" + "\n".join(reading.findings.refusals)
+        )
+    return Base(location, replace(reading.model, weights={}, fp8=None), is_hugging_face=False)
 
 
 def _without_vision(model: Model, findings: Findings) -> Model:

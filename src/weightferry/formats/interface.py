@@ -17,6 +17,8 @@ class ReadOptions:
     corrections: Corrections = field(default_factory=Corrections)
     iteration: int | str | None = None
     config: Location | None = None  # in place of the one that the source has
+    base: Architecture | None = None  # supplies the settings that the source cannot state
+    merges_adapter: bool = False  # whether --lora was given
 
 
 @dataclass(frozen=True, kw_only=True)

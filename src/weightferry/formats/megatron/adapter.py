@@ -35,11 +35,12 @@ from weightferry.model.rules import Rule, bind
 from weightferry.model.stated import Stated, show
 from weightferry.model.weights import shapes
 from weightferry.storage import Location
-from weightferry.tensors import Tensor
+from weightferry.tensors import Tensor, Zeros, concat
 
 CANONICAL = "CanonicalLoRA"  # has an adapter for each part of a fused layer
 
 _KINDS = ("LoRA", "VLMLoRA", CANONICAL)
+_EXPERT_RANKS = "expert_tensor_parallel_size"
 _B, _A = ".linear_out.weight", ".linear_in.weight"
 _HEAD_B = names.HEAD.replace(".weight", ".adapter" + _B)
 
@@ -122,12 +123,51 @@ def from_weights(
             fusing = rule if len(weights) > 1 else Rule(rule.name)
             shown = f"{folder}: {inventory.stored_name(prefix + _B)}"
             parts = unfuse(update, fusing, [every[w] for w in weights], architecture, shown)
+            if weights[0].role == "expert_down" and run.layout.etp > 1:
+                parts = [_across_expert_ranks(parts[0], run, findings)]
             updates.update(zip(weights, parts, strict=True))
     replaced = take_replaced(rules, inventory, architecture, findings)
     inventory.close()
     return Adapter(
         folder, untied(architecture) if HEAD in updates else architecture, updates, replaced
     )
+
+
+def _across_expert_ranks(update: Update, run: Run, findings: Findings) -> Update:
+    """What an adapter on an expert's linear_fc2 computes under expert tensor parallelism.
+
+    Bridge does not add up the ranks' parts of `a @ x`, so each rank pairs only its own columns of
+    `a` with its own rows of `b`. Every rank then gathers the whole result, and the ranks' results
+    are added. That is `ranks` times the diagonal blocks of `b @ a`, which is again of low rank.
+    """
+    ranks, peft = run.layout.etp, run.peft
+    is_known = (
+        peft.has_key("sequence_parallel_input_regather")  # as in the release that we compared with
+        and not peft.raw("experts_shared_outer_loras")
+        and not peft.raw("a2a_experimental")
+        and update.b.shape[0] % ranks == update.a.shape[1] % ranks == 0
+    )
+    if not is_known:
+        if _EXPERT_RANKS not in findings.objected_to:
+            findings.object_to(
+                _EXPERT_RANKS,
+                f"{peft.where}: the adapter trains the experts' linear_fc2 with expert tensor "
+                f"parallelism of {ranks}. The framework may then compute something other than "
+                "B @ A, which is what would be merged.",
+            )
+        return update
+    b, a = _block_diagonal(update.b.chunk(0, ranks)), _block_diagonal(update.a.chunk(1, ranks))
+    # Once for the sum over ranks, and once because alpha is divided by the larger rank.
+    return Update(b, a, update.alpha * ranks * ranks)
+
+
+def _block_diagonal(blocks: Sequence[Tensor]) -> Tensor:
+    zeros = Zeros(blocks[0].shape, blocks[0].dtype)
+    rows = [
+        concat([block if column == row else zeros for column in range(len(blocks))], 1)
+        for row, block in enumerate(blocks)
+    ]
+    return concat(rows)
 
 
 def _unshuffled(b: Tensor, ranks: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 from weightferry.containers.unpickling import Record
 from weightferry.errors import DamagedError
 from weightferry.formats.interface import Padding
-from weightferry.formats.megatron import settings
+from weightferry.formats.megatron import forks, no_effect, settings
 from weightferry.formats.megatron.parallel import MOST_RANKS, Layout
 from weightferry.formats.megatron.rope import RopeKeys, YarnKeys, positions
 from weightferry.model import Architecture
@@ -32,9 +32,11 @@ def _read_activation(stated: Stated, features: Features) -> Values:
         return {"hidden_act": "silu", "gated_mlp": True}
     if stated.get("squared_relu", bool):
         return {"hidden_act": "relu2", "gated_mlp": False}
-    # The fused kernel computes the tanh approximation.
+    # The fused kernel and Transformer Engine both compute the tanh approximation.
     fused = stated.get("bias_gelu_fusion", bool, True) and features["mlp_bias"]
-    approximate = fused or stated.get("openai_gelu", bool)
+    approximate = fused or any(
+        stated.get(key, bool) for key in ("openai_gelu", "use_te_activation_func")
+    )
     return {"hidden_act": "gelu_tanh" if approximate else "gelu", "gated_mlp": False}
 
 
@@ -76,18 +78,14 @@ TABLE = Table(
     settings.UNSUPPORTED,
     Switch("quick_geglu", False),
     Switch("softmax_scale"),
-    Switch("spec", ["local"]),  # any other names code that builds the layers its own way
+    # Any other spec names code that builds the layers its own way.
+    Switch("spec", ["local"], forks.PLAIN_SPEC),
     Switch("hybrid_layer_pattern"),
     Switch("hybrid_override_pattern"),
     Switch("heterogeneous_layers_config_path"),
     Switch("wide_residual_num_streams"),
-    # Forks
-    Switch("use_alibi_position_embeddings", False),
-    Switch("use_parallel_residual", False),
-    Switch("parallel_attn", False),
-    Switch("use_normhead", False),
-    Switch("sliding_window", 0),
-    Switch("sliding_window_size", 0),
+    forks.TABLE,
+    no_effect.ALL_OTHERS_STOP,
 )
 
 

@@ -7,6 +7,7 @@ from weightferry.storage import Location
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
+VERL_WEIGHTS, VERL_MODEL = "dist_ckpt", "huggingface"  # side by side in an actor's folder
 
 _SAVED = re.compile(rf"iter_(\d+)|{RELEASE}")
 
@@ -19,9 +20,7 @@ def saved(run: Location) -> dict[int | str, Location]:
 
 def find(location: Location, iteration: int | str | None) -> Location:
     """From the run's folder, an iteration's folder, or anything in that."""
-    folder = location if location.is_dir() else location.parent
-    if folder.name.startswith("mp_rank_"):
-        folder = folder.parent
+    folder = weights_folder(location)
     iterations = saved(folder)
     if not iterations and not (folder / TRACKER).is_file():
         match = _SAVED.fullmatch(folder.name)
@@ -50,6 +49,21 @@ def find(location: Location, iteration: int | str | None) -> Location:
     else:  # the newest may be half written
         raise UsageError(f"{folder} has no {TRACKER}. {choices} Choose one with --iteration.")
     return iterations[chosen]
+
+
+def weights_folder(location: Location) -> Location:
+    """That of the run or of the iteration, whichever the user pointed into."""
+    folder = location if location.is_dir() else location.parent
+    if folder.name.startswith("mp_rank_"):
+        return folder.parent
+    return folder / VERL_WEIGHTS if (folder / VERL_WEIGHTS).is_dir() else folder
+
+
+def model_beside(folder: Location) -> Location | None:
+    """The config and tokenizer that verl saves beside the weights in `folder`."""
+    if folder.name == VERL_WEIGHTS and (folder.parent / VERL_MODEL / "config.json").is_file():
+        return folder.parent / VERL_MODEL
+    return None
 
 
 def _parse(iteration: int | str) -> int | str:

@@ -6,7 +6,7 @@ from typing import Any
 from weightferry.containers.documents import read_yaml
 from weightferry.errors import DamagedError
 from weightferry.formats.interface import Padding, ReadOptions
-from weightferry.formats.megatron import settings
+from weightferry.formats.megatron import no_effect, settings
 from weightferry.formats.megatron.rope import RopeKeys, YarnKeys, positions
 from weightferry.model import Architecture, Findings
 from weightferry.model.architecture import Size
@@ -59,8 +59,10 @@ def _read_activation(stated: Stated, features: Features) -> Values:
     function = stated.raw("activation_func") or "gelu"
     if (activation := _ACTIVATIONS.get(name_of(function))) is None:
         stated.object_to("activation_func", function)
-    elif activation == "gelu" and stated.get("bias_activation_fusion", bool):
-        activation = "gelu_tanh"  # which is what the fused kernel computes
+    elif activation == "gelu" and any(
+        stated.get(key, bool) for key in ("bias_activation_fusion", "use_te_activation_func")
+    ):
+        activation = "gelu_tanh"  # which is what the fused kernel and Transformer Engine compute
     return {"hidden_act": activation or "silu"}
 
 
@@ -99,6 +101,7 @@ TABLE = Table(
     settings.latent(is_early=_is_early),
     settings.PREDICTION,
     Switch("transformations", []),
+    no_effect.ALL_OTHERS_STOP,
 )
 
 

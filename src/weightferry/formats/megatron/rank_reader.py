@@ -19,6 +19,7 @@ from weightferry.tensors import Tensor
 
 FILE = "model_optim_rng.pt"
 FOLDER = re.compile(r"mp_rank_\d+(_\d+){0,2}")
+DRIFT = "rank_drift"  # the name for `--accept`
 
 _SEQUENTIAL = ".experts.local_experts."
 _GROUPED = re.compile(r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$")
@@ -193,13 +194,16 @@ def _join(
                 f"{theirs.dtype} {list(theirs.shape)} in {first.file}",
             )
     for original, *copies in [shards] if axis is None else by_slot.values():
+        if copies and DRIFT in findings.accept:
+            findings.note(f"Accepted {DRIFT}: the first rank's copy of each weight was taken.")
+            continue
         findings.checks += [
             Check(
                 original.tensor,
                 copy.tensor,
                 f"{copy.key} should be the same in {original.file} and {copy.file}, but differs. "
                 "The ranks drifted apart in training, or come from different runs. "
-                "Convert another iteration.",
+                f"Convert another iteration, or pass --accept {DRIFT} to take the first copy.",
             )
             for copy in copies
         ]

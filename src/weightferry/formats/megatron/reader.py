@@ -7,13 +7,18 @@ from msgspec.structs import replace
 from weightferry.containers import dcp
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError
-from weightferry.formats import side_files
-from weightferry.formats.interface import Padding, ReadOptions, Source
+from weightferry.formats import side_files, sidecar
+from weightferry.formats.interface import DoubtfulLength, Padding, ReadOptions, Source
 from weightferry.formats.megatron import (
     arguments,
+    forks,
+    from_base,
     global_keys,
+    iterations,
     model_config,
+    names,
     rank_reader,
+    releases,
     source_limits,
 )
 from weightferry.formats.megatron.global_keys import COMMON
@@ -26,12 +31,16 @@ from weightferry.storage import Location
 
 SIDE_FILES = "tokenizer"  # where Megatron-Bridge keeps them too
 
+_SLIME_LENGTH = 4096  # which it puts in place of a length that the user did not give
+
 
 class _Settings(NamedTuple):
     architecture: Architecture  # but for vocab_size, which only the weights tell
     layout: Layout
     padding: Padding
-    trained_length: int
+    stated: Stated
+    doubtful_length: DoubtfulLength | None = None
+    is_the_bases: bool = False  # whether the run saved no description of its own
 
 
 def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
@@ -54,17 +63,26 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
             assembled = global_keys.read_zarr(folder, findings)
 
     architecture = replace(found.architecture, vocab_size=assembled.vocabulary_rows())
-    for doubt in source_limits.about_source(architecture, legacy_model=legacy_model):
-        findings.note(doubt)
+    if found.is_the_bases:  # a run may have left out the base's prediction layers
+        parsed = map(names.Name.parse, assembled.tensors)
+        layers = {name.layer for name in parsed if name.stack == names.PREDICTION}
+        architecture = replace(architecture, num_nextn_predict_layers=len(layers))
+    for note in source_limits.notes(architecture, found.stated):
+        findings.note(note)
     weights = assembled.weights(architecture, findings)
+    if beside := iterations.model_beside(folder):
+        files = side_files.collect(beside, findings, checkpoint=folder.parent)
+    else:
+        files = side_files.collect(folder / SIDE_FILES, findings, checkpoint=folder)
     return Source(
-        model=Model(architecture, weights, side_files.collect(folder / SIDE_FILES)),
+        model=Model(architecture, weights, files),
         format=format_name,
         folder=folder,
         container=container,
         parallelism=found.layout.sizes(experts=architecture.num_experts > 0),
         padding=found.padding,
-        trained_length=found.trained_length,
+        trained_length=found.stated.get("seq_length", Size, 0),
+        doubtful_length=found.doubtful_length,
     )
 
 
@@ -89,28 +107,56 @@ def _read_settings(
     legacy_model: bool = False,
 ) -> _Settings:
     args, run_config = arguments.saved_in(content, where), folder / model_config.RUN_CONFIG
-    if args is None and not run_config.is_file():
-        raise DamagedError(
-            folder,
-            f"it has neither saved args nor a {model_config.RUN_CONFIG}, so nothing describes it",
-            f"Restore {COMMON} or that file.",
-        )
-
-    if args is None:
-        stated = model_config.stated_in(run_config, options, findings)
-        model_config.object_to_custom_code(stated)
-        architecture = model_config.TABLE.architecture(stated, vocab_size=1)
+    base, is_ours = options.base, (folder / sidecar.NAME).is_file()
+    if args is None and run_config.is_file():
+        found = _from_run_config(model_config.stated_in(run_config, options, findings))
     else:
+        values = forks.without_placeholders(args or {})
         if not legacy_model:  # megatron-core's model never looks at this flag
-            args = args | {"openai_gelu": False}
-        stated = Stated(args, f"args in {where}", findings, options.corrections)
-        architecture = arguments.TABLE.architecture(stated, vocab_size=1)
+            values["openai_gelu"] = False
+        stated = Stated(values, f"args in {where}", findings, options.corrections)
+        if not stated.has_key("hidden_size"):
+            return _from_base_alone(stated, base, folder)
+        found = _from_args(stated)
         if run_config.is_file():
             other = model_config.stated_in(run_config, options, findings)
-            _require_agreement(architecture, stated, other)
+            _require_agreement(found.architecture, stated, other)
+        elif not is_ours:
+            source_limits.require_one_reading(found.architecture, stated, legacy_model=legacy_model)
+    if base is None or is_ours:
+        return found
+    return found._replace(architecture=from_base.unstated(found.architecture, base, found.stated))
+
+
+def _from_args(stated: Stated) -> _Settings:
+    architecture = arguments.TABLE.architecture(stated, vocab_size=1)
+    layout, doubt = arguments.layout(stated), None
+    if releases.is_slime(stated) and architecture.max_position_embeddings == _SLIME_LENGTH:
+        doubt = DoubtfulLength("the placeholder of slime and miles", trained=0)
+    return _Settings(architecture, layout, arguments.padding(stated, layout.tp), stated, doubt)
+
+
+def _from_run_config(stated: Stated) -> _Settings:
+    model_config.object_to_custom_code(stated)
+    architecture = model_config.TABLE.architecture(stated, vocab_size=1)
+    layout, doubt = arguments.layout(stated), None
+    if architecture.positions == "rope":  # training replaces the model's length with its own
+        doubt = DoubtfulLength("the run's seq_length", architecture.max_position_embeddings)
+    return _Settings(architecture, layout, model_config.padding(stated, layout.tp), stated, doubt)
+
+
+def _from_base_alone(stated: Stated, base: Architecture | None, folder: Location) -> _Settings:
+    if base is None:
+        raise DamagedError(
+            folder,
+            f"it has neither args with the model's sizes nor a {model_config.RUN_CONFIG}, so "
+            "nothing describes it",
+            "ms-swift 4 and verl save none: pass --base with the model that the run started from. "
+            f"Otherwise restore {COMMON} or that file.",
+        )
     layout = arguments.layout(stated)
-    padding = (model_config if args is None else arguments).padding(stated, layout.tp)
-    return _Settings(architecture, layout, padding, stated.get("seq_length", Size, 0))
+    padding = arguments.padding(stated, layout.tp)
+    return _Settings(from_base.whole(base, stated), layout, padding, stated, is_the_bases=True)
 
 
 def _require_agreement(ours: Architecture, args: Stated, run_config: Stated) -> None:

@@ -11,6 +11,9 @@ from weightferry.model.rope import LinearScaling, Llama3Scaling, RopeScaling, Ya
 from weightferry.model.settings import Derived, Features, Values
 from weightferry.model.stated import Stated
 
+STOCK_BASE = 10000
+STOCK_LLAMA3_FACTOR = 8.0
+
 _KIND = "position_embedding_type"
 _TRUNCATE = "yarn_correction_range_round_to_int"
 
@@ -79,9 +82,8 @@ def _read_scalings(stated: Stated, keys: RopeKeys, kind: str) -> list[RopeScalin
         keys.llama3 not in stated.corrections.features and stated.get(keys.llama3, bool)
     ):
         # megatron-core has a setting for the factor alone.
-        found.append(
-            Llama3Scaling(stated.get("rope_scaling_factor", Positive, 8.0), 1.0, 4.0, 8192)
-        )
+        factor = stated.get("rope_scaling_factor", Positive, STOCK_LLAMA3_FACTOR)
+        found.append(Llama3Scaling(factor, 1.0, 4.0, 8192))
     return found
 
 
@@ -94,7 +96,11 @@ def _read_yarn(stated: Stated, keys: YarnKeys) -> YarnScaling:
         stated.get(_TRUNCATE, bool, True) or not keys.prefix,
     )
     mscale = stated.get(keys.mscale, float, 1.0)
-    all_dim = stated.get(f"{keys.mscale}_all_dim", float, 0.0)
+    return with_amplitude(yarn, mscale, stated.get(f"{keys.mscale}_all_dim", float, 0.0))
+
+
+def with_amplitude(yarn: YarnScaling, mscale: float, all_dim: float) -> YarnScaling:
+    """Megatron always divides one gain by the other. transformers does so only if both are set."""
     if mscale and all_dim:
         return replace(yarn, mscale=mscale, mscale_all_dim=all_dim)
     if (mscale, all_dim) == (1, 0):

@@ -1,15 +1,16 @@
 """The settings that Megatron's `args` and its model config spell alike.
 
-A setting that is in no table here has no effect on what the model computes.
+A setting that no table reads is judged by its name. See `no_effect`.
 """
 
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from weightferry.formats.megatron import releases
 from weightferry.formats.megatron.rope import latent_scaling
 from weightferry.model import Architecture
-from weightferry.model.architecture import Layers, Size
+from weightferry.model.architecture import LATENT_NORM_EPS, Layers, Size
 from weightferry.model.settings import (
     NEGATED,
     Carry,
@@ -21,6 +22,12 @@ from weightferry.model.settings import (
     Values,
 )
 from weightferry.model.stated import Stated
+
+# The kinds of load balancing that leave the choice of experts to the scores. The last two are
+# MindSpeed's.
+_TOP_K_ROUTING = frozenset(
+    {"aux_loss", "seq_aux_loss", "global_aux_loss", "none", "softmax_topk", "noaux_tc"}
+)
 
 
 def _read_biases(stated: Stated, features: Features) -> Values:
@@ -67,6 +74,12 @@ def _write_window(a: Architecture) -> Values:
     return values
 
 
+def _read_l2_norm(stated: Stated, features: Features) -> Values:
+    """ModelOpt's scripts have a flag of their own for it."""
+    flags = [stated.get(key, bool) for key in ("qk_l2_norm", "export_qk_l2_norm")]
+    return {"qk_l2_norm_layers": features.layers(lambda _: any(flags))}
+
+
 def _read_dense_layers(stated: Stated, features: Features) -> Values:
     if isinstance(stated.raw("moe_layer_freq"), list | tuple):
         return {
@@ -77,10 +90,31 @@ def _read_dense_layers(stated: Stated, features: Features) -> Values:
 
 
 def _read_router(stated: Stated, features: Features) -> Values:
-    if "sinkhorn" in str(balancing := stated.raw("moe_router_load_balancing_type")):
-        stated.object_to("moe_router_load_balancing_type", balancing)
     if features["router_score"] == "sigmoid":  # which moe_router_pre_softmax does not affect
         return {"norm_topk_prob": features["num_experts_per_tok"] > 1}
+    return {}
+
+
+def _check_routing(stated: Stated, features: Features) -> Values:
+    balancing = stated.get("moe_router_load_balancing_type", str | list[str], [])
+    if not _TOP_K_ROUTING.issuperset([balancing] if isinstance(balancing, str) else balancing):
+        stated.object_to("moe_router_load_balancing_type", balancing)
+    # An expert or a rank that is full drops tokens, in evaluation too. A paged stash runs the
+    # step again instead.
+    limits = ["moe_expert_capacity_factor"]
+    if not stated.get("moe_paged_stash", bool):
+        limits.append("moe_expert_rank_capacity_factor")
+    for key in limits:
+        if (factor := stated.get(key, float, -1)) >= 0:
+            stated.object_to(key, factor)
+    return {}
+
+
+def _check_glu_order(stated: Stated, features: Features) -> Values:
+    """Since 0.21 the rows are interleaved only in memory, and are saved as gate and then up."""
+    for key in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
+        if (size := stated.raw(key)) and not releases.since_0_21(stated):
+            stated.object_to(key, size)
     return {}
 
 
@@ -105,6 +139,9 @@ def _write_groups_of_experts(a: Architecture) -> Values:
 def _read_latent_sizes(stated: Stated, features: Features) -> Values:
     if not features["qk_norm"]:  # which here switches the norms of the bottlenecks on
         stated.object_to("qk_layernorm", False)
+    epsilon = stated.get("attention_latent_norm_epsilon", float, LATENT_NORM_EPS)
+    if epsilon not in (LATENT_NORM_EPS, features["norm_eps"]):
+        stated.object_to("attention_latent_norm_epsilon", epsilon)
     return {
         "head_dim": stated.get("qk_head_dim", Size, 128) + features["qk_rope_head_dim"],
         "num_key_value_heads": features["num_attention_heads"],
@@ -148,16 +185,13 @@ SHAPE = Table(
     ),
     Carry("layernorm_epsilon", "norm_eps", also=["norm_epsilon"]),
     Carry("layernorm_zero_centered_gamma", "zero_centered_norms", also=["apply_layernorm_1p"]),
-    Carry("rotary_base", "rope_theta", also=["rope_base"]),
+    Carry("rotary_base", "rope_theta", also=["rope_base", "rope_theta"]),
     Carry("rotary_percent", "partial_rotary_factor"),
 )
 
 ATTENTION = Table(
     Carry("qk_layernorm", "qk_norm"),
-    Derived(
-        lambda stated, f: {"qk_l2_norm_layers": f.layers(lambda _: stated.get("qk_l2_norm", bool))},
-        lambda a: {"qk_l2_norm": bool(a.qk_l2_norm_layers)},
-    ),
+    Derived(_read_l2_norm, lambda a: {"qk_l2_norm": bool(a.qk_l2_norm_layers)}),
     Carry("rotary_interleaved", "rope_interleaved"),
     Derived(_read_window, _write_window),
     Derived(
@@ -192,6 +226,19 @@ PREDICTION = Derived(
     lambda a: {"mtp_num_layers": a.num_nextn_predict_layers or None},
 )
 
+EXPERT_SWITCHES = Table(
+    Derived(_check_routing),
+    Derived(_check_glu_order),
+    Switch("moe_router_topk_limited_devices"),
+    Switch("moe_router_force_load_balancing", False),
+    Switch("moe_router_force_biased"),
+    Switch("moe_token_dropping", False),
+    Switch("moe_latent_size"),
+    Switch("moe_num_hash_layers", 0),
+    Switch("moe_shortcut_connection", False),
+    Switch("moe_extended_tp", False),
+)
+
 EXPERTS = Table(
     Carry("moe_ffn_hidden_size", "moe_intermediate_size", default=lambda f: f["intermediate_size"]),
     Derived(
@@ -211,21 +258,21 @@ EXPERTS = Table(
     Carry("moe_router_topk_scaling_factor", "routed_scaling_factor"),
     Carry("moe_router_enable_expert_bias", "router_bias"),
     Carry("moe_apply_probs_on_input", "router_scales_input"),
+    Derived(
+        lambda stated, _: (
+            {"router_scales_input": True}
+            if stated.get("export_moe_apply_probs_on_input", bool)
+            else {}
+        )
+    ),
     Derived(_read_groups_of_experts, _write_groups_of_experts),
-    Switch("moe_router_topk_limited_devices"),
-    Switch("moe_router_force_load_balancing", False),
-    Switch("moe_router_force_biased"),
-    Switch("moe_mlp_glu_interleave_size"),
-    Switch("moe_shared_expert_glu_interleave_size"),
-    Switch("moe_latent_size"),
-    Switch("moe_num_hash_layers", 0),
-    Switch("moe_shortcut_connection", False),
-    Switch("moe_extended_tp", False),
+    EXPERT_SWITCHES,
     when="num_experts",
 )
 
 UNSUPPORTED = Table(
     Switch("mtp_use_repeated_layer", False),
+    Switch("mtp_shared_weights", False),  # ms-swift's name for it
     Switch("mtp_hybrid_override_pattern"),
     Switch("attention_output_gate", False),
     Switch("attn_logit_softcapping"),
@@ -237,6 +284,9 @@ UNSUPPORTED = Table(
     Switch("glu_linear_offset", 0),
     Switch("activation_func_clamp_value"),
     Switch("activation_func_tanh_clamp_scale"),
+    Switch("activation_func_tanh_clamp_scale_linear"),
+    Switch("heterogeneous_layers_config_encoded_json"),
+    Switch("enable_gpt_oss", False),
     Switch("use_mup", False),
     Switch("enable_mhc_connections", False),
     Switch("wide_residual"),

@@ -1,43 +1,108 @@
-"""Where Megatron's scripts or releases depart from the model that its settings describe.
+"""Where Megatron's scripts record one model and compute another.
 
-The target is megatron-core's model, so these are lines in the report and not refusals.
+A fork or a patched script may have computed what it recorded, and a checkpoint does not say which
+script wrote it. So the user must choose.
 """
 
 from collections.abc import Iterator
 
+from weightferry.formats.megatron import forks, releases
+from weightferry.formats.megatron.rope import STOCK_BASE, STOCK_LLAMA3_FACTOR
 from weightferry.model import Architecture
 from weightferry.model.architecture import LATENT_NORM_EPS
-from weightferry.model.rope import Llama3Scaling
+from weightferry.model.rope import LinearScaling, Llama3Scaling
+from weightferry.model.stated import Stated
+
+_LINEAR = "rotary_seq_len_interpolation_factor"
 
 
-def about_source(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
-    yield from _recorded_but_ignored(a, legacy_model=legacy_model)
-    yield from about_latent_norms(a)
+def require_one_reading(a: Architecture, args: Stated, *, legacy_model: bool) -> None:
+    if a.positions != "rope" or not releases.is_from_training(args):
+        return
+    doubts = _of_legacy_model(a, args) if legacy_model else _of_core_model(a, args)
+    for problem, ignored, applied in doubts:
+        args.findings.refusals.append(
+            f"{args.where}: {problem}. If the run ignored it too, pass --set {ignored}. "
+            f"If its code applied it, pass --set {applied}."
+        )
+
+
+def _of_legacy_model(a: Architecture, args: Stated) -> Iterator[tuple[str, str, str]]:
+    """Each doubt, and the `--set` for each of its two readings."""
+    applies_base = (
+        any(key in args for key in forks.BASE_KEYS)
+        or releases.is_mindspeed(args)
+        or args.raw("use_llama2_rotary_position_embeddings")
+    )
+    if a.rope_theta != STOCK_BASE and not applies_base and not _chosen(args, "rotary_base"):
+        yield (
+            f"rotary_base is {a.rope_theta:.15g}, but upstream's legacy model computes with "
+            f"{STOCK_BASE} whatever it records",
+            f"rope_theta={STOCK_BASE}",
+            f"rope_theta={a.rope_theta:.15g}",
+        )
+    if _has_stock_llama3(a, args) and not _chosen(args, "rope_scaling", "use_rope_scaling"):
+        yield (
+            "use_rope_scaling is set, but upstream's legacy model computes without it",
+            "rope_scaling=null",
+            "use_rope_scaling=true",
+        )
+
+
+def _of_core_model(a: Architecture, args: Stated) -> Iterator[tuple[str, str, str]]:
+    if (scaling := a.rope_scaling) is None or _chosen(args, "rope_scaling"):
+        return
+    factor, is_slime = f"{scaling.factor:.15g}", releases.is_slime(args)
+    passes_factor = (releases.since_0_21(args) and not is_slime) or releases.is_ms_swift(args)
+    if (
+        _has_stock_llama3(a, args)
+        and scaling.factor != STOCK_LLAMA3_FACTOR
+        and not (passes_factor or _chosen(args, "rope_scaling_factor"))
+    ):
+        yield (
+            f"rope_scaling_factor is {factor}, but slime and the stock pretrain_gpt.py of Megatron "
+            f"0.11 to 0.19 compute with {STOCK_LLAMA3_FACTOR:g} whatever they record",
+            f"rope_scaling_factor={STOCK_LLAMA3_FACTOR:g}",
+            f"rope_scaling_factor={factor}",
+        )
+    passes_linear = (releases.since_0_19(args) and not is_slime) or releases.is_ms_swift(args)
+    if (
+        isinstance(scaling, LinearScaling)
+        and args.raw(_LINEAR) == scaling.factor
+        and not (passes_linear or _chosen(args, _LINEAR) or _has_fork_scaling(args))
+    ):
+        yield (
+            f"{_LINEAR} is {factor}, but slime and the stock pretrain_gpt.py up to Megatron 0.18 "
+            "compute without it",
+            "rope_scaling=null",
+            f"{_LINEAR}={factor}",
+        )
+
+
+def _has_stock_llama3(a: Architecture, args: Stated) -> bool:
+    is_llama3 = isinstance(a.rope_scaling, Llama3Scaling)
+    return is_llama3 and bool(args.raw("use_rope_scaling")) and not _has_fork_scaling(args)
+
+
+def _has_fork_scaling(args: Stated) -> bool:
+    return any(args.raw(key) for key in forks.SCALING_KEYS)
+
+
+def _chosen(args: Stated, *keys: str) -> bool:
+    return any(key in args.corrections.values for key in keys)
+
+
+def notes(a: Architecture, stated: Stated) -> Iterator[str]:
+    """Where what Megatron computed is not quite the model that the run started from."""
+    if a.latent_attention:
+        epsilon = stated.get("attention_latent_norm_epsilon", float, a.norm_eps)
+        if epsilon != LATENT_NORM_EPS:
+            yield (
+                f"Megatron's latent norms use the model's epsilon, {a.norm_eps:g}. Those of "
+                f"transformers use {LATENT_NORM_EPS:g} whatever the config says."
+            )
     if a.router_scales_input and a.layers_without_rope and not a.plain_attention_length:
         yield (
             "Megatron runs Llama 4 without its attention chunks and temperature, which act from "
             "about position 8192. So does the output, unless weightferry.json or --base has them."
-        )
-
-
-def about_latent_norms(a: Architecture) -> Iterator[str]:
-    if a.latent_attention and a.norm_eps != LATENT_NORM_EPS:
-        yield (
-            f"Megatron's latent norms use the model's epsilon, {a.norm_eps:g}. Those of "
-            f"transformers use {LATENT_NORM_EPS:g} whatever the config says."
-        )
-
-
-def _recorded_but_ignored(a: Architecture, *, legacy_model: bool) -> Iterator[str]:
-    if isinstance(a.rope_scaling, Llama3Scaling) and legacy_model:
-        yield "Upstream's legacy model records --use-rope-scaling but computes without it."
-    elif isinstance(a.rope_scaling, Llama3Scaling) and a.rope_scaling.factor != 8:
-        yield (
-            f"The RoPE scaling factor is {a.rope_scaling.factor:g}. The stock pretrain_gpt.py of "
-            "Megatron 0.11 to 0.19 records --rope-scaling-factor but trains with 8."
-        )
-    if legacy_model and a.positions == "rope" and a.rope_theta != 10000:
-        yield (
-            f"The RoPE base is {a.rope_theta:,.0f}. Upstream's legacy model records --rotary-base "
-            "but computes with 10000; many forks do apply it."
         )
