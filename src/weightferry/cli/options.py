@@ -90,8 +90,8 @@ source_options = group(
     click.option(
         "--base",
         metavar="DIR|hf://…",
-        help="The model that the run started from: supplies the tokenizer and every setting that "
-        "the format could not store.",
+        help="The model that the run started from, in any format. It supplies the tokenizer and "
+        "every setting that the run's format could not store.",
     ),
     click.option(
         "--vocab-size", type=int, metavar="N", help="Cut the padded vocabulary to N rows."

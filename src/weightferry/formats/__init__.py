@@ -58,6 +58,7 @@ ENTRIES = (
             "mp_rank_[0-9][0-9]*",
             ".metadata",
             "common.pt",
+            "dist_ckpt",
         ),
     ),
     Entry(

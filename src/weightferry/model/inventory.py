@@ -1,12 +1,31 @@
 """A source's tensors by name. Each must be taken, be a known non-weight, or be dropped by name."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from weightferry.errors import some
+from weightferry.errors import DamagedError, some
 from weightferry.model.findings import Findings
 from weightferry.plan import Check
 from weightferry.tensors import Tensor
+
+# DDP, torch.compile, activation checkpointing, FSDP, XLA and Lightning each hold a module in an
+# attribute of their own, which then shows in the names of its tensors.
+_WRAPPERS = frozenset(
+    """module _orig_mod _checkpoint_wrapped_module _fsdp_wrapped_module _fpw_module _orig_module
+    _forward_module _original_module""".split()  # noqa: SIM905
+)
+
+
+def without_wrappers(names: Iterable[str], where: object) -> dict[str, str]:
+    """The stored names, by the names that they would have in a model that nothing wraps."""
+    stored: dict[str, str] = {}
+    for name in names:
+        plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        if stored.setdefault(plain, name) != name:
+            raise DamagedError(
+                where, f"it holds both {stored[plain]} and {name}", "Save it with one of them."
+            )
+    return stored
 
 
 class Inventory:

@@ -113,10 +113,11 @@ SWITCHES: dict[str, tuple[Any, ...]] = {
 
 # These choose a kernel, qualify a switch, or are written by Cerebras' tools and read by no model.
 IDLE = frozenset(
-    """alibi_implementation alibi_trainable_slopes attention_kernel attention_qk_norm_eps dtype
+    """alibi_implementation alibi_trainable_slopes allow_multireplica attention_kernel
+    attention_qk_norm_eps dtype end_token
     extra_attention_params.attention_kernel moe.sinkhorn_n_iters norm_first
     num_relative_attention_buckets pad_rope precision_opt_level rel_distance_extra_args
-    use_ff_layer1_dropout""".split()  # noqa: SIM905
+    tf_summary use_ff_layer1_dropout""".split()  # noqa: SIM905
 )
 
 # The names under which a validated config, as a training checkpoint embeds it, holds a field.

@@ -26,8 +26,11 @@ def read(stated: Stated, features: Features) -> Values:
         ratio = features["hidden_size"] / base
         logit_scale = _number(stated, "output_logits_alpha") / ratio ** _logit_power(stated)
     attention = _number(stated, "attention_logits_alpha") / head_dim ** _attention_power(stated)
+    if features["post_norms"] and 1e-3 < attention < 1:  # Gemma 2 has a whole number under a root
+        attention = _as_meant(attention, round(attention**-2) ** -0.5)
+    embedding = stated.get("embeddings_scale", Positive, 1.0)
     return {
-        "embedding_scale": stated.get("embeddings_scale", Positive, 1.0),
+        "embedding_scale": _as_meant(embedding, features["hidden_size"] ** 0.5),
         "logit_scale": logit_scale,
         "attention_scale": None if math.isclose(attention, head_dim**-0.5) else attention,
     }
@@ -69,6 +72,11 @@ def width_ratio(a: Architecture, source: Stated) -> float | None:
     if "output_logits_scale" in source and (scale := source.get(LEARNING_RATE_SCALE, Positive)):
         return float(1 / scale)
     return None
+
+
+def _as_meant(typed: float, root: float) -> float:
+    """Params have a square root typed to a few digits, as 59.8665181 for that of 3584."""
+    return root if math.isclose(typed, root, rel_tol=1e-6) else typed
 
 
 def _number(stated: Stated, key: str) -> float:

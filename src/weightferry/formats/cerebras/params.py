@@ -92,7 +92,7 @@ class Params:
     def refuse_ignored(
         self, release: Release, findings: Findings, corrections: Corrections
     ) -> None:
-        """Releases before 2.3 only warn of a field that they lack, and run without it."""
+        """Releases before 2.3 run without a field that they lack, and 2.3 without Gemma 2's."""
         # 1.9 hands the attention's own fields on, whatever they are.
         known = {*corrections.values, fields.KEY_VALUE_HEADS, "name"}
         newer = [
@@ -100,7 +100,7 @@ class Params:
             for key in self.values.keys() & fields.FUNCTION.keys() - known
             if release < fields.FUNCTION[key].first
         ]
-        if release >= (2, 3) or not newer:
+        if release >= (2, 4) or not newer:
             return
         as_run = {key: value for key, value in self.values.items() if key not in newer}
         ours = self.architecture(release, release, Findings(), corrections)
@@ -111,8 +111,24 @@ class Params:
             values = (f"{n}={msgspec.json.encode(getattr(theirs, n)).decode()}" for n in names)
             findings.refusals.append(
                 f"{self.where} sets {some(names)} by fields that {release} ignores. To apply them, "
-                "name a later release with --from; if the run did ignore them, pass "
+                f"pass --from {NEWEST}. If the run did ignore them, pass "
                 f"{' '.join('--set ' + shlex.quote(value) for value in values)}."
+            )
+
+    def require_one_window(self, findings: Findings, corrections: Corrections) -> None:
+        """For when nothing else tells the release."""
+        later = {key for key, span in fields.FUNCTION.items() if span.first > (2, 2)}
+        if self.has_trainer or later & self.values.keys():
+            return
+        older, newer = (
+            self.architecture(release, release, Findings(), corrections)
+            for release in (Release(2, 2), Release(2, 3))
+        )
+        if "sliding_window" in real_differences(older, newer):
+            findings.refusals.append(
+                f"{self.where} means a window of {older.sliding_window:,} tokens in release 2.2 "
+                f"and of {newer.sliding_window:,} in later ones, and nothing tells the release. "
+                "Pass --from cs-2.2 or --from cs-2.3."
             )
 
     def native(self, corrections: Corrections) -> Values:

@@ -23,7 +23,9 @@ def read(
     recorded = Release.parse(contents.latest("version"))
     release = asked or recorded
     bounds = (release, release) if release else (OLDEST, contents.saver or NEWEST)
-    architecture = _architecture(first, asked, bounds, options, findings)
+    architecture = _architecture(first, release, bounds, options, findings)
+    if not release and not contents.saver:
+        first.require_one_window(findings, options.corrections)
     rivals = [(p, p.architecture(*bounds, Findings(), options.corrections)) for p in others]
     params.require_agreement([(first, architecture), *rivals])
 
@@ -50,6 +52,8 @@ def read_config(
     found = Params.of(read_yaml(file), file)
     bounds = asked or OLDEST, asked or NEWEST
     architecture = _architecture(found, asked, bounds, options, findings)
+    if not asked:
+        found.require_one_window(findings, options.corrections)
     return Model(
         architecture,
         {},
@@ -60,14 +64,14 @@ def read_config(
 
 def _architecture(
     found: Params,
-    asked: Release | None,
+    release: Release | None,
     bounds: tuple[Release, Release],
     options: ReadOptions,
     findings: Findings,
 ) -> Architecture:
     architecture = found.architecture(*bounds, findings, options.corrections)
-    if asked:
-        found.refuse_ignored(asked, findings, options.corrections)
+    if release:
+        found.refuse_ignored(release, findings, options.corrections)
     if found.other_sections:
         findings.leave_behind(f"other sections of the params: {some(found.other_sections, 12)}")
     return architecture

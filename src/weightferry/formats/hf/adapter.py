@@ -59,7 +59,7 @@ def read(
         )
     settings = AdapterConfig(read_json(file := folder / adapter_config.NAME), file, findings)
     family, architecture = as_trained(base, None)
-    tensors, stored_names = _tidy(_read_tensors(folder), family, findings)
+    tensors, stored_names = _tidy(_read_tensors(folder, findings), family, findings)
     ends = {w: name for _, name, ((w,),) in bind(family.rules, dict.fromkeys((EMBEDDING, HEAD)))}
     for name in ends.values():
         if name in tensors and tensors[name].shape:  # training may have added tokens
@@ -93,10 +93,10 @@ def as_trained(base: Model, asked: str | None) -> tuple[Family, Architecture]:
     return family, held
 
 
-def _read_tensors(folder: Location) -> dict[str, Tensor]:
+def _read_tensors(folder: Location, findings: Findings) -> dict[str, Tensor]:
     for name in (WEIGHTS, "adapter_model.bin"):
         if (folder / name).is_file():
-            return shards.read(folder / name)[0]
+            return shards.read(folder / name, findings)[0]
     raise DamagedError(folder, f"it has no {WEIGHTS} and no adapter_model.bin")
 
 

@@ -4,14 +4,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from weightferry.containers.documents import Document, read_json
 from weightferry.errors import DamagedError, RefusedError, UsageError, suggestion
-from weightferry.formats.hf import quantisation, spelling
+from weightferry.formats.hf import quantisation, shards, spelling, unread, value_types
 from weightferry.formats.hf.families import by_model_type
 from weightferry.formats.hf.family import Family
 from weightferry.formats.tokenizer import SPECIAL_IDS
 from weightferry.model import Architecture, Findings, Model
+from weightferry.model.comparing import real_differences
 from weightferry.model.restating import closest, untied_if_needed
+from weightferry.model.rope import YarnScaling
 from weightferry.model.stated import Corrections, Stated, show
 from weightferry.storage import Location
 
@@ -40,6 +44,17 @@ def read(
         )
     stated = Stated({**family.defaults, **config}, where, findings, corrections)
     return family, family.table.architecture(stated)
+
+
+def read_source(
+    config: Document, where: object, findings: Findings, corrections: Corrections
+) -> tuple[Family, Architecture, Document]:
+    """As `read`, and with objections to what the family's class would not heed."""
+    family, architecture = read(config, where, findings, corrections)
+    known = corrections.known | family.table.write(architecture).keys()
+    stated = Stated(config, where, findings, corrections)
+    unread.object_to_own_code(stated, family)
+    return family, architecture, unread.without_keys_of_other_class(config, stated, family, known)
 
 
 def original_of(model: Model) -> Architecture | None:
@@ -79,13 +94,38 @@ def _held_by(family: Family, architecture: Architecture) -> Architecture:
     return read(family.table.write(architecture), NAME)[1]
 
 
+def length_for_yarn(model: Model) -> int | None:
+    """transformers 4.53 computes the model's YaRN only if the config declares this length.
+
+    None if there is no YaRN, or if the model's own config had this scaling and length already.
+    """
+    a = model.architecture
+    if not isinstance(yarn := a.rope_scaling, YarnScaling):
+        return None
+    original = original_of(model)
+    if (
+        original
+        and original.max_position_embeddings == a.max_position_embeddings
+        and "rope_scaling" not in real_differences(original, a)
+    ):
+        return None
+    return round(yarn.factor * yarn.original_max_position_embeddings)
+
+
 def write(model: Model, family: Family) -> Document:
     """The source's own config wherever it still holds, in a form that transformers 4 and 5 read."""
-    architecture, written = model.architecture, family.table.write(model.architecture)
+    length = max(model.architecture.max_position_embeddings, length_for_yarn(model) or 0)
+    architecture = replace(model.architecture, max_position_embeddings=length)
+    written = family.table.write(architecture)
     config = spelling.older(quantisation.without_config(model.hf_config))
+    config.pop(shards.ENTRY_KEY, None)  # the output's files have the usual names
+    if not config.get("auto_map"):  # transformers cannot load a null one
+        config.pop("auto_map", None)
     known = architecture_keys(config)
     unknown = {key: value for key, value in config.items() if key not in known}
     if config.get("model_type") != family.model_type:
+        # A key that the source's class ignored could be one that this class heeds.
+        unknown = {key: v for key, v in unknown.items() if not unread.speaks_of_function(key)}
         unknown.pop("auto_map", None)
         # Without these nulls, transformers would assume Llama's ids 1 and 2.
         config = dict.fromkeys(SPECIAL_IDS) | unknown | written
@@ -100,7 +140,8 @@ def write(model: Model, family: Family) -> Document:
     bare = model.hf_config.get("architectures") == [family.bare_class]
     config["architectures"] = [family.bare_class] if bare else written["architectures"]
     config["torch_dtype"] = config.get("torch_dtype") or config.get("dtype") or str(model.dtype)
-    return spelling.nested(config, family.text_type)
+    config |= {key: config.get(key) or written[key] for key in family.serving_keys}
+    return value_types.typed(spelling.nested(config, family.text_type))
 
 
 def _is_like(stated: Any, written: Any) -> bool:

@@ -1,5 +1,6 @@
 """A family is a transformers model class: its config keys, its tensor names, its fixed features."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -33,6 +34,15 @@ class Family:
     admits: Callable[[Architecture], bool] = lambda architecture: True
     # Whether it is written only if the source or --model names it, however well it would fit.
     only_by_name: bool = False
+    # The module in which the family's releases ship a copy of the class, as `auto_map` names it.
+    released_module: str | None = None
+    # transformers saves a config without these keys, but SGLang or vLLM cannot do without them.
+    serving_keys: Sequence[str] = ()
+
+    @property
+    def class_stem(self) -> str:
+        """What the names of all its classes begin with."""
+        return re.split("For|LMHead", self.causal_class)[0]
 
     @cached_property
     def table(self) -> Table:

@@ -1,6 +1,5 @@
 """Reads and writes a Hugging Face folder."""
 
-import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
@@ -15,7 +14,6 @@ from weightferry.formats.interface import Format, Output, ReadOptions, Source, W
 from weightferry.model import Architecture, Findings, Model, Weight
 from weightferry.model.architecture import LATENT_NORM_EPS
 from weightferry.model.inventory import Inventory
-from weightferry.model.rope import YarnScaling
 from weightferry.model.rules import Rule, read_weights, write_weights
 from weightferry.model.stated import Stated
 from weightferry.plan import OutputFile
@@ -23,7 +21,6 @@ from weightferry.storage import Location
 from weightferry.tensors import Tensor
 
 _HEAD = "lm_head.weight"
-_WRAPPERS = re.compile(r"(_orig_mod\.|module\.)+")
 _NO_COPIES = spelling.PRIVATE + "no_prediction_copies"
 
 
@@ -39,19 +36,15 @@ class HuggingFace(Format):
             raise DamagedError(folder, "it has no config.json", "Put the model's config there.")
         document = config.load(where)
         scheme = quantisation.scheme_of(Stated(document, where, findings, options.corrections))
-        document = quantisation.without_config(document)
-        family, architecture = config.read(document, where, findings, options.corrections)
-
-        if document.get("auto_map"):
-            findings.note(
-                f"The config names code of its own in auto_map, which is not read. The model is "
-                f"taken as transformers' {family.causal_class}."
-            )
-
-        names_a_file = location.is_file() and location.name != config.NAME
-        entry = location if names_a_file else shards.find(folder)
-        stored, shard_names = shards.read(entry)
-        tensors, stored_names = _tidy(_unwrapped(stored, findings), family, findings)
+        family, architecture, document = config.read_source(
+            quantisation.without_config(document), where, findings, options.corrections
+        )
+        if location.is_file() and location.name != config.NAME:
+            entry = location
+        else:
+            entry = shards.find(folder, document.get(shards.ENTRY_KEY), where)
+        stored, shard_names = shards.read(entry, findings)
+        tensors, stored_names = _tidy(stored, family, findings)
         if stored_names and _HEAD not in tensors:
             bare = document | {"architectures": [family.bare_class]}
             architecture = config.read(bare, where, corrections=options.corrections)[1]
@@ -74,8 +67,9 @@ class HuggingFace(Format):
         )
 
     def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
-        document = config.load(file)
-        family, architecture = config.read(document, file, findings, options.corrections)
+        family, architecture, document = config.read_source(
+            config.load(file), file, findings, options.corrections
+        )
         return Model(architecture, {}, family=family.model_type, hf_config=document)
 
     def read_back(self, model: Model, options: WriteOptions) -> Architecture:
@@ -91,14 +85,22 @@ class HuggingFace(Format):
                 f"The model's latent norms have the epsilon {a.norm_eps:g}. The config would say "
                 f"so, but transformers gives them {LATENT_NORM_EPS:g}, and so other logits.",
             )
+        length = config.length_for_yarn(model)
+        if length and length < a.max_position_embeddings:
+            findings.object_to(
+                "max_position_embeddings",
+                f"The model declares {a.max_position_embeddings:,} tokens, but its YaRN scaling is "
+                f"for {length:,}. transformers 4.53 derives YaRN's factor from the length, and "
+                f"would compute another model. Pass --set max_position_embeddings={length} for a "
+                "config that every release reads alike.",
+            )
 
     def lay_out(
         self, model: Model, options: WriteOptions, destination: str, findings: Findings
     ) -> Output:
         family = config.choose_family(model, options.model)[0]
         document, tensors = as_stored(model, family)
-        if "model_type" not in model.hf_config:  # else the source's config had it so already
-            _note_yarn_length(model.architecture, findings)
+        _note_yarn_length(model, findings)
         files = [
             *shards.lay_out(tensors, options.shard_bytes),
             *side_files.lay_out(model.files),
@@ -123,26 +125,18 @@ def as_stored(model: Model, family: Family) -> tuple[dict[str, object], dict[str
     return fp8_writer.quantised(model, document, tensors) if model.fp8 else (document, tensors)
 
 
-def _note_yarn_length(a: Architecture, findings: Findings) -> None:
-    if isinstance(yarn := a.rope_scaling, YarnScaling):
-        length = round(yarn.factor * yarn.original_max_position_embeddings)
-        if length != a.max_position_embeddings:
-            findings.note(
-                "transformers 4.53 ignores YaRN's factor and derives it from the length, and so "
-                f"computes another model. For that release, --set max_position_embeddings={length}."
-            )
+def _note_yarn_length(model: Model, findings: Findings) -> None:
+    ours, length = model.architecture.max_position_embeddings, config.length_for_yarn(model)
+    if length and length > ours:
+        findings.note(
+            f"max_position_embeddings is written as {length:,}, not {ours:,}. That is the length "
+            "that its YaRN scaling is for, and transformers 4.53 derives YaRN's factor from it.",
+            about="max_position_embeddings",
+        )
 
 
 def _is_bare(document: dict[str, object], family: Family) -> bool:
     return document["architectures"] == [family.bare_class]
-
-
-def _unwrapped(stored: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
-    wrapper = _WRAPPERS.match(next(iter(stored), ""))
-    if not wrapper or not all(name.startswith(wrapper[0]) for name in stored):
-        return stored
-    findings.note(f"Took {wrapper[0]!r} off the names, which torch.compile or DDP had put there.")
-    return {name.removeprefix(wrapper[0]): tensor for name, tensor in stored.items()}
 
 
 def _tidy(

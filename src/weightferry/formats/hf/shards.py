@@ -9,9 +9,13 @@ from weightferry.containers import safetensors
 from weightferry.containers.documents import MOST_JSON_BYTES, json_bytes, parsing, read_json
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, some
+from weightferry.model import Findings
+from weightferry.model.inventory import without_wrappers
 from weightferry.plan import OutputFile
 from weightferry.storage import Location, read_each
 from weightferry.tensors import Tensor
+
+ENTRY_KEY = "transformers_weights"  # a config can name the file that transformers loads
 
 # In the order in which transformers prefers them.
 _ENTRY_POINTS = (
@@ -22,8 +26,10 @@ _ENTRY_POINTS = (
 )
 
 
-def find(folder: Location) -> Location:
-    """The single weight file, or the index."""
+def find(folder: Location, named: object, config: Location) -> Location:
+    """The single weight file, or the index. `named` is what the config has under `ENTRY_KEY`."""
+    if named:
+        return folder.inside(str(named), config)
     names = folder.names()
     for name in _ENTRY_POINTS:
         if name in names:
@@ -35,23 +41,43 @@ def find(folder: Location) -> Location:
     )
 
 
-def read(entry: Location) -> tuple[dict[str, Tensor], list[str]]:
-    """The tensors, and the folder's entries that hold them."""
-    if not entry.name.endswith(".index.json"):
-        return _read_file(entry), [entry.name]
-    with parsing(entry, "shard index"):
-        places = msgspec.convert(read_json(entry, MOST_JSON_BYTES)["weight_map"], dict[str, str])
+def read(entry: Location, findings: Findings) -> tuple[dict[str, Tensor], list[str]]:
+    """The tensors under their names without wrappers, and the folder's entries that hold them."""
+    if entry.name.endswith(".index.json"):
+        tensors, holders = _read_index(entry, findings)
+    else:
+        tensors, holders = _read_file(entry), [entry.name]
+    names = without_wrappers(tensors, entry)
+    if wrapped := next((stored for name, stored in names.items() if name != stored), None):
+        findings.note(f"Took the wrappers of training out of names such as {wrapped}.")
+    return {name: tensors[stored] for name, stored in names.items()}, holders
+
+
+def _read_index(index: Location, findings: Findings) -> tuple[dict[str, Tensor], list[str]]:
+    """The index decides: a file that patches one tensor leaves the old one in its shard."""
+    with parsing(index, "shard index"):
+        places = msgspec.convert(read_json(index, MOST_JSON_BYTES)["weight_map"], dict[str, str])
     tensors: dict[str, Tensor] = {}
+    replaced: dict[str, str] = {}  # the shard that has the old tensor, by its name
     shards = sorted(set(places.values()))
-    files = [entry.parent.inside(shard, entry) for shard in shards]
+    files = [index.parent.inside(shard, index) for shard in shards]
     for shard, held in zip(shards, read_each(_read_file, files), strict=True):
         for name, tensor in held.items():
-            if places.get(name) != shard:
-                listed = f"places it in {places[name]}" if name in places else "does not list it"
-                raise DamagedError(entry, f"{shard} holds {name}, but the index {listed}")
-            tensors[name] = tensor
+            if name not in places:
+                raise DamagedError(index, f"{shard} holds {name}, but the index does not list it")
+            if places[name] == shard:
+                tensors[name] = tensor
+            else:
+                replaced[name] = shard
+    for name, shard in replaced.items():
+        if name not in tensors:
+            problem = f"{shard} holds {name}, but the index places it in {places[name]}"
+            raise DamagedError(index, problem)
     if absent := [f"{name} ({places[name]})" for name in places if name not in tensors]:
-        raise DamagedError(entry, f"it lists tensors that their shards lack: {some(absent, 3)}")
+        raise DamagedError(index, f"it lists tensors that their shards lack: {some(absent, 3)}")
+    if replaced:
+        old = (f"{name} in {shard}" for name, shard in replaced.items())
+        findings.leave_behind(f"tensors that the index takes from another file: {some(old, 3)}")
     return tensors, [PurePosixPath(shard).parts[0] for shard in shards]
 
 

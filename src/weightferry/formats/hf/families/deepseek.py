@@ -61,6 +61,7 @@ _LATENT = Table(
             "rope_interleave": True,
             "scoring_func": "sigmoid",
             "topk_method": "noaux_tc",
+            "moe_layer_freq": 1,
         },
     ),
     Switch("attention_bias", False),
@@ -92,6 +93,8 @@ DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
     causal_class="DeepseekV3ForCausalLM",
     bare_class="DeepseekV3Model",
+    released_module="modeling_deepseek",
+    serving_keys=("moe_layer_freq", "scoring_func", "topk_method"),
     defaults=_DEFAULTS
     | {"max_position_embeddings": 4096, "q_lora_rank": 1536, "qk_rope_head_dim": 64}
     | {"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5},

@@ -7,6 +7,7 @@ from weightferry.formats.hf.common import (
     ATTENTION_BIAS,
     DECODER_RULES,
     HEAD_DIM,
+    HIDDEN_ACT,
     LAYER,
     SIZES,
     layer_types,
@@ -74,6 +75,7 @@ GEMMA2 = Family(
     model_type="gemma2",
     causal_class="Gemma2ForCausalLM",
     bare_class="Gemma2Model",
+    serving_keys=("hidden_act",),
     defaults=_DEFAULTS
     | {
         "num_key_value_heads": 4,
@@ -86,6 +88,7 @@ GEMMA2 = Family(
     settings=[
         _DECODER,
         Carry("hidden_activation", "hidden_act", spelling=ACTIVATIONS),
+        Derived(writer=HIDDEN_ACT.write),
         Derived(_read_attention_scale, _write_attention_scale),
         layer_types(lambda stated, layer: layer % 2 == 0),
         Carry("attn_logit_softcapping"),

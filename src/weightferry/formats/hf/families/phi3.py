@@ -11,6 +11,7 @@ FAMILIES = [
         model_type="phi3",
         causal_class="Phi3ForCausalLM",
         bare_class="Phi3Model",
+        released_module="modeling_phi3",
         defaults={"max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
         settings=[DECODER, rope(default_fraction=1.0), Carry("sliding_window")],
         rules=[

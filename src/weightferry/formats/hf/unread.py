@@ -1,0 +1,88 @@
+"""What a folder says about its model beyond what the family's class in transformers reads.
+
+The family's class defines the model, so ordinarily a key that it ignores changes nothing. That is
+no longer so once the config points to another class, or to code of its own.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from weightferry.containers.documents import Document
+from weightferry.formats.hf.family import Family
+from weightferry.model.stated import Stated, show
+
+_FUNCTION_WORDS = re.compile(
+    r"rope|rotary|alibi|position|scal|multipl|mup|dim_model|cap(ping)?$|softcap|clip|clamp|limit"
+    r"|norm|_ln|ln_|eps|window|sliding|chunk|sink|causal|direction|act(ivation)?(_|$)|glu|bias"
+    r"|att(n|ention)|qk|kv|head|residual|parallel|layer|logit|temperature|expert|rout|moe|top_?k"
+)
+_OTHER_WORDS = re.compile(
+    r"^_|drop|init|loss|cache|token_i|implementation|flash|fused|fusion|fp32|^output_|^summary_"
+    r"|^temperature$|^top_k$|^chunk_size_feed_forward$|^max_|^original_max_|jitter"
+)
+
+# For these keys, a value that is set can still mean that the feature is not in use.
+_IDLE: dict[str, Callable[[Any, Document], bool]] = {
+    "layer_types": lambda value, _: _all_are(value, "full_attention"),
+    "no_rope_layers": lambda value, _: _all_are(value, 1),
+    "no_rope_layer_interval": lambda _, config: bool(config.get("no_rope_layers")),
+    "sliding_window": lambda _, config: config.get("use_sliding_window") is False,
+    "partial_rotary_factor": lambda value, _: value == 1,
+}
+# And for these, it is `false` that changes the model.
+_USUALLY_ON = re.compile(r"(use|apply)_(rope|rotary)|neox|norm_before|pre_norm")
+
+
+def speaks_of_function(key: str) -> bool:
+    return bool(_FUNCTION_WORDS.search(key.lower())) and not _OTHER_WORDS.search(key.lower())
+
+
+def object_to_own_code(stated: Stated, family: Family) -> None:
+    """With `trust_remote_code`, transformers builds the class that `auto_map` names."""
+    for auto_class, named in stated.get("auto_map", dict[str, Any], {}).items():
+        # A fine-tune can refer to the code of its base, as `org/model--module.Class`.
+        module, _, name = str(named).rpartition("--")[2].rpartition(".")
+        released = module == family.released_module and name.startswith(family.class_stem)
+        if auto_class.startswith("AutoModel") and not released:
+            stated.findings.object_to(
+                "auto_map",
+                f"{stated.where} names code of its own in auto_map, {show(named)}. weightferry "
+                f"runs no code, and would take the model for transformers' {family.causal_class}, "
+                "which may compute something else.",
+            )
+            return
+
+
+def without_keys_of_other_class(
+    config: Document, stated: Stated, family: Family, known: Collection[str]
+) -> Document:
+    """Object to the settings of another class, if the config was written for one."""
+    if _is_written_for(config, family):
+        return config
+    unread = [key for key in config if key not in known and speaks_of_function(key)]
+    for key in unread:
+        if not _is_idle(key, value := stated.raw(key), config):
+            stated.findings.object_to(
+                key,
+                f"{stated.where} has {key} = {show(value)}. The family {family.model_type} has no "
+                "such setting, so the output may compute something else.",
+            )
+    return {key: value for key, value in config.items() if key not in unread}
+
+
+def _is_written_for(config: Document, family: Family) -> bool:
+    """transformers chooses the class by `model_type`, and vLLM by `architectures`."""
+    same_type = str(config.get("model_type")).lower() == family.model_type
+    classes = str(config.get("architectures") or family.class_stem)
+    return same_type and family.class_stem.lower() in classes.lower()
+
+
+def _is_idle(key: str, value: Any, config: Document) -> bool:
+    if not value:
+        return value is None or not _USUALLY_ON.search(key)
+    return key in _IDLE and _IDLE[key](value, config)
+
+
+def _all_are(values: Any, wanted: object) -> bool:
+    return isinstance(values, list) and all(value == wanted for value in values)
