@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -164,12 +165,29 @@ def test_a_tensor_both_with_and_without_a_wrapper_is_named(llama):
         weightferry.open(llama)
 
 
-def test_wrappers_in_an_adapter(saved, tmp_path, out):
-    import peft
-
+def _save_adapter(base, folder):
     settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    model = transformers.AutoModelForCausalLM.from_pretrained(saved("llama"))
-    peft.get_peft_model(model, settings).save_pretrained(adapter := tmp_path / "adapter")
+    peft.get_peft_model(models.load(base), settings).save_pretrained(folder)
+
+
+def test_an_adapter_beside_the_model_has_two_readings(saved, llama, tmp_path, out):
+    _save_adapter(llama, llama)
+    with pytest.raises(RefusedError, match=r"--lora .*--accept adapter_config"):
+        weightferry.convert(llama, out)
+    weightferry.convert(llama, out, accept="adapter_config")
+    models.assert_same_weights(out, saved("llama"))
+    weightferry.convert(llama, merged := tmp_path / "merged", lora=llama, dtype="float32")
+    as_loaded = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    expected = as_loaded(torch.tensor([models.IDS])).logits[0].detach().numpy()
+    assert (
+        models.error(models.logits(merged), expected)
+        < 1e-5
+        < models.error(models.logits(out), expected)
+    )
+
+
+def test_wrappers_in_an_adapter(saved, tmp_path, out):
+    _save_adapter(saved("llama"), adapter := tmp_path / "adapter")
     weightferry.convert(saved("llama"), expected := tmp_path / "expected", lora=adapter)
     tensors = load_file(file := adapter / "adapter_model.safetensors")
     inner = "._checkpoint_wrapped_module.self_attn."

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from weightferry.api import fitting
+from weightferry.api import accepting, fitting
 from weightferry.api.lazy_weight import LazyWeight
 from weightferry.api.options import SourceOptions, reject_unknown
 from weightferry.api.reading import Reading, read
@@ -106,16 +106,20 @@ def fitted_to_hf(model: Model, findings: Findings) -> tuple[Model, "Family"]:
 
 
 def reading_of(source: Address | Checkpoint, **options: Unpack[SourceOptions]) -> Reading:
-    """A checkpoint that is open was read with options of its own."""
-    reject_unknown(options, SourceOptions)
-    if not isinstance(source, Checkpoint):
-        reading = read(source, options)
-    elif given := [name for name, value in options.items() if value]:
-        raise UsageError(f"{source.path} is already open. Give {some(given)} to `open`.")
-    else:
-        reading = source._reading
+    reading = unjudged_reading(source, options)
+    accepting.reject_unknown(reading.findings)
     reading.findings.stop_if_refused()
     return reading
+
+
+def unjudged_reading(source: Address | Checkpoint, options: SourceOptions) -> Reading:
+    """Its refusals are not raised yet. A checkpoint that is open has options of its own."""
+    reject_unknown(options, SourceOptions)
+    if not isinstance(source, Checkpoint):
+        return read(source, options)
+    if given := [name for name, value in options.items() if value]:
+        raise UsageError(f"{source.path} is already open. Give {some(given)} to `open`.")
+    return source._reading
 
 
 def open(source: Address, **options: Unpack[SourceOptions]) -> Checkpoint:

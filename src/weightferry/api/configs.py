@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from weightferry import formats
-from weightferry.api import fitting, heads
+from weightferry.api import accepting, fitting, heads
 from weightferry.api.options import settings_in
 from weightferry.errors import UsageError, suggestion
 from weightferry.formats.interface import ReadOptions, WriteOptions
@@ -45,6 +45,7 @@ def convert_config(
         raise UsageError(f"{file} is a folder. Name the config file itself.")
     reader = formats.named(source_format or _format_of(file)).load()
     described = reader.read_config(file, ReadOptions(corrections=corrections), findings)
+    accepting.reject_unknown(findings)
     for key in corrections.unknown():
         raise UsageError(
             f"--set {key} names no setting.{suggestion(key, {*corrections.known, *FEATURES})}"

@@ -5,7 +5,8 @@ from typing import Unpack
 
 from msgspec import structs
 
-from weightferry.api.checkpoint import Checkpoint, reading_of
+from weightferry.api import accepting
+from weightferry.api.checkpoint import Checkpoint, unjudged_reading
 from weightferry.api.options import SourceOptions
 from weightferry.api.reading import Reading
 from weightferry.engine import Progress
@@ -36,8 +37,11 @@ def diff(
         if not 0 <= value < float("inf"):
             raise UsageError(f"{name} must be a finite number, zero or more, not {value}.")
     words: SourceOptions = {"drop": options.get("drop", ()), "accept": options.get("accept", ())}
-    first = reading_of(a, **options)
-    second = reading_of(b) if isinstance(b, Checkpoint) else reading_of(b, **words)
+    first = unjudged_reading(a, options)
+    second = unjudged_reading(b, {} if isinstance(b, Checkpoint) else words)
+    accepting.reject_unknown(first.findings, second.findings)  # only one side may need a name
+    first.findings.stop_if_refused()
+    second.findings.stop_if_refused()
     reading = Pass([*first.locations, *second.locations], threads)
     reading.enforce([*first.findings.checks, *second.findings.checks])
     accepted = {*first.findings.accept, *second.findings.accept}

@@ -69,4 +69,5 @@ def several(words: Collection[str] | None) -> Collection[str]:
 
 
 def settings_in(accept: Collection[str] | None) -> list[str]:
-    return [name.strip() for listed in several(accept) for name in listed.split(",")]
+    names = (name.strip() for listed in several(accept) for name in listed.split(","))
+    return [name for name in names if name]

@@ -85,7 +85,7 @@ source_options = group(
         "--iteration", metavar="N", help="The step of a Megatron run.  [default: the latest]"
     ),
     click.option(
-        "--tokenizer", metavar="DIR|hf://…", help="Take the tokenizer and its ids from here."
+        "--tokenizer", metavar="DIR|FILE|hf://…", help="Take the tokenizer and its ids from here."
     ),
     click.option(
         "--base",

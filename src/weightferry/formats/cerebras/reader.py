@@ -37,7 +37,7 @@ def read(
     model = Model(
         architecture,
         weights,
-        side_files.collect(file.parent),
+        side_files.collect(file.parent, findings),
         family=_family(first),
         native_settings={ECOSYSTEM: first.native(options.corrections)},
     )

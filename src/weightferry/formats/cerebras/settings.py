@@ -206,7 +206,7 @@ def _optional(key: str, feature: str, kind: object) -> Derived:
     )
 
 
-_TABLE = Table(
+TABLE = Table(
     Carry("vocab_size", default=lambda f: 50257),
     Carry("hidden_size", default=lambda f: 768),
     Carry("num_hidden_layers", default=lambda f: 12),
@@ -239,7 +239,7 @@ def read(stated: Stated, release: Release) -> Architecture:
             f"{stated.where} describes the model {show(name)}, which is not supported. "
             f"The Cerebras models are {', '.join(FAMILIES)}."
         )
-    a = _TABLE.architecture(stated)
+    a = TABLE.architecture(stated)
     corrected = "sliding_window" in stated.corrections.features
     if release == _WIDER_WINDOW and a.sliding_window and not corrected:
         return replace(a, sliding_window=a.sliding_window + 1)
@@ -268,7 +268,7 @@ def write(a: Architecture, release: Release, source: Stated) -> Values:
             f"Cerebras needs hidden_size ({a.hidden_size}) to be a multiple of "
             f"num_attention_heads ({a.num_attention_heads}). Choose another target."
         )
-    wanted = _TABLE.write(a) | mup.write(a, release, source)
+    wanted = TABLE.write(a) | mup.write(a, release, source)
     values = {key: value for key, value in wanted.items() if fields.accepts(release, key)}
     if release == _WIDER_WINDOW and _WINDOW in values:
         values[_WINDOW] -= 1

@@ -1,5 +1,6 @@
 """Reads a PEFT folder. Its names are those of the family's rules, with peft's endings."""
 
+import shlex
 from dataclasses import replace
 
 from msgspec import structs
@@ -55,7 +56,7 @@ def read(
     if base is None:
         raise UsageError(
             f"{folder} is a PEFT adapter already. To merge it, convert its base model with "
-            f"--lora {folder}."
+            f"--lora {shlex.quote(str(folder))}."
         )
     settings = AdapterConfig(read_json(file := folder / adapter_config.NAME), file, findings)
     family, architecture = as_trained(base, None)
@@ -75,7 +76,7 @@ def read(
         replaced,
         family.model_type,
         settings.base_name,
-        side_files.collect(folder, tokenizer_only=True),
+        side_files.collect(folder, findings, tokenizer_only=True),
     )
     inventory.close()
     if architecture.tie_word_embeddings:

@@ -125,7 +125,7 @@ def write(model: Model, family: Family) -> Document:
     unknown = {key: value for key, value in config.items() if key not in known}
     if config.get("model_type") != family.model_type:
         # A key that the source's class ignored could be one that this class heeds.
-        unknown = {key: v for key, v in unknown.items() if not unread.speaks_of_function(key)}
+        unknown = {key: v for key, v in unknown.items() if not unread.may_change_function(key)}
         unknown.pop("auto_map", None)
         # Without these nulls, transformers would assume Llama's ids 1 and 2.
         config = dict.fromkeys(SPECIAL_IDS) | unknown | written

@@ -1,5 +1,6 @@
 """Reads and writes a Hugging Face folder."""
 
+import shlex
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
@@ -8,7 +9,14 @@ from msgspec.structs import replace
 from weightferry.containers.documents import Document, json_bytes
 from weightferry.errors import DamagedError, some
 from weightferry.formats import side_files, sidecar
-from weightferry.formats.hf import config, fp8_writer, quantisation, shards, spelling
+from weightferry.formats.hf import (
+    adapter_config,
+    config,
+    fp8_writer,
+    quantisation,
+    shards,
+    spelling,
+)
 from weightferry.formats.hf.family import Family
 from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
 from weightferry.model import Architecture, Findings, Model, Weight
@@ -43,6 +51,8 @@ class HuggingFace(Format):
             entry = location
         else:
             entry = shards.find(folder, document.get(shards.ENTRY_KEY), where)
+            if not options.merges_adapter:
+                _object_to_adapter(folder, findings)
         stored, shard_names = shards.read(entry, findings)
         tensors, stored_names = _tidy(stored, family, findings)
         if stored_names and _HEAD not in tensors:
@@ -54,7 +64,7 @@ class HuggingFace(Format):
         weights = _read_weights(inventory, family, architecture)
         fp8 = scheme and quantisation.release(scheme, tensors, inventory, weights, findings)
 
-        files = side_files.collect(folder)
+        files = side_files.collect(folder, findings, config=document)
         used = {config.NAME, sidecar.NAME, entry.name, *shard_names}
         used |= {name.partition("/")[0] for name in files}
         if others := [n for n in folder.names() if n not in used and not n.startswith(".")]:
@@ -132,6 +142,16 @@ def _note_yarn_length(model: Model, findings: Findings) -> None:
             f"max_position_embeddings is written as {length:,}, not {ours:,}. That is the length "
             "that its YaRN scaling is for, and transformers 4.53 derives YaRN's factor from it.",
             about="max_position_embeddings",
+        )
+
+
+def _object_to_adapter(folder: Location, findings: Findings) -> None:
+    if adapter_config.NAME in folder.names():
+        findings.object_to(
+            "adapter_config",
+            f"{folder} holds an adapter beside the model. transformers applies it if peft is "
+            "installed, and the output would lack it. If the weights do not contain it yet, "
+            f"merge it with --lora {shlex.quote(str(folder))}.",
         )
 
 

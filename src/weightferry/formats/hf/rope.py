@@ -5,10 +5,9 @@ import msgspec
 from weightferry.errors import DamagedError
 from weightferry.model import Architecture
 from weightferry.model.rope import RopeScaling
+from weightferry.model.rope_settings import ORIGINAL_LENGTH, read_scaling
 from weightferry.model.settings import Derived, Features, Values
 from weightferry.model.stated import Stated, show
-
-_LENGTH = "original_max_position_embeddings"
 
 
 def rope(default_theta: float = 10000.0, default_fraction: float | None = None) -> Derived:
@@ -60,14 +59,5 @@ def _ambiguous(stated: Stated, key: str, *values: object) -> DamagedError:
 
 
 def _scaling(stated: Stated, given: Values, features: Features) -> RopeScaling | None:
-    values = {key: value for key, value in given.items() if value is not None}
-    kind = str(values.get("rope_type", values.get("type", "default"))).lower()
-    if kind == "default" or "rope_scaling" in stated.corrections.features:
-        return None
-    if kind not in ("linear", "llama3", "yarn"):
-        stated.object_to("rope_scaling", given)
-        return None
-    length = stated.raw(_LENGTH) or values.get(_LENGTH) or features["max_position_embeddings"]
-    values |= {"rope_type": kind, _LENGTH: length}
-    scaling: RopeScaling = stated.typed("rope_scaling", values, RopeScaling)
-    return scaling
+    length = stated.raw(ORIGINAL_LENGTH) or given.get(ORIGINAL_LENGTH)
+    return read_scaling(stated, given, length or features["max_position_embeddings"])

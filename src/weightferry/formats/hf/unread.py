@@ -11,16 +11,10 @@ from typing import Any
 from weightferry.containers.documents import Document
 from weightferry.formats.hf.family import Family
 from weightferry.model.stated import Stated, show
+from weightferry.model.unknown_settings import is_set, speaks_of_function
 
-_FUNCTION_WORDS = re.compile(
-    r"rope|rotary|alibi|position|scal|multipl|mup|dim_model|cap(ping)?$|softcap|clip|clamp|limit"
-    r"|norm|_ln|ln_|eps|window|sliding|chunk|sink|causal|direction|act(ivation)?(_|$)|glu|bias"
-    r"|att(n|ention)|qk|kv|head|residual|parallel|layer|logit|temperature|expert|rout|moe|top_?k"
-)
-_OTHER_WORDS = re.compile(
-    r"^_|drop|init|loss|cache|token_i|implementation|flash|fused|fusion|fp32|^output_|^summary_"
-    r"|^temperature$|^top_k$|^chunk_size_feed_forward$|^max_|^original_max_|jitter"
-)
+# These change the function too, although the words of their names do not say so.
+_HF_WORDS = re.compile(r"layer_types|dim_model_base|parallel_(attn|block)|temperature_tuning|neox")
 
 # For these keys, a value that is set can still mean that the feature is not in use.
 _IDLE: dict[str, Callable[[Any, Document], bool]] = {
@@ -28,14 +22,14 @@ _IDLE: dict[str, Callable[[Any, Document], bool]] = {
     "no_rope_layers": lambda value, _: _all_are(value, 1),
     "no_rope_layer_interval": lambda _, config: bool(config.get("no_rope_layers")),
     "sliding_window": lambda _, config: config.get("use_sliding_window") is False,
-    "partial_rotary_factor": lambda value, _: value == 1,
+    "max_window_layers": lambda _, config: not config.get("use_sliding_window"),
 }
 # And for these, it is `false` that changes the model.
 _USUALLY_ON = re.compile(r"(use|apply)_(rope|rotary)|neox|norm_before|pre_norm")
 
 
-def speaks_of_function(key: str) -> bool:
-    return bool(_FUNCTION_WORDS.search(key.lower())) and not _OTHER_WORDS.search(key.lower())
+def may_change_function(key: str) -> bool:
+    return speaks_of_function(key) or bool(_HF_WORDS.search(key))
 
 
 def object_to_own_code(stated: Stated, family: Family) -> None:
@@ -60,7 +54,7 @@ def without_keys_of_other_class(
     """Object to the settings of another class, if the config was written for one."""
     if _is_written_for(config, family):
         return config
-    unread = [key for key in config if key not in known and speaks_of_function(key)]
+    unread = [key for key in config if key not in known and may_change_function(key)]
     for key in unread:
         if not _is_idle(key, value := stated.raw(key), config):
             stated.findings.object_to(
@@ -79,8 +73,8 @@ def _is_written_for(config: Document, family: Family) -> bool:
 
 
 def _is_idle(key: str, value: Any, config: Document) -> bool:
-    if not value:
-        return value is None or not _USUALLY_ON.search(key)
+    if not is_set(key, value):
+        return not (value is False and _USUALLY_ON.search(key))
     return key in _IDLE and _IDLE[key](value, config)
 
 
