@@ -6,7 +6,8 @@ import pytest
 import torch
 import yaml
 from judges import NEMO_PYTHON, Judge
-from support import adapters, models
+from safetensors.torch import load_file
+from support import adapters, models, samples
 
 import weightferry
 from weightferry import RefusedError
@@ -102,3 +103,24 @@ def test_an_adapter_with_a_prediction_layer_fits_a_base_without_one(judges, tmp_
     report = weightferry.convert(base, out, lora=lora)
     assert any("prediction layers" in part for part in report.left_behind)
     assert models.error(theirs, models.logits(out)) < TOLERANCE
+
+
+def test_bridges_adapter_under_expert_tensor_parallelism_gives_bridges_logits(tmp_path):
+    sample = samples.folders("forks")["bridge_expert_lora_etp2"]
+    theirs = load_file(sample / "logits.safetensors")
+    weightferry.convert(sample / "checkpoint", tmp_path / "peft", base=sample / "base")
+    for name, lora in (("direct", sample / "checkpoint"), ("by_peft", tmp_path / "peft")):
+        weightferry.convert(sample / "base", tmp_path / name, lora=lora, dtype="float32")
+        found = models.logits(tmp_path / name, theirs["input_ids"][0])
+        assert models.error(found, theirs["logits"][0].numpy()) < 1e-5
+
+
+def test_expert_tensor_parallelism_of_another_release_stops_the_merge(tmp_path):
+    sample = samples.folders("forks")["bridge_expert_lora_etp2"]
+    adapter = shutil.copytree(sample / "checkpoint", tmp_path / "adapter")
+    file = next(adapter.rglob("run_config.yaml"))
+    file.write_text(file.read_text().replace("  sequence_parallel_input_regather: false\n", ""))
+    name = "expert_tensor_parallel_size"
+    with pytest.raises(RefusedError, match=f"--accept {name}"):
+        weightferry.open(sample / "base", lora=adapter)
+    assert not weightferry.open(sample / "base", lora=adapter, accept=[name]).refusals

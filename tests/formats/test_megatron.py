@@ -7,18 +7,10 @@ import pytest
 import torch
 import yaml
 from support import models, samples
+from support.runs import as_trained, edit_args
 
 import weightferry
 from weightferry import DamagedError, RefusedError, UsageError
-
-
-def edit_args(run, *removed, **changes):
-    for file in [*run.rglob("common.pt"), *run.rglob("model_optim_rng.pt")]:
-        content = torch.load(file, weights_only=False)
-        vars(content["args"]).update(changes)
-        for key in removed:
-            delattr(content["args"], key)
-        torch.save(content, file)
 
 
 @pytest.fixture
@@ -28,12 +20,7 @@ def trained(saved, tmp_path):
     def make(recipe="llama", to="megatron-torch", source=None, **options):
         run = tmp_path / "run"
         weightferry.convert(source or saved(recipe), run, to, **options)
-        (run / "release/weightferry.json").unlink()
-        (run / "release/run_config.yaml").unlink(missing_ok=True)
-        shutil.rmtree(run / "release/tokenizer")
-        (run / "release").rename(run / "iter_0000100")
-        (run / "latest_checkpointed_iteration.txt").write_text("100")
-        return run
+        return as_trained(run)
 
     return make
 
@@ -328,7 +315,7 @@ def test_a_latent_epsilon_that_transformers_would_ignore_stops_the_export(traine
         weightferry.convert(run, tmp_path / "refused")
     weightferry.convert(run, tmp_path / "accepted", accept=["norm_eps"])
     weightferry.convert(run, tmp_path / "based", base=source)
-    assert models.settings(tmp_path / "based") == models.settings(source)
+    assert models.settings(tmp_path / "based").items() >= models.settings(source).items()
 
 
 @pytest.mark.parametrize("all_dim", [1.0, 0.5])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import models, samples
+from support import command, models, samples
 
 import weightferry
 
@@ -46,6 +46,47 @@ def test_without_the_flag_only_padding_is_cut(name):
     size = samples.about(sample)["vocab"]["true"] + appended
     assert found.architecture.vocab_size == size
     assert not appended or f"NullTokenizer has {size} ids" in found.notes[0]
+
+
+def run_fork_sample(name, out, *more, status=0):
+    """Run the command of the sample's about.json."""
+    sample = samples.folders("forks")[name]
+    words = samples.about(sample)["command"].split()[1:]
+    paths = {"out": out} | {part.name: part for part in sample.iterdir()}
+    return sample, command.run(*(paths.get(word, word) for word in words), *more, status=status)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bridge_training_length",
+        "mindspeed_rope_scaling",
+        "ms_swift_args_without_sizes",
+        "ms_swift_rope_scaling",
+        "pai_vocab_minus_one",
+        "rope_theta",
+        "scaling_only_in_code",
+        "verl_megatron_actor",
+    ],
+)
+def test_a_forks_checkpoint(name, out):
+    sample, _ = run_fork_sample(name, out)
+    assert_is_expected(out, sample / "expected_hf", "max_position_embeddings")
+
+
+def test_an_unknown_softcap_stops_the_run_by_name(out):
+    _, result = run_fork_sample("unknown_softcap", out, status=2)
+    assert "--accept final_logit_softcapping" in result.stderr
+    assert not out.exists()
+
+
+def test_norms_that_drifted_give_their_distance_and_a_flag_that_goes_on(out):
+    _, result = run_fork_sample("norm_one_bit_apart", out, status=2)
+    message = " ".join(result.stderr.split())
+    assert "differ by up to 0.00" in message
+    assert "--accept rank_drift" in message
+    sample, _ = run_fork_sample("norm_one_bit_apart", out, "--accept", "rank_drift")
+    assert_is_expected(out, sample / "expected_hf")
 
 
 @pytest.mark.parametrize("name", samples.folders("nemo"))

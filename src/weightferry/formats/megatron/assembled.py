@@ -5,9 +5,15 @@ from collections.abc import Sequence
 from weightferry.errors import DamagedError
 from weightferry.formats.megatron.names import EMBEDDING, HEAD, RULES, as_in_rules
 from weightferry.model import Architecture, Findings, Weight
-from weightferry.model.inventory import Inventory
+from weightferry.model.inventory import Inventory, without_wrappers
 from weightferry.model.rules import Rule, read_weights
 from weightferry.tensors import Tensor
+
+
+def unwrapped(key: str) -> str:
+    """Without the name parts that DDP, torch.compile or activation checkpointing add."""
+    (plain,) = without_wrappers([key], key)
+    return plain
 
 
 class Assembled:

@@ -12,7 +12,7 @@ READ_WHEN_NEEDED = """
     moe_router_group_topk moe_router_load_balancing_type moe_router_num_groups
     moe_router_pre_softmax moe_router_score_function moe_router_topk moe_router_topk_limited_devices
     moe_router_topk_scaling_factor moe_shared_expert_gate moe_shared_expert_glu_interleave_size
-    attention_latent_norm_epsilon mscale mscale_all_dim original_max_position_embeddings
+    mscale mscale_all_dim original_max_position_embeddings
     max_position_embeddings qk_pos_emb_head_dim rope_type rotary_scaling_factor
     rope_scaling use_rope_scaling
     rope_scaling_factor yarn_beta_fast yarn_beta_slow yarn_correction_range_round_to_int yarn_mscale
@@ -38,6 +38,7 @@ _TRAINING = """
 # Details of a feature that has its own switch, or weights that we have no place for. Either of
 # those stops the run when the feature is on.
 _DETAILS = """
+    attention_latent_norm_epsilon
     csa_compress_rotary_base csa_window_size dino_norm_last_layer dsa_indexer_k_norm_epsilon
     dsa_indexer_rope_interleaved dsa_indexer_rotate_activation dsa_indexer_scoring_relu
     dsa_indexer_skip_topk_offset dsa_indexer_topk dsa_indexer_topk_freq gdp_g_clamp_value

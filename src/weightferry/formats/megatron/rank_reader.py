@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, some
 from weightferry.formats.megatron import engine_names, legacy, names, slices
-from weightferry.formats.megatron.assembled import Assembled
+from weightferry.formats.megatron.assembled import Assembled, unwrapped
 from weightferry.formats.megatron.names import Name
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings
@@ -110,7 +110,7 @@ def read_chunk(
             findings.leave_behind(group)
         elif value is not None and (tensor := archive.tensor(value, key)).size:
             # Transformer Engine saves an empty tensor for a bias that a layer does not have.
-            text = rename(key)
+            text = rename(unwrapped(key))
             shard = Shard(
                 legacy.reorder_heads(text, tensor, version, a.head_dim), key, archive.file
             )

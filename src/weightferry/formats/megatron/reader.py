@@ -21,6 +21,7 @@ from weightferry.formats.megatron import (
     releases,
     source_limits,
 )
+from weightferry.formats.megatron.assembled import unwrapped
 from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.formats.megatron.parallel import Layout
 from weightferry.model import Architecture, Findings, Model
@@ -58,16 +59,16 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         index = dcp.DistributedCheckpoint(folder) if container == "torch_dist" else None
         found = _read_settings(*_common_state(folder, index), folder, options, findings)
         if index:
-            assembled = global_keys.read_torch_dist(index, folder, findings)
+            assembled = global_keys.read_torch_dist(index, folder, findings, unwrapped)
         else:
-            assembled = global_keys.read_zarr(folder, findings)
+            assembled = global_keys.read_zarr(folder, findings, unwrapped)
 
     architecture = replace(found.architecture, vocab_size=assembled.vocabulary_rows())
     if found.is_the_bases:  # a run may have left out the base's prediction layers
         parsed = map(names.Name.parse, assembled.tensors)
         layers = {name.layer for name in parsed if name.stack == names.PREDICTION}
         architecture = replace(architecture, num_nextn_predict_layers=len(layers))
-    for note in source_limits.notes(architecture, found.stated):
+    for note in source_limits.notes(architecture):
         findings.note(note)
     weights = assembled.weights(architecture, findings)
     if beside := iterations.model_beside(folder):

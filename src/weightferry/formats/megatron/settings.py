@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from weightferry.formats.megatron import releases
 from weightferry.formats.megatron.rope import latent_scaling
 from weightferry.model import Architecture
-from weightferry.model.architecture import LATENT_NORM_EPS, Layers, Size
+from weightferry.model.architecture import Layers, Size
 from weightferry.model.settings import (
     NEGATED,
     Carry,
@@ -139,9 +139,6 @@ def _write_groups_of_experts(a: Architecture) -> Values:
 def _read_latent_sizes(stated: Stated, features: Features) -> Values:
     if not features["qk_norm"]:  # which here switches the norms of the bottlenecks on
         stated.object_to("qk_layernorm", False)
-    epsilon = stated.get("attention_latent_norm_epsilon", float, LATENT_NORM_EPS)
-    if epsilon not in (LATENT_NORM_EPS, features["norm_eps"]):
-        stated.object_to("attention_latent_norm_epsilon", epsilon)
     return {
         "head_dim": stated.get("qk_head_dim", Size, 128) + features["qk_rope_head_dim"],
         "num_key_value_heads": features["num_attention_heads"],
@@ -232,7 +229,6 @@ EXPERT_SWITCHES = Table(
     Switch("moe_router_topk_limited_devices"),
     Switch("moe_router_force_load_balancing", False),
     Switch("moe_router_force_biased"),
-    Switch("moe_token_dropping", False),
     Switch("moe_latent_size"),
     Switch("moe_num_hash_layers", 0),
     Switch("moe_shortcut_connection", False),

@@ -92,15 +92,13 @@ def _chosen(args: Stated, *keys: str) -> bool:
     return any(key in args.corrections.values for key in keys)
 
 
-def notes(a: Architecture, stated: Stated) -> Iterator[str]:
+def notes(a: Architecture) -> Iterator[str]:
     """Where what Megatron computed is not quite the model that the run started from."""
-    if a.latent_attention:
-        epsilon = stated.get("attention_latent_norm_epsilon", float, a.norm_eps)
-        if epsilon != LATENT_NORM_EPS:
-            yield (
-                f"Megatron's latent norms use the model's epsilon, {a.norm_eps:g}. Those of "
-                f"transformers use {LATENT_NORM_EPS:g} whatever the config says."
-            )
+    if a.latent_attention and a.norm_eps != LATENT_NORM_EPS:
+        yield (
+            f"Megatron's latent norms use the model's epsilon, {a.norm_eps:g}. Those of "
+            f"transformers use {LATENT_NORM_EPS:g} whatever the config says."
+        )
     if a.router_scales_input and a.layers_without_rope and not a.plain_attention_length:
         yield (
             "Megatron runs Llama 4 without its attention chunks and temperature, which act from "
