@@ -111,14 +111,14 @@ def _peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def from_hf(source, destination):
-    """Llama and text-only Llama 4, or the multimodal one at the released tower's size."""
+def from_hf(source, destination, model="LlamaModel", config="Llama32Config1B"):
+    """By the importer of `model`. A multimodal Llama 4 must have the released tower's size."""
     multimodal = "vision_config" in json.loads((Path(source) / "config.json").read_text())
     # The model only selects the importer.
     model = (
         vlm.Llama4OmniModel(vlm.Llama4ScoutExperts16Config())
         if multimodal
-        else llm.LlamaModel(llm.Llama32Config1B())
+        else getattr(llm, model)(getattr(llm, config)())
     )
     staging = os.path.join(
         os.environ["JUDGE_SCRATCH"], "nemo_tokenizer"
@@ -133,5 +133,21 @@ def to_hf(source, destination, twin=None):
     return _peak_bytes()
 
 
+def tokenize(folder, texts):
+    """By the tokenizer that NeMo builds from the checkpoint, with its start and end ids."""
+    tokenizer = io.load_context(Path(folder), subpath="model.tokenizer")
+    ids = [tokenizer.text_to_ids(text) for text in texts]
+    return {"ids": ids, "size": tokenizer.vocab_size, "ends": [tokenizer.bos_id, tokenizer.eos_id]}
+
+
+def config_classes():
+    """The path of each config class of a language model, presets included."""
+    found, pending = set(), [llm.GPTConfig]
+    while pending:
+        found.add(cls := pending.pop())
+        pending += cls.__subclasses__()
+    return sorted(f"{cls.__module__}.{cls.__name__}" for cls in found)
+
+
 if __name__ == "__main__":
-    serving.serve(run, from_hf, to_hf)
+    serving.serve(run, from_hf, to_hf, tokenize, config_classes)

@@ -18,4 +18,9 @@ def logits(folder, ids):
     return model.eval()(torch.tensor([ids])).logits[0].tolist()
 
 
-serving.serve(logits)
+def tokenize(folder, texts):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return [dict(tokenizer(text)) for text in texts]
+
+
+serving.serve(logits, tokenize)

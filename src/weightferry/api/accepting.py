@@ -21,7 +21,8 @@ _OTHER_NAMES = """
     moe_router_load_balancing_type moe_shared_expert_glu_interleave_size mscale_all_dim
     qk_layernorm rank_drift rope_scaling_type rotary_scale_factor transformer_layer_spec window_size
     headscale img_w mcore_customization_config modelopt_state multi_query_attention name
-    normalize_attention_scores projector_type transformer_block_type
+    normalize_attention_scores projector_type transformer_block_type trust_remote_code
+    layernorm_epsilon
 """
 _LIKE_A_TYPO = 0.8  # as difflib measures how alike two words are
 

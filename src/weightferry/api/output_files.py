@@ -4,13 +4,16 @@ import json
 from collections.abc import Collection
 from dataclasses import replace
 
+from weightferry.containers.documents import json_bytes
 from weightferry.formats import side_files
 from weightferry.formats.interface import Output
 from weightferry.formats.side_files import originals
 from weightferry.formats.side_files.known import GENERATION
+from weightferry.formats.tokenizer import Tokenizer
 from weightferry.formats.tokenizer_config import portable
 from weightferry.model import Findings, Model
 from weightferry.tensors import Tensor
+from weightferry.tensors.in_memory import InMemory
 
 Files = dict[str, Tensor]
 
@@ -24,8 +27,9 @@ def choose(model: Model, source: str, target: str, findings: Findings) -> tuple[
     """The model with the side files that reading the output will give, and the files to write."""
     if target.startswith(_LOAD_THE_TOKENIZER):
         adapted = portable(model.files, findings)
-        unchanged = adapted is model.files
-        return model, adapted if unchanged else originals.with_record(adapted, model.files)
+        if adapted is not model.files:
+            adapted = originals.with_record(adapted, model.files)
+        return model, adapted | (_model_type_of(model) if target != "nemo" else {})
     if target == "hf":
         # A model that began as a Hugging Face folder gets its own files back, byte for byte.
         if "model_type" not in model.hf_config:
@@ -46,6 +50,17 @@ def unused_code(model: Model, output: Output) -> list[str]:
 def without(names: Collection[str], model: Model, written: Files) -> tuple[Model, Files]:
     kept = {name: file for name, file in model.files.items() if name not in names}
     return replace(model, files=kept), {n: file for n, file in written.items() if n not in names}
+
+
+def _model_type_of(model: Model) -> Files:
+    """transformers 5 trusts the class in a tokenizer's config only for some types of model.
+
+    Mistral's and Phi-3's name Llama's class, which without this file would split text otherwise.
+    """
+    named, model_type = Tokenizer(model.files).config.get("tokenizer_class"), model.family
+    if not str(named).startswith("LlamaTokenizer") or model_type in (None, "llama"):
+        return {}
+    return {"config.json": InMemory(json_bytes({"model_type": model_type}))}
 
 
 def _note_what_serving_lacks(model: Model, *, is_export: bool, findings: Findings) -> None:

@@ -4,10 +4,11 @@ NeMo has transformers 4, which lacks some of what 5 saves. NeMo and Megatron als
 in a folder without the model's config.json, so its own config has to name its class.
 """
 
+import re
 from typing import Any
 
 from weightferry.containers.documents import Document, json_bytes, parsing
-from weightferry.errors import some
+from weightferry.errors import DamagedError, some
 from weightferry.formats.side_files.known import TOKENIZER_CONFIG
 from weightferry.formats.tokenizer import END_OF_TEXT, Tokenizer
 from weightferry.model import Findings
@@ -30,8 +31,12 @@ def portable(files: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
     """`files` itself if their tokenizer loads as it is. Only its config is ever changed."""
     tokenizer = Tokenizer(files)
     config = tokenizer.config
-    with parsing(TOKENIZER_CONFIG, "tokenizer config"):
-        adapted = config | _class_settings(tokenizer) | _special_token_lists(config)
+    try:
+        with parsing(TOKENIZER_CONFIG, "tokenizer config"):
+            adapted = config | _class_settings(tokenizer) | _special_token_lists(config)
+    except DamagedError as error:
+        findings.note(f"The tokenizer is copied as it is, and may not load. {error}")
+        return files
     if not (changed := sorted(key for key in adapted if adapted[key] != config.get(key, ...))):
         return files
     findings.note(
@@ -39,6 +44,13 @@ def portable(files: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
         "the tokenizer in the output, with the same token ids."
     )
     return files | {TOKENIZER_CONFIG: InMemory(json_bytes(adapted))}
+
+
+def own_class(tokenizer: Tokenizer) -> str | None:
+    """The tokenizer's class, if that is defined by the code that its `auto_map` names."""
+    name = tokenizer.config.get("tokenizer_class")
+    in_code = str(tokenizer.config.get("auto_map") or "")
+    return str(name) if name and re.search(rf"\.{re.escape(str(name))}(Fast)?'", in_code) else None
 
 
 def _special_token_lists(config: Document) -> Document:
@@ -56,7 +68,7 @@ def _class_settings(tokenizer: Tokenizer) -> Document:
     config, has_json = tokenizer.config, "tokenizer.json" in tokenizer.files
     name = str(config.get("tokenizer_class") or "").removesuffix("Fast")
     saved_by_5 = "backend" in config
-    if config.get("auto_map"):
+    if own_class(tokenizer) or (config.get("auto_map") and not name):
         return {}  # its own code decides
     if not name or (not has_json and name in (*_ONLY_IN_5, _GENERIC.removesuffix("Fast"))):
         return _for_unnamed_class(tokenizer)

@@ -8,9 +8,10 @@ from weightferry.formats.interface import DoubtfulLength
 from weightferry.formats.megatron import model_config
 from weightferry.formats.megatron.settings import within_plain_length
 from weightferry.model import Architecture
-from weightferry.model.architecture import Size
+from weightferry.model.architecture import Positive, Size
 from weightferry.model.restating import closest
 from weightferry.model.rope import Llama3Scaling, YarnScaling
+from weightferry.model.rules import Rule, under
 from weightferry.model.settings import Derived, Features, Setting, Table, Values
 from weightferry.model.stated import Stated
 
@@ -19,6 +20,21 @@ _PACKAGE = "nemo.collections.llm.gpt.model."
 # Fields that the megatron-core of some NeMo release lacks, or that NeMo never hands to it.
 _IGNORED = re.compile(
     "yarn_|no_rope_freq|window_attn_skip_freq|moe_shared_expert_gate|qk_l2_norm|rope_scaling"
+)
+
+# Gemma 2's attention applies this cap. The table refuses it, as megatron-core's own does not.
+_GEMMA2_CAP = "gemma2_attn_logit_softcapping"
+_PLAIN_MODELS = (
+    "base.GPTModel",
+    "deepseek.DeepSeekModel",
+    "llama.LlamaModel",
+    "llama.MLPerfLoRALlamaModel",
+    "llama_nemotron.LlamaNemotronModel",
+    "mistral.MistralModel",
+    "mixtral.MixtralModel",
+    "phi3mini.Phi3Model",
+    "qwen2.Qwen2Model",
+    "qwen3.Qwen3Model",
 )
 
 
@@ -38,6 +54,8 @@ class NemoClass:
     own: Sequence[Setting] = ()
     default_length: int = 4096
     mixes_layers: bool = False  # whether its layer spec can have dense layers among the experts
+    layer_spec: str = ""  # its own, beside megatron-core's
+    rules: Sequence[Rule] = ()  # for the weights that this layer spec adds
 
     @property
     def model_path(self) -> str:
@@ -46,6 +64,11 @@ class NemoClass:
     @property
     def config_path(self) -> str:
         return f"{self.model_path.rpartition('.')[0]}.{self.config}"
+
+    def runs_as(self, model_path: str) -> bool:
+        """Whether this model class computes the config as its own does. Only Gemma's add code."""
+        model = model_path.removeprefix(_PACKAGE)
+        return model == self.model or {model, self.model} <= set(_PLAIN_MODELS)
 
     def write(self, a: Architecture, values: Values) -> Values:
         """The config's fields, from those of megatron-core's in `values`."""
@@ -128,6 +151,23 @@ def _write_gemma(a: Architecture) -> Values:
     )
 
 
+def _read_gemma(stated: Stated, features: Features) -> Values:
+    return {"embedding_scale": features["hidden_size"] ** 0.5}
+
+
+def _read_gemma2(stated: Stated, features: Features) -> Values:
+    scalar, window = stated.get("query_pre_attn_scalar", Positive, 224), features["sliding_window"]
+    return {
+        "post_norms": True,
+        "attention_scale": None if scalar == features["head_dim"] else scalar**-0.5,
+        "attn_logit_softcapping": stated.get(_GEMMA2_CAP, float) or None,
+        "final_logit_softcapping": stated.get("final_logit_softcapping", float) or None,
+        # The original model's windows. NeMo's are one longer, and in the other layers.
+        "sliding_window": window and window - 1,
+        "full_attention_layers": features.layers(lambda i: window and i % 2),
+    }
+
+
 def _write_deepseek(a: Architecture) -> Values:
     # megatron-core's default. This class has None, on which prediction layers fail to train.
     values: Values = {"mtp_loss_scaling_factor": 0.1}
@@ -140,6 +180,11 @@ def _sparse(a: Architecture) -> bool:
     return a.num_experts > 0 and not a.latent_attention
 
 
+def _never(a: Architecture) -> bool:
+    """For a class that is only read."""
+    return False
+
+
 _BOTH_LENGTHS = Derived(writer=lambda a: {"max_position_embeddings": a.max_position_embeddings})
 
 LLAMA4 = NemoClass(
@@ -150,6 +195,23 @@ LLAMA4 = NemoClass(
     admits=lambda a: _sparse(a) and a.router_scales_input,
     own=[Derived(_read_llama4, _write_llama4)],
     mixes_layers=True,
+    layer_spec="get_llama4_layer_spec",
+)
+
+GEMMA2 = NemoClass(
+    "gemma2",
+    "gemma2.Gemma2Model",
+    "Gemma2Config",
+    reads="Gemma2Config",
+    admits=_never,
+    own=[Derived(_read_gemma), Derived(_read_gemma2)],
+    default_length=8192,
+    layer_spec="gemma2_layer_spec",
+    rules=under(
+        "decoder.layers.{layer}.",
+        Rule("self_attention.linear_proj.post_layernorm.*", "attention_out_norm"),
+        Rule("mlp.linear_fc2.post_layernorm.*", "mlp_out_norm"),
+    ),
 )
 
 # Reading takes the first whose name matches; writing, the first of those that fit equally.
@@ -159,7 +221,7 @@ CLASSES = (
         "llama",
         "llama.LlamaModel",
         "Llama31Config",
-        reads="Llama3[12]Config",
+        reads="Llama3[12]Config|Llama31Nemotron(Nano8B|70B)Config",
         admits=lambda a: isinstance(a.rope_scaling, Llama3Scaling) and _like_llama(a),
         own=[Derived(writer=_write_llama3)],
     ),
@@ -197,7 +259,7 @@ CLASSES = (
         "gemma.GemmaModel",
         "GemmaConfig",
         reads="(Code)?GemmaConfig",
-        own=[Derived(lambda _, f: {"embedding_scale": f["hidden_size"] ** 0.5}, _write_gemma)],
+        own=[Derived(_read_gemma, _write_gemma)],
     ),
     NemoClass(
         "deepseek_v3",
@@ -208,12 +270,23 @@ CLASSES = (
         own=[Derived(writer=_write_deepseek)],
         mixes_layers=True,
     ),
+    GEMMA2,
+    NemoClass("phi3", "phi3mini.Phi3Model", "Phi3Config", reads="Phi3Config", admits=_never),
     NemoClass(None, "base.GPTModel", "GPTConfig", reads="GPTConfig", admits=lambda a: True),
 )
 
 
-def named(config_class: str) -> NemoClass | None:
-    return next((cls for cls in CLASSES if re.match(cls.reads, config_class)), None)
+def named(config_path: str) -> NemoClass | None:
+    """A class outside NeMo's package may have any code, whatever it is called."""
+    name = config_path.rpartition(".")[2] if config_path.startswith(_PACKAGE) else ""
+    return next((cls for cls in CLASSES if re.match(cls.reads, name)), None)
+
+
+def respelt(config: Values) -> Values:
+    """A config with other names for the fields that mean more in its class than in the table."""
+    if named(str(config.get("_target_"))) is not GEMMA2:
+        return config
+    return {_GEMMA2_CAP if key == "attn_logit_softcapping" else key: config[key] for key in config}
 
 
 def choose(a: Architecture, family: str | None) -> tuple[NemoClass, Architecture]:

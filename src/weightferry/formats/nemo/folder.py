@@ -9,7 +9,7 @@ from weightferry.errors import DamagedError
 from weightferry.formats import side_files
 from weightferry.formats.interface import ReadOptions, Source
 from weightferry.formats.megatron import arguments, global_keys, model_config, names
-from weightferry.formats.nemo import classes, vision
+from weightferry.formats.nemo import classes, departures, vision
 from weightferry.model import Architecture, Findings, Model
 from weightferry.model.stated import Stated
 from weightferry.storage import Location
@@ -29,14 +29,15 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         )
     document = read_yaml(file)
     config, stated = _settings(document, file, options, findings)
-    cls = _class_of(stated, config)
+    cls = _class_of(stated, document)
     assembled = global_keys.read(weights, findings, strip)
     architecture = _architecture(cls, stated, config, assembled.vocabulary_rows(), file)
+    departures.report(cls, architecture, stated, weights)
 
     layout = arguments.layout(Stated(config, file))
     model = Model(
         architecture,
-        assembled.weights(architecture, findings, [*names.RULES, *vision.RULES]),
+        assembled.weights(architecture, findings, [*names.RULES, *vision.RULES, *cls.rules]),
         _side_files(folder, document, file, findings),
         cls.family,
     )
@@ -54,8 +55,8 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
 def read_config(
     file: Location, options: ReadOptions, findings: Findings, vocab_size: int | None = None
 ) -> Model:
-    config, stated = _settings(read_yaml(file), file, options, findings)
-    cls, size = _class_of(stated, config), vocab_size or model_config.vocabulary_size(stated)
+    config, stated = _settings(document := read_yaml(file), file, options, findings)
+    cls, size = _class_of(stated, document), vocab_size or model_config.vocabulary_size(stated)
     return Model(_architecture(cls, stated, config, size, file), {}, family=cls.family)
 
 
@@ -66,7 +67,7 @@ def _settings(
     config = _section(document, "config", file)
     omni = "language_transformer_config" in config
     language = _section(config, "language_transformer_config", file) if omni else config
-    return config, Stated(language, file, findings, options.corrections)
+    return config, Stated(classes.respelt(language), file, findings, options.corrections)
 
 
 def _architecture(
@@ -79,8 +80,6 @@ def _architecture(
         )
         tower = vision.read(*(Stated(part, file, findings) for part in parts))
         architecture = replace(architecture, vision=tower)
-    if cls is classes.LLAMA4:
-        _report_departures(architecture, findings)
     return architecture
 
 
@@ -94,27 +93,18 @@ def _section(document: Document, key: str, file: Location) -> Document:
     return section
 
 
-def _class_of(language: Stated, outer: Document) -> classes.NemoClass:
+def _class_of(language: Stated, document: Document) -> classes.NemoClass:
     """A class that we do not know may change the function in its code."""
-    cls = classes.named(model_config.name_of(language.raw("_target_")))
-    wrapper = model_config.name_of(outer) if "language_transformer_config" in outer else "Llama4"
-    if cls is None or not wrapper.startswith("Llama4"):
-        language.object_to("_target_", outer.get("_target_"))
-    model_config.object_to_custom_layers(language, "get_llama4_layer_spec")
-    return cls or classes.CLASSES[-1]
-
-
-def _report_departures(a: Architecture, findings: Findings) -> None:
-    if a.rope_scaling:
-        findings.note(
-            "NeMo records this model's RoPE scaling but never applies it. The output has the "
-            "recorded factor; for the others NeMo has no field, so they are 1, 4 and 8192 unless "
-            "weightferry.json or --base has them."
-        )
-    findings.note(
-        "The output has the original Llama 4's attention chunks and temperature. NeMo computes "
-        "otherwise from about position 8192 on."
-    )
+    config, model = document["config"], str(document.get("_target_"))
+    cls = classes.named(str(language.raw("_target_")))
+    omni = "language_transformer_config" in config
+    if cls is None or (omni and not model_config.name_of(config).startswith("Llama4")):
+        language.object_to("_target_", config.get("_target_"))
+    elif not (model == vision.OMNI_MODEL if omni else cls.runs_as(model)):
+        language.object_to("_target_", model)
+    cls = cls or classes.CLASSES[-1]
+    model_config.object_to_custom_layers(language, *filter(None, [cls.layer_spec]))
+    return cls
 
 
 def _side_files(

@@ -15,12 +15,16 @@ from weightferry.formats.megatron import (
 )
 from weightferry.formats.nemo import archive, classes, fiddle, folder, vision
 from weightferry.formats.nemo.folder import CONTEXT, TOKENIZER, WEIGHTS
+from weightferry.formats.tokenizer import Tokenizer
+from weightferry.formats.tokenizer_config import own_class
 from weightferry.model import Architecture, Findings, Model
 from weightferry.model.settings import Values
+from weightferry.model.stated import show
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
 
 _TOKENIZERS = "nemo.collections.common.tokenizers."
+_MARKERS = {CONTEXT, WEIGHTS, archive.CONFIG}
 
 
 class Nemo(Format):
@@ -29,7 +33,7 @@ class Nemo(Format):
     config_name = "model.yaml"
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
-        if location.is_dir() and not {CONTEXT, WEIGHTS, archive.CONFIG} & set(location.names()):
+        if location.is_dir() and not _MARKERS & set(location.names()):
             found = [name for name in location.names() if name.lower().endswith(".nemo")]
             if len(found) != 1:
                 raise UsageError(
@@ -40,7 +44,7 @@ class Nemo(Format):
         if location.is_file():
             if tar.is_compressed(location):
                 findings.note(f"{location} is compressed, so it was unpacked in TMPDIR first.")
-            location = tar.TarPath.open(location)
+            location = _within_top_folders(tar.TarPath.open(location))
         read = archive.read if (location / archive.CONFIG).is_file() else folder.read
         return read(location, options, findings)
 
@@ -61,6 +65,12 @@ class Nemo(Format):
                 "rope_scaling",
                 "NeMo's Llama 4 records RoPE scaling but never applies it, and no stock config "
                 "can.\nIn NeMo this model would compute something else, more so on longer input.",
+            )
+        if name := own_class(Tokenizer(model.files)):
+            findings.object_to(
+                "trust_remote_code",
+                f"The tokenizer is {show(name)}, from Python files of the source. NeMo can load "
+                "the output only if that tells it to run those files, so read them first.",
             )
 
     def lay_out(
@@ -100,6 +110,23 @@ class Nemo(Format):
         return Output(files, restore, sidecar.NAME)
 
 
+def _within_top_folders(root: Location) -> Location:
+    """`tar cf model.nemo model/` puts every member under that folder's name."""
+    folder = root
+    while not _MARKERS & set(entries := folder.names()):
+        # macOS adds `._name` files to an archive, and a `__MACOSX` folder.
+        inner = [
+            n for n in entries if (folder / n).is_dir() and not n.startswith((".", "__MACOSX"))
+        ]
+        if len(inner) != 1:
+            raise UsageError(
+                f"{root} is no NeMo checkpoint: it has neither {archive.CONFIG} nor {CONTEXT}/, "
+                f"but {some(entries) or 'nothing'}. If it holds several, unpack it and name one."
+            )
+        folder /= inner[0]
+    return folder
+
+
 def _describe(model: Model) -> Values:
     """The model as `model.yaml` has it. Nothing in it is text from the source."""
     a = model.architecture
@@ -119,13 +146,15 @@ def _describe(model: Model) -> Values:
 def _tokenizer(model: Model) -> Values:
     if "tokenizer_config.json" in model.files:
         target = _TOKENIZERS + "huggingface.auto_tokenizer.AutoTokenizer"
-        return {"_target_": target, "pretrained_model_name": TOKENIZER}
+        # The user has accepted this, or the run has stopped by now.
+        trust = {"trust_remote_code": True} if own_class(Tokenizer(model.files)) else {}
+        return {"_target_": target, "pretrained_model_name": TOKENIZER} | trust
     if "tokenizer.model" in model.files:
         target = _TOKENIZERS + "sentencepiece_tokenizer.SentencePieceTokenizer"
         return {"_target_": target, "model_path": f"{TOKENIZER}/tokenizer.model"}
     raise UsageError(
-        "NeMo cannot load a model without a tokenizer, and the source has neither "
-        "tokenizer_config.json nor tokenizer.model. Pass --tokenizer DIR or --tokenizer hf://org/name."
+        "NeMo cannot load a model without a tokenizer, and the source has none that it reads. "
+        "Pass --tokenizer DIR or --tokenizer hf://org/name."
     )
 
 

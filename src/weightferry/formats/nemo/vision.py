@@ -12,6 +12,8 @@ OMNI_CONFIG = "nemo.collections.vlm.llama4.model.base.Llama4OmniConfig"
 TEXT_PREFIX = "language_model."
 
 _EPSILON = 1e-5  # transformers' for these norms, whatever a config says
+# NeMo's default. With its approximate GELU it moves the features by 1e-4, far less than bfloat16.
+_NEMO_EPSILON = 1e-6
 _FIELDS = {
     "hidden_size": "hidden_size",
     "num_layers": "num_hidden_layers",
@@ -59,10 +61,10 @@ def read(tower: Stated, projector: Stated) -> Vision:
         tower.object_to("activation_func", activation)
     if projector.raw("projector_type") not in (None, "mcore_affine"):
         projector.object_to("projector_type", projector.raw("projector_type"))
-    if (
-        tower.get("bias_activation_fusion", bool)
-        or tower.get("layernorm_epsilon", float) != _EPSILON
-    ):
+    epsilon = tower.get("layernorm_epsilon", float, _NEMO_EPSILON)
+    if epsilon not in (_EPSILON, _NEMO_EPSILON):
+        tower.object_to("layernorm_epsilon", epsilon)
+    elif tower.get("bias_activation_fusion", bool) or epsilon != _EPSILON:
         tower.findings.note(
             "NeMo ran the vision tower with its own approximate GELU or epsilon. The output has "
             "the original model's: exact GELU and 1e-5."

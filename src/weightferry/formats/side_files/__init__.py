@@ -105,8 +105,8 @@ def _names(
     folder: Location, checkpoint: Location, config: object, *, tokenizer_only: bool
 ) -> list[str]:
     read, listed = partial(_read, folder, checkpoint), folder.names()
-    for inner in known.FOLDERS:
-        listed += _paths_under(folder, inner) if inner in listed else []
+    for inner in [inner for inner, sign in known.FOLDERS.items() if sign in listed]:
+        listed += _paths_under(folder, inner)
     names = set(filter(is_tokenizer_file if tokenizer_only else is_side_file, listed))
     named = cited.by_tokenizer(read)
     if not tokenizer_only:

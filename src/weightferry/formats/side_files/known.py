@@ -16,7 +16,12 @@ _TOKENIZER_FOLDERS = tuple(
     f"{use}_tokenizer"
     for use in ("bpe", "char", "decoder", "generator", "protein", "qformer", "question_encoder")
 )
-FOLDERS = (TEMPLATES, *_TOKENIZER_FOLDERS, "language_model", "speaker_embeddings")
+# The folders to look in, each with the entry that shows it to be a framework's and not the user's.
+FOLDERS = {
+    **{name: name for name in (TEMPLATES, *_TOKENIZER_FOLDERS)},
+    "language_model": "alphabet.json",
+    "speaker_embeddings": "speaker_embeddings_path.json",
+}
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -34,8 +39,8 @@ _VOCABULARY = _any_of(
     TIKTOKEN.pattern,
     r"(tokenizer|tekken|vocab|vocab-src|vocab-tgt|target_vocab|entity_vocab|byte_maps)\.json",
     r"(vocab|merges|dict)\.txt",
-    r"vocab\.(bin|pkl)|bpe\.codes|prophetnet\.tokenizer",
-    r"(normalizer|emoji|word_shape|word_pronunciation|artists|genres|lyrics)\.json",
+    r"bpe\.codes|prophetnet\.tokenizer",
+    r"(normalizer|emoji|word_shape|word_pronunciation)\.json",
 )
 _TOKENIZER_SETTINGS = _any_of(
     r"(tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json",

@@ -1,0 +1,268 @@
+"""A tokenizer loads where it goes, with the same ids: in NeMo, and in transformers 4 and 5."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import transformers
+from huggingface_hub import snapshot_download
+from support import models, samples
+
+import weightferry
+from weightferry import RefusedError, UsageError
+
+TEXTS = ["Hello  world, 12345 times\n\n é中 <|im_start|>user</s> ends", " <|endoftext|>x"]
+REAL = {"gpt2": "openai-community/gpt2", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+FILES = ["token*.json", "special_tokens_map.json", "vocab.json", "merges.txt"]
+
+
+def ids_in_5(folder, **options):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return [tokenizer(text, **options)["input_ids"] for text in TEXTS]
+
+
+@pytest.fixture
+def ids_in_4(transformers_4):
+    def of(folder):
+        encoded = transformers_4("tokenize", folder=folder, texts=TEXTS)
+        assert all("token_type_ids" not in inputs for inputs in encoded)  # `generate` refuses them
+        return [inputs["input_ids"] for inputs in encoded]
+
+    return of
+
+
+def without_tokenizer(folder):
+    for file in (*folder.glob("tokenizer*"), *folder.glob("chat_template*")):
+        file.unlink()
+    return folder
+
+
+def train_sentencepiece(file, size=400):
+    lines = Path(__file__).read_text().splitlines()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=size,
+        model_type="bpe",
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    file.write_bytes(model.getvalue())
+    return file
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """Small models with real tokenizers, as published and as transformers 5 saves them again."""
+    root = tmp_path_factory.mktemp("real")
+    for name, repository in REAL.items():
+        recipe, rows = ("gpt2", 50257) if name == "gpt2" else ("llama", 49160)
+        folder = without_tokenizer(models.save(root / name, recipe, vocab_size=rows))
+        (folder / "generation_config.json").unlink()
+        again = shutil.copytree(folder, root / f"{name} saved again")
+        snapshot = Path(snapshot_download(repository, allow_patterns=FILES))
+        for file in (file for pattern in FILES for file in snapshot.glob(pattern)):
+            shutil.copy(file, folder)
+        transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(again)
+    return root
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt2 saved again", "smol", "smol saved again"])
+def test_nemo_loads_a_real_tokenizer_and_it_comes_back_as_it_was(name, real, tmp_path, out, nemo):
+    source, written = real / name, tmp_path / "nemo"
+    weightferry.convert(source, written, "nemo", verify=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    assert nemo("tokenize", folder=written, texts=TEXTS) == {
+        "ids": ids_in_5(source, add_special_tokens=False),
+        "size": len(tokenizer),
+        "ends": [tokenizer.bos_token_id, tokenizer.eos_token_id],
+    }
+    weightferry.convert(written, out)
+    ours, theirs = models.contents(out), models.contents(source)
+    assert ours.keys() == theirs.keys()
+    assert ours["tokenizer_config.json"] == theirs["tokenizer_config.json"]
+
+
+def test_nemo_loads_the_generic_class_of_transformers_5(out, nemo):
+    source = samples.folders("forks")["tokenizer_saved_by_transformers_5"] / "checkpoint"
+    report = weightferry.convert(source, out, "nemo")
+    assert "tokenizer_class in tokenizer_config.json" in "".join(report.notes)
+    found = nemo("tokenize", folder=out, texts=TEXTS)["ids"]
+    assert found == ids_in_5(source, add_special_tokens=False)
+
+
+def test_nemo_runs_a_tokenizers_own_code_only_on_the_users_word(llama, out, nemo):
+    expected = ids_in_5(llama, add_special_tokens=False)
+    (llama / "splitting.py").write_text(
+        "import transformers\nclass Mine(transformers.PreTrainedTokenizerFast): pass\n"
+    )
+    own = {"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": [None, "splitting.Mine"]}}
+    (llama / "tokenizer_config.json").write_text(json.dumps(own | {"eos_token": "</s>"}))
+    with pytest.raises(RefusedError, match="--accept trust_remote_code"):
+        weightferry.convert(llama, out, "nemo")
+    weightferry.convert(llama, out, "nemo", accept=["trust_remote_code"])
+    assert nemo("tokenize", folder=out, texts=TEXTS)["ids"] == expected
+
+
+def test_megatron_finds_gpt2s_class_and_its_end_of_document(real, out):
+    weightferry.convert(real / "gpt2", out, "megatron")
+    folder = out / "release/tokenizer"
+    assert transformers.AutoTokenizer.from_pretrained(folder).eos_token_id == 50256
+    assert ids_in_5(folder) == ids_in_5(real / "gpt2")
+
+
+def test_an_adapted_config_that_the_user_changed_is_kept(real, tmp_path, out):
+    weightferry.convert(real / "gpt2", run := tmp_path / "run", "megatron")
+    file = run / "release/tokenizer/tokenizer_config.json"
+    file.write_text(file.read_text().replace("1024", "2048"))
+    weightferry.convert(run, out)
+    assert (out / file.name).read_text() == file.read_text()
+
+
+def run_with(tokenizer, source, folder):
+    """A run as training leaves it: with the tokenizer saved again, and none of our files."""
+    weightferry.convert(source, folder, "megatron")
+    (folder / "release/weightferry.json").unlink()
+    shutil.rmtree(folder / "release/tokenizer")
+    tokenizer.save_pretrained(folder / "release/tokenizer")
+    return folder
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_the_bases_tokenizer_saved_again_gives_the_bases_files(name, real, tmp_path, out, ids_in_4):
+    base = real / name
+    run = run_with(transformers.AutoTokenizer.from_pretrained(base), base, tmp_path / "run")
+    weightferry.convert(run, out, base=base)
+    ours, theirs = models.contents(out), models.contents(base)
+    assert ours.keys() == theirs.keys()
+    assert all(ours[n] == theirs[n] for n in theirs if not n.startswith(("config", "model")))
+    assert ids_in_4(out) == ids_in_4(base)
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+def test_a_runs_own_tokenizer_is_adapted(with_base, real, tmp_path, out, ids_in_4):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base := real / "smol")
+    tokenizer.add_tokens(["world"])
+    tokenizer.add_tokens(["Hello  w"])
+    run = run_with(tokenizer, base, tmp_path / "run")
+    notes = "".join(weightferry.convert(run, out, **{"base": base} if with_base else {}).notes)
+    assert ids_in_4(out) == ids_in_5(out) == [tokenizer(text)["input_ids"] for text in TEXTS]
+    assert "extra_special_tokens in tokenizer_config.json" in notes
+    assert "stop tokens may be incomplete" in notes
+
+
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        ("LlamaTokenizer", {"add_bos_token": False}),
+        ("LlamaTokenizer", {"add_bos_token": True, "add_prefix_space": False}),
+        ("GemmaTokenizer", {"add_bos_token": False, "add_eos_token": True}),
+    ],
+)
+def test_sentencepiece_classes_that_transformers_5_saved(cls, options, tmp_path, out, ids_in_4):
+    (folder := tmp_path / "tokenizer").mkdir()
+    model = train_sentencepiece(folder / "tokenizer.model")
+    tokenizer = getattr(transformers, cls).from_pretrained(folder, **options)
+    model.unlink()
+    tokenizer.save_pretrained(folder)
+    weightferry.convert(models.save(tmp_path / "model", vocab_size=420), out, tokenizer=folder)
+    assert ids_in_4(out) == ids_in_5(out) == [tokenizer(text)["input_ids"] for text in TEXTS]
+
+
+def test_megatrons_folder_splits_text_as_the_source_does(copy_of, out):
+    """Phi-3 and Mistral name Llama's class, which transformers 5 ignores for those models."""
+    file = (source := copy_of("phi3")) / "tokenizer_config.json"
+    file.write_text(file.read_text().replace("PreTrainedTokenizerFast", "LlamaTokenizer"))
+    weightferry.convert(source, out, "megatron")
+    assert ids_in_5(out / "release/tokenizer") == ids_in_5(source)
+
+
+def test_an_export_with_a_generation_config_has_no_doubt(saved, tmp_path, out):
+    weightferry.convert(saved("llama"), tmp_path / "run", "megatron")
+    assert "stop tokens" not in "".join(weightferry.convert(tmp_path / "run", out).notes)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "mine_32k.model"])
+def test_a_sentencepiece_file_is_shipped_and_not_its_neighbour(name, llama, tmp_path, out):
+    file = train_sentencepiece(llama / name)
+    weightferry.convert(models.save(tmp_path / "model", vocab_size=400), out, tokenizer=file)
+    assert [file.name for file in out.glob("token*")] == ["tokenizer.model"]
+    assert (out / "tokenizer.model").read_bytes() == file.read_bytes()
+
+
+def test_a_json_file_is_shipped_and_not_its_neighbour(real, llama, out, ids_in_4):
+    file = Path(shutil.copy(real / "gpt2/tokenizer.json", llama / "tokenizer_v2.json"))
+    weightferry.convert(real / "smol", out, tokenizer=file, accept=["vocab_size"])
+    assert (out / "tokenizer.json").read_bytes() == file.read_bytes()
+    assert ids_in_4(out) == ids_in_5(out) == ids_in_5(real / "gpt2")
+    assert models.config(out)["eos_token_id"] == 50256
+
+
+def test_megatrons_vocabulary_file_takes_its_merges(real, llama, out, nemo):
+    shutil.copy(real / "gpt2/vocab.json", llama / "gpt2-vocab.json")
+    shutil.copy(real / "gpt2/merges.txt", llama / "gpt2-merges.txt")
+    weightferry.convert(real / "gpt2", out, "nemo", tokenizer=llama / "gpt2-vocab.json")
+    assert nemo("tokenize", folder=out, texts=TEXTS)["ids"] == ids_in_5(real / "gpt2")
+
+
+def test_a_folders_own_file_keeps_its_settings_but_no_rival(saved, llama, out):
+    train_sentencepiece(llama / "tokenizer.model")
+    report = weightferry.convert(saved("llama"), out, tokenizer=llama / "tokenizer.json")
+    assert {"chat_template.jinja", "tokenizer_config.json"} <= set(report.side_files)
+    assert "tokenizer.model" not in report.side_files
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_file_that_is_no_tokenizer_is_refused(name, llama, out):
+    with pytest.raises(UsageError, match="holds no tokenizer"):
+        weightferry.convert(llama, out, tokenizer=llama / name)
+
+
+def peak_in_mib(*arguments, status=0):
+    """Of the command alone: a child of pytest would count the memory that it was born with."""
+    code = (
+        "import resource, subprocess, sys\n"
+        "status = subprocess.run(sys.argv[1:], stdout=sys.stderr).returncode\n"
+        "print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)"
+    )
+    command = [sys.executable, "-c", code, sys.executable, "-m", "weightferry", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    found, peak = map(int, result.stdout.split())
+    assert found == status, result.stderr
+    return peak, result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS counts memory in other units")
+def test_a_tokenizer_of_gemma_3s_size_stays_under_the_least_ceiling(tmp_path, out):
+    base = models.save(tmp_path / "base", vocab_size=262_144, tie_word_embeddings=True)
+    whole = json.loads((base / "tokenizer.json").read_text())
+    tokens = [*whole["model"]["vocab"], *(f'▁t,"{n:x}]' for n in range(262_144))][:262_144]
+    merges = [[tokens[n % 262_000], tokens[n // 2]] for n in range(515_000)]
+    vocab = {token: number for number, token in enumerate(tokens)}
+
+    def save(folder, merges, indent):
+        whole["model"] = {"type": "BPE", "vocab": vocab, "merges": "MERGES"}
+        lines = json.dumps(merges, ensure_ascii=False, separators=(",\n" + " " * indent, ":"))
+        (folder / "tokenizer.json").write_text(json.dumps(whole).replace('"MERGES"', lines))
+        return (folder / "tokenizer.json").stat().st_size
+
+    assert save(base, merges, 12) > 33e6
+    weightferry.convert(base, run := tmp_path / "run", "megatron")
+    (run / "release/weightferry.json").unlink()
+    save(run / "release/tokenizer", [" ".join(pair) for pair in merges], 32)
+
+    peak, report = peak_in_mib("convert", run, out, "--base", base, "--max-memory", "192MiB")
+    assert peak < 192
+    assert "the base's files are taken" in report
+    merges[-1].reverse()
+    vocab[tokens[-1]], vocab[tokens[-2]] = vocab[tokens[-2]], vocab[tokens[-1]]
+    save(out, merges, 12)
+    peak, report = peak_in_mib("diff", base, out, status=1)
+    assert peak < 192
+    assert "model.merges" in report
+    assert "(262143 in A, 262142 in B)" in " ".join(report.split())
