@@ -15,7 +15,7 @@ from support.servers import BUCKET, OPEN_BUCKET
 import weightferry
 from weightferry import DamagedError, StorageError, UsageError, convert
 from weightferry.errors import Preempted
-from weightferry.storage import lease, open_target, services
+from weightferry.storage import bucket_client, lease, open_target
 
 pytestmark = pytest.mark.skipif(not servers.WEED.exists(), reason=servers.NO_WEED)
 MIB = 1 << 20
@@ -33,7 +33,7 @@ def proxy(client, monkeypatch):
         for name, value in servers.s3_environment(proxy.url).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
-        services.connect.cache_clear()
+        bucket_client.connect.cache_clear()
         yield proxy
 
 
@@ -168,7 +168,9 @@ def test_uploads_that_lapsed_start_afresh(client, large, place):
     place.assert_holds(large[1])
 
 
-@pytest.mark.parametrize("old", [{}, {TRACKER: b"old", "release/common.pt": b"old", "x": b"old"}])
+@pytest.mark.parametrize(
+    "old", [{}, {TRACKER: b"old", "release/common.pt": b"old", "model.safetensors": b"old"}]
+)
 def test_an_outage_during_the_commit_is_finished_by_the_next_run(
     llama, place, out, proxy, monkeypatch, old
 ):

@@ -18,3 +18,11 @@ def test_a_failure_is_not_remembered():
     with pytest.raises(ZeroDivisionError):
         memo.get("key", lambda: 1 / 0)
     assert memo.get("key", lambda: 7) == 7
+
+
+def test_a_stale_result_is_replaced_once():
+    memo = Memo(10)
+    stale = memo.get("link", object)
+    fresh = memo.replace("link", stale, object)
+    assert fresh is not stale
+    assert memo.replace("link", stale, object) is fresh

@@ -37,6 +37,7 @@ def s3_environment(endpoint):
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "BOTO_CONFIG": os.devnull,
     }
 
 
@@ -146,9 +147,13 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(handler, **attributes):
+def serving(handler, tls=None, **attributes):
+    """`tls` is an SSLContext, for a server that speaks HTTPS."""
     with _Server(("127.0.0.1", 0), handler) as server:
-        vars(server).update(attributes, url=f"http://127.0.0.1:{server.server_port}", requests=[])
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        vars(server).update(attributes, url=url, requests=[])
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield server

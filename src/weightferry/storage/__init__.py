@@ -75,7 +75,7 @@ def open_target(
     if _split(destination)[0]:
         from weightferry.storage.bucket_target import BucketTarget
 
-        return BucketTarget(destination, overwrite=overwrite, sources=sources)
+        return BucketTarget(destination, overwrite=overwrite, sources=sources, old_files=old_files)
     from weightferry.storage.folder import FolderTarget
 
     local = [Path(source) for source in sources if os.path.isabs(source)]

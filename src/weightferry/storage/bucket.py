@@ -1,12 +1,10 @@
 """Sources in a bucket."""
 
 import sys
-from contextlib import AbstractContextManager
-
-import obstore
 
 from weightferry.errors import DamagedError
-from weightferry.storage import network, remote, services
+from weightferry.storage import remote, services
+from weightferry.storage.bucket_client import connect
 from weightferry.storage.memo import Memo
 from weightferry.storage.remote import Entry, Listing, RemotePath, Tree
 
@@ -24,18 +22,11 @@ class _Bucket(Tree):
         self._below = f"{root}/".lstrip("/")
         self._listings = Memo[Listing](sys.maxsize)
 
-    def _requesting(self, path: str) -> AbstractContextManager[None]:
-        credentials = services.connect(self.address).credentials
-        return network.requesting("read", f"{self.address}/{path}", credentials)
-
     def listing(self, folder: str) -> Listing:
         return self._listings.get(folder, lambda: self._list(folder))
 
     def _list(self, folder: str) -> Listing:
-        with self._requesting(folder):
-            found = obstore.list_with_delimiter(
-                services.connect(self.address).store, folder or None
-            )
+        found = connect(self.address).list_folder(folder)
         entries = {meta["path"]: remote.entry_of(meta) for meta in found["objects"]}
         paths = entries | dict.fromkeys(found["common_prefixes"])
         paths.pop(folder, None)  # the empty object with which a console marks a folder
@@ -46,22 +37,16 @@ class _Bucket(Tree):
             return super().entry(path)
         if self.is_dir(path):
             return None
-        with self._requesting(path):
-            try:
-                return remote.entry_of(obstore.head(services.connect(self.address).store, path))
-            except FileNotFoundError:
-                return None
+        meta = connect(self.address).head(path)
+        return remote.entry_of(meta) if meta else None
 
     def is_dir(self, path: str) -> bool:
         return super().is_dir(path) if path.startswith(self._below) else bool(self.listing(path))
 
     def fetch(self, path: str, entry: Entry, offset: int, buffer: memoryview) -> None:
         address = f"{self.address}/{path}"
-        with self._requesting(path):
-            try:
-                found = remote.download(services.connect(self.address).store, path, offset, buffer)
-            except FileNotFoundError:
-                raise remote.missing(address) from None
+        if not (found := connect(self.address).read_into(path, offset, buffer)):
+            raise remote.missing(address)
         if found != entry:
             raise DamagedError(
                 address, "it changed while it was being read", "Run again once it is fully written."

@@ -1,31 +1,29 @@
-"""A destination in a bucket. Every file is an open upload, and so out of sight, until the commit.
-
-DST/.weightferry-partial/
-    lock
-    run                 the uploads, and once the commit has begun, what it replaces
-    journal/TOKEN/...   one object for each entry
-"""
+"""A destination in a bucket. Until the commit, every file is an open upload and out of sight."""
 
 import os
+import posixpath
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 
 import msgspec
-import obstore
 
 from weightferry.errors import StorageError, UsageError
-from weightferry.storage import network, services
+from weightferry.storage import services
 from weightferry.storage.bucket import open_location
+from weightferry.storage.bucket_client import connect
+from weightferry.storage.bucket_work import Run, Work
 from weightferry.storage.lease import Lease
 from weightferry.storage.location import Location
+from weightferry.storage.network import DeniedError, LostUploadError
 from weightferry.storage.overlap import at_once
+from weightferry.storage.remote import Entry
 from weightferry.storage.target import (
     WORK,
     BusyError,
     OccupiedError,
+    OldFiles,
     Receipts,
     Target,
     Writer,
@@ -35,15 +33,7 @@ from weightferry.units import GIB, MIB, format_size, round_up
 
 _LEAST_PART = 8 * MIB  # the services allow 5
 _MOST_OBJECT = 5 * 1024 * GIB
-_UPLOADS_LAST_SECONDS = 6 * 24 * 3600  # on Azure, and by the usual lifecycle rule, a day more
-
-
-class _Run(msgspec.Struct):
-    fingerprint: str
-    token: str
-    started: float
-    uploads: dict[str, str]  # by file name, in the order of the plan; empty where there is none
-    replaced: dict[str, str] | None = None  # the version of each object when the commit began
+_UPLOADS_LAST_SECONDS = 6 * 24 * 3600  # by the usual lifecycle rule, a day more
 
 
 @dataclass(frozen=True)
@@ -55,7 +45,7 @@ class _BucketWriter(Writer):
 
     def write(self, name: str, offset: int, slab: memoryview) -> str:
         key, number = self.prefix + name, offset // self.part_sizes[name] + 1
-        return services.connect(self.bucket).send(key, self.uploads[name], number, slab)
+        return connect(self.bucket).send(key, self.uploads[name], number, slab)
 
     def flush(self, name: str) -> None:
         """A part is durable once it has a receipt."""
@@ -64,30 +54,24 @@ class _BucketWriter(Writer):
 class BucketTarget(Target):
     remote = True
 
-    def __init__(self, address: str, *, overwrite: bool, sources: Iterable[str]) -> None:
+    def __init__(
+        self, address: str, *, overwrite: bool, sources: Iterable[str], old_files: OldFiles
+    ) -> None:
         self._bucket, key = services.split(address)
         self._prefix = f"{key}/".lstrip("/")
         self._shown = f"{self._bucket}/{key}".rstrip("/")
-        self._work = f"{self._prefix}{WORK}/"
         self._overwrite = overwrite
-        self._service = services.connect(self._bucket)
-        self._store = self._service.store
-        self._lease = Lease(self._store, f"{self._work}lock", self._shown)
-        self._run: _Run | None = None
+        self._old_files = old_files
+        self._client = connect(self._bucket)
+        self._work = Work(self._client, self._prefix + WORK)
+        self._lease = Lease(self._client, self._work.lock, self._shown)
+        self._run: Run | None = None
         self._resumed = False
-        self._sizes: dict[str, int] = {}
         for source in sources:
             if source.startswith(f"{self._shown}/"):
                 raise would_remove_source(self._shown, source)
-        place = open_location(address)
-        if place.is_file():
+        if open_location(address).is_file():
             raise UsageError(f"{self._shown} is a file. Name a folder as the destination.")
-        # With work there, `begin` decides, once it has tidied up.
-        if not overwrite and (names := place.names()) and WORK not in names:
-            raise OccupiedError.of(self._shown, names)
-
-    def _requesting(self) -> AbstractContextManager[None]:
-        return network.requesting("write", self._shown, self._service.credentials)
 
     def slab_size(self, file_size: int) -> int:
         if file_size > _MOST_OBJECT:
@@ -95,118 +79,130 @@ class BucketTarget(Target):
                 f"A file of {format_size(file_size)} is past the 5 TiB that a bucket allows. "
                 "Choose a layout with more files."
             )
-        return max(_LEAST_PART, round_up(-(-file_size // self._service.most_parts), MIB))
+        return max(_LEAST_PART, round_up(-(-file_size // self._client.most_parts), MIB))
 
     def free_space(self) -> None:
         return None
 
+    def preview(self, names: Collection[str]) -> list[str]:
+        leaving = self._files_to_replace(names, ours=self._published(self._work.load()))
+        self._client.require_right_to_write(self._work.probe)
+        if leaving:
+            try:
+                self._client.delete(self._work.probe)
+            except DeniedError as error:
+                raise StorageError(
+                    f"--overwrite needs the right to delete in {self._shown}. "
+                    "Ask for that right, or name another destination."
+                ) from error
+        return sorted(leaving)
+
+    def _files_to_replace(
+        self, names: Collection[str], ours: Collection[str] = ()
+    ) -> dict[str, str]:
+        """With the version of each. `ours` are files of a commit that was cut short."""
+        folder = open_location(self._shown)  # a new one each time, since it keeps its listings
+        if not (entries := set(folder.names()) - {WORK}):
+            return {}
+        # Asked first, so that --overwrite is not advised where it would be refused.
+        old = self._old_files(folder, names)
+        if self._overwrite:
+            return {name: found.version for name, found in self._look_up({*old, *names}).items()}
+        theirs = sorted(entries - {name.partition("/")[0] for name in ours})
+        for name in theirs:
+            if (folder / name).is_file() or self._client.has_any_under(f"{self._prefix}{name}/"):
+                raise OccupiedError.of(self._shown, theirs)
+        return {}
+
+    def _look_up(self, names: Collection[str]) -> dict[str, Entry]:
+        """Those that exist. Only their folders are listed, for the rest may be a whole bucket."""
+        keys = {self._prefix + name: name for name in names}
+        listings = at_once(self._client.list_folder, set(map(posixpath.dirname, keys)))
+        # The time tells equal bytes that were written again from the old ones.
+        return {
+            keys[meta["path"]]: Entry(meta["size"], f"{meta['e_tag']} {meta['last_modified']}")
+            for listing in listings
+            for meta in listing["objects"]
+            if meta["path"] in keys
+        }
+
+    def _published(self, run: Run | None) -> set[str]:
+        """The files that the commit of `run` has put in place."""
+        if not run or run.replaced is None:
+            return set()
+        return {
+            name
+            for name, found in self._look_up(run.sizes).items()
+            if found.size == run.sizes[name] and found.version != run.replaced.get(name)
+        }
+
     def begin(self, sizes: dict[str, int], fingerprint: str) -> Writer | None:
-        self._sizes = sizes
-        with self._requesting():
-            self._lease.acquire()
-            run = self._earlier_run()
-            if run and list(run.uploads)[-1] in self._published(run):
-                self._clear_work()
-                if run.fingerprint == fingerprint:
-                    self._lease.release()
-                    return None
-                run = None
-            ours = self._published(run) if run else set()
-            if not self._overwrite and (theirs := self._content().keys() - ours):
-                raise OccupiedError.of(self._shown, sorted(theirs))
-            if run and not (run.fingerprint == fingerprint and self._is_intact(run, ours)):
-                self._discard(run)
-                run = None
-            self._resumed = run is not None
-            self._run = run or self._start(fingerprint)
+        self._lease.acquire()
+        run = self._work.load()
+        published = self._published(run)
+        if run and list(run.sizes)[-1] in published:  # it was cut short while it tidied up
+            if run.fingerprint == fingerprint and published == run.sizes.keys():
+                self._finish()
+                return None
+            self._work.clear()
+            run, published = None, set()
+        self._files_to_replace(sizes, ours=published)
+        if run and not (run.fingerprint == fingerprint and self._can_carry_on(run, published)):
+            self._discard(run)
+            run = None
+        self._resumed = run is not None
+        self._run = run or self._start(sizes, fingerprint)
         part_sizes = {name: self.slab_size(size) for name, size in sizes.items()}
         return _BucketWriter(self._bucket, self._prefix, self._run.uploads, part_sizes)
 
-    def _earlier_run(self) -> _Run | None:
-        try:
-            text = obstore.get(self._store, f"{self._work}run").bytes()
-            return msgspec.json.decode(bytes(text), type=_Run)
-        except (FileNotFoundError, msgspec.DecodeError):
-            return None
-
-    def _start(self, fingerprint: str) -> _Run:
+    def _start(self, sizes: dict[str, int], fingerprint: str) -> Run:
         # Saved first with the names alone, by which uploads are found should we be killed here.
-        uploads = dict.fromkeys(self._sizes, "")
-        run = self._run = _Run(fingerprint, os.urandom(8).hex(), time.time(), uploads)
-        self._save(run)
+        uploads = {name: "" for name, size in sizes.items() if size}
+        run = self._run = Run(fingerprint, os.urandom(8).hex(), time.time(), sizes, uploads)
+        self._work.save(run)
 
         def start(name: str) -> None:
-            uploads[name] = self._service.start(self._prefix + name)
+            uploads[name] = self._client.start(self._prefix + name)
 
-        at_once(start, [name for name, size in self._sizes.items() if size])
-        self._save(run)
+        at_once(start, list(uploads))
+        self._work.save(run)
         return run
 
-    def _save(self, run: _Run) -> None:
-        obstore.put(self._store, f"{self._work}run", msgspec.json.encode(run), use_multipart=False)
+    def _can_carry_on(self, run: Run, published: set[str]) -> bool:
+        recent = time.time() - run.started < _UPLOADS_LAST_SECONDS
+        answers = self._open_uploads(run, published)
+        return all(recent if is_open is None else is_open for is_open in answers)
 
-    def _is_intact(self, run: _Run, published: set[str]) -> bool:
-        needed = [name for name, size in self._sizes.items() if size and name not in published]
-        if (unfinished := self._service.unfinished(self._prefix)) is None:
-            fresh = time.time() - run.started < _UPLOADS_LAST_SECONDS
-            return fresh and all(run.uploads[name] for name in needed)
-        return {run.uploads[name] for name in needed} <= {upload for _, upload in unfinished}
+    def _open_uploads(self, run: Run, published: set[str]) -> list[bool | None]:
+        """Whether each upload that is still needed is open, where the service will tell."""
 
-    def _list(self, prefix: str) -> dict[str, str]:
-        """The version of every object under `prefix`. Equal bytes written again get a new one."""
-        listed = obstore.list(self._store, prefix or None).collect()
-        return {
-            meta["path"].removeprefix(prefix): f"{meta['e_tag']} {meta['last_modified']}"
-            for meta in listed
-            if meta["path"].startswith(prefix)
-        }
+        def is_open(name: str) -> bool | None:
+            upload = run.uploads[name]
+            return self._client.is_open(self._prefix + name, upload) if upload else False
 
-    def _content(self) -> dict[str, str]:
-        found = self._list(self._prefix).items()
-        return {name: version for name, version in found if name.partition("/")[0] != WORK}
+        return at_once(is_open, run.uploads.keys() - published)
 
-    def _published(self, run: _Run) -> set[str]:
-        """The files that this run's commit has put in place."""
-        if (replaced := run.replaced) is None:
-            return set()
-        found = self._content().items()
-        return {name for name, now in found if name in run.uploads and now != replaced.get(name)}
+    def _discard(self, run: Run) -> None:
+        def abort(name: str) -> None:
+            self._client.abort(self._prefix + name, run.uploads[name])
 
-    def _delete(self, prefix: str, names: Iterable[str]) -> None:
-        def delete(name: str) -> None:
-            with suppress(FileNotFoundError):
-                obstore.delete(self._store, prefix + name)
+        published = self._published(run)
+        with suppress(StorageError):  # it takes a right of its own, and open uploads harm no run
+            at_once(abort, run.uploads.keys() - published)
+        self._delete(published)
+        self._work.clear()
 
-        at_once(delete, names)
-
-    def _clear_work(self) -> None:
-        self._delete(self._work, self._list(self._work).keys() - {"run", "lock"})
-        self._delete(self._work, ["run"])
-
-    def _discard(self, run: _Run) -> None:
-        keys = {self._prefix + name: upload for name, upload in run.uploads.items()}
-        found = [pair for pair in self._service.unfinished(self._prefix) or () if pair[0] in keys]
-        uploads = {pair for pair in (*keys.items(), *found) if pair[1]}
-        at_once(lambda pair: self._service.abort(*pair), uploads)
-        self._delete(self._prefix, self._published(run))
-        self._clear_work()
+    def _delete(self, names: Iterable[str]) -> None:
+        at_once(self._client.delete, [self._prefix + name for name in names])
 
     def history(self) -> Iterator[bytes]:
         assert self._run
-        if not self._resumed:
-            return
-        folder = f"{self._work}journal/{self._run.token}/"
-        with self._requesting():
-            names = iter(sorted(self._list(folder)))
-            while keys := [folder + name for name in islice(names, 64)]:
-                yield from at_once(lambda key: bytes(obstore.get(self._store, key).bytes()), keys)
+        return self._work.history(self._run) if self._resumed else iter(())
 
     def record(self, entry: bytes) -> None:
         assert self._run
-        key = f"{self._work}journal/{self._run.token}/{time.time_ns()}"
-        with self._requesting():
-            self._lease.confirm()
-            obstore.put(self._store, key, entry, use_multipart=False)
+        self._lease.confirm()
+        self._work.record(self._run, entry)
 
     def staged(self) -> Location:
         raise UsageError(f"An upload to {self._shown} cannot be read before it is in place.")
@@ -214,31 +210,44 @@ class BucketTarget(Target):
     def commit(self, receipts: Receipts) -> None:
         run = self._run
         assert run
+        self._lease.confirm()
+        published = self._published(run)
+        # Asked again, since something may have been written there while this run was at work.
+        leaving = self._files_to_replace(run.sizes, ours=published)
+        if leaving and False in self._open_uploads(run, published):
+            raise LostUploadError.of(self._shown)  # while the old checkpoint is still whole
+        if run.replaced is None:
+            self._work.save(msgspec.structs.replace(run, replaced=leaving))
+            run.replaced = leaving
+        try:
+            self._swap(run, receipts, published, {*run.replaced, *leaving})
+        except LostUploadError:
+            self._work.save(msgspec.structs.replace(run, fingerprint=""))  # none may carry on
+            raise
+        self._finish()
+
+    def _swap(self, run: Run, receipts: Receipts, published: set[str], old: set[str]) -> None:
+        def parts(name: str) -> list[str]:
+            return [receipt for _, receipt in sorted(receipts[name].items())]
 
         def publish(name: str) -> None:
-            if name in published:
-                return
-            if parts := [receipt for _, receipt in sorted(receipts.get(name, {}).items())]:
-                self._service.complete(self._prefix + name, run.uploads[name], parts)
+            if name in run.uploads:
+                self._client.complete(self._prefix + name, run.uploads[name], parts(name))
             else:
-                obstore.put(self._store, self._prefix + name, b"")
+                self._client.put(self._prefix + name, b"")
 
-        *files, last = self._sizes
-        with self._requesting():
-            self._lease.confirm()
-            published = self._published(run)
-            if run.replaced is None:
-                if (old := self._content()) and not self._overwrite:  # written since we began
-                    raise OccupiedError.of(self._shown, old)
-                self._save(msgspec.structs.replace(run, replaced=old))
-                run.replaced = old
-            # What makes a checkpoint loadable leaves first and arrives last.
-            self._delete(self._prefix, run.replaced.keys() & {last})
-            self._delete(self._prefix, run.replaced.keys() - self._sizes.keys())
-            at_once(publish, files)
-            self._lease.confirm()
-            publish(last)
-            self._clear_work()
+        # What makes a checkpoint loadable leaves first and arrives last.
+        *files, last = run.sizes
+        if last in old:
+            self._client.withdraw(self._prefix + last, run.uploads[last], parts(last))
+        self._delete(old - run.sizes.keys())
+        at_once(publish, [name for name in files if name not in published])
+        self._lease.confirm()
+        publish(last)
+
+    def _finish(self) -> None:
+        with suppress(StorageError):  # the output is whole, and the next run there tidies up
+            self._work.clear()
         self._lease.release()
 
     def suspend(self) -> None:
@@ -247,7 +256,7 @@ class BucketTarget(Target):
     def abandon(self) -> None:
         # A commit cannot bring back what it has replaced, so then the next run finishes it.
         if self._run and not self._run.replaced:
-            with suppress(StorageError, BusyError), self._requesting():
+            with suppress(StorageError, BusyError):
                 self._lease.confirm()
                 self._discard(self._run)
         self._lease.release()

@@ -42,3 +42,13 @@ class Memo(Generic[Value]):
     def forget(self, key: Hashable) -> None:
         with self._lock:
             self._held -= self._results.pop(key, (None, 0))[1]
+
+    def replace(self, key: Hashable, stale: Value, compute: Callable[[], Value]) -> Value:
+        """Of the threads that find one result stale, only the first computes another."""
+        with self._lock:
+            if known := self._results.get(key):
+                result, size = known
+                if result.done() and not result.exception() and result.result() is stale:
+                    del self._results[key]
+                    self._held -= size
+        return self.get(key, compute)

@@ -85,12 +85,12 @@ class Target(ABC):
     def free_space(self) -> int | None:
         """Bytes that the output may take, where the storage has such a limit."""
 
+    @abstractmethod
     def preview(self, names: Collection[str]) -> list[str]:
         """The files that a commit of these would remove or replace, as relative paths.
 
         It changes nothing, and raises what it can foresee that `begin` or `commit` would raise.
         """
-        return []
 
     @abstractmethod
     def begin(self, sizes: dict[str, int], fingerprint: str) -> Writer | None:

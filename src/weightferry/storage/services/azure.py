@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from azure.core.exceptions import AzureError, ClientAuthenticationError
+from azure.core.exceptions import AzureError, ClientAuthenticationError, ResourceNotFoundError
 from azure.identity import DefaultAzureCredential
 from azure.storage.blob import BlobBlock, BlobServiceClient
 from obstore.store import AzureStore
 
 from weightferry.errors import UsageError
 from weightferry.storage import network
-from weightferry.storage.services import Service
+from weightferry.storage.services import Service, checksum
 from weightferry.storage.target import first_line
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ _CREDENTIALS = (
     "AZURE_STORAGE_KEY, AZURE_STORAGE_SAS_TOKEN or `az login`."
 )
 _RETRY: dict[str, Any] = {"retry_total": 5, "initial_backoff": 1, "increment_base": 2}
+_MARKER = memoryview(b"\0weightferry is replacing this file\n")  # no format begins like this
 
 
 def _setting(*names: str) -> str | None:
@@ -32,10 +33,15 @@ def _setting(*names: str) -> str | None:
 
 
 class Blocks(Service):
-    """Blocks are out of sight until a list of them is committed, and lapse after a week."""
+    """Blocks are out of sight until a list of them is committed, and lapse after a week.
+
+    Azure has no uploads as such: it discards all the uncommitted blocks of a blob together. Each
+    of our uploads has a block 0, the marker, which is no part of the file and shows if that
+    has happened.
+    """
 
     credentials = _CREDENTIALS
-    most_parts = 50_000
+    most_parts = 49_999  # and the marker
 
     def __init__(self, container: str) -> None:
         self._address = f"az://{container}"
@@ -69,36 +75,62 @@ class Blocks(Service):
         token = identity.get_token("https://storage.azure.com/.default")
         return {"token": token.token, "expires_at": datetime.fromtimestamp(token.expires_on, UTC)}
 
-    def start(self, key: str) -> str:
-        return os.urandom(8).hex()
-
-    def send(self, key: str, upload: str, number: int, data: memoryview) -> str:
-        block = f"{upload}-{number:05d}"  # those of one blob must be equally long
+    def put(self, key: str, data: bytes, md5: str) -> None:
         with self._requesting("write", key):
-            self._container.get_blob_client(key).stage_block(block, bytes(data))
+            self._container.upload_blob(key, data, overwrite=True, headers={"Content-MD5": md5})
+
+    def delete(self, key: str) -> None:
+        with self._requesting("delete", key), suppress(ResourceNotFoundError):
+            self._container.delete_blob(key)
+
+    def start(self, key: str) -> str:
+        upload = os.urandom(8).hex()
+        self.send(key, upload, 0, _MARKER, checksum(_MARKER))
+        return upload
+
+    def send(self, key: str, upload: str, number: int, data: memoryview, md5: str) -> str:
+        block, blob = _block_id(upload, number), self._container.get_blob_client(key)
+        with self._requesting("write", key):
+            blob.stage_block(block, bytes(data), headers={"Content-MD5": md5})
         return block
 
+    def is_open(self, key: str, upload: str) -> bool:
+        with self._requesting("write", key), suppress(ResourceNotFoundError):
+            committed, uncommitted = self._container.get_blob_client(key).get_block_list("all")
+            return any(block.id == _block_id(upload, 0) for block in (*committed, *uncommitted))
+        return False
+
+    def withdraw(self, key: str, upload: str, receipts: Sequence[str]) -> None:
+        """Deleting a blob would discard the new blocks too. So they are committed behind the
+        marker, where no framework can read them, and `complete` lists them again without it."""
+        self.complete(key, upload, [_block_id(upload, 0), *receipts])
+
     def complete(self, key: str, upload: str, receipts: Sequence[str]) -> None:
+        blob = self._container.get_blob_client(key)
         with self._requesting("write", key):
-            self._container.get_blob_client(key).commit_block_list([*map(BlobBlock, receipts)])
+            blob.commit_block_list([*map(BlobBlock, receipts)], validate_content=True)
 
     def abort(self, key: str, upload: str) -> None:
         """Azure has no call for it."""
-
-    def unfinished(self, prefix: str) -> None:
-        return None
 
     @contextmanager
     def _requesting(self, action: str, key: str) -> Iterator[None]:
         try:
             yield
         except (AzureError, ValueError) as error:
+            address, reason = f"{self._address}/{key}", first_line(error)
+            code = getattr(error, "error_code", None)
+            if code == "Md5Mismatch" or "contentMD5" in reason:  # the second is Azurite's
+                raise network.garbled(action, address, reason) from error
+            if code == "InvalidBlockList":
+                raise network.LostUploadError.of(address) from error
             denied = isinstance(error, ClientAuthenticationError | ValueError)
             status = 401 if denied else getattr(error, "status_code", None)
-            address = f"{self._address}/{key}"
-            raise network.failure(
-                action, address, first_line(error), status, _CREDENTIALS
-            ) from error
+            raise network.failure(action, address, reason, status, _CREDENTIALS) from error
+
+
+def _block_id(upload: str, number: int) -> str:
+    return f"{upload}-{number:05d}"  # those of one blob must be equally long
 
 
 connect = Blocks

@@ -17,7 +17,7 @@ from obstore.store import S3Store
 from weightferry.errors import StorageError
 from weightferry.storage import network
 from weightferry.storage.services import Service
-from weightferry.storage.target import OutageError, first_line
+from weightferry.storage.target import first_line
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore, S3Credential
@@ -34,16 +34,20 @@ def connect(bucket: str) -> Service:
         keys = session.get_credentials()  # with none, a public bucket can still be read
         region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
         client = make_client(session, signed=bool(keys), region_name=region or "us-east-1")
-        if (home := _region_of(client, bucket)) != client.meta.region_name:
+        home, url = _find(client, bucket)
+        if home != client.meta.region_name:
             client = make_client(session, signed=bool(keys), region_name=home)
-    endpoint = client.meta.endpoint_url
+            _, url = _find(client, bucket)
+    # obstore reads each from the environment unless it is given, and prefers the second.
+    endpoints: Any = {"aws_endpoint": url, "aws_endpoint_url_s3": url}
     store = S3Store(
         bucket,
-        endpoint=endpoint,
+        config=endpoints,
+        virtual_hosted_style_request=True,  # to obstore, this means that `url` names the bucket
         region=home,
         skip_signature=not keys,
         credential_provider=partial(_current, keys) if keys else None,
-        client_options=network.client_options(endpoint),
+        client_options=network.client_options(url, session.get_config_variable("ca_bundle")),
         retry_config=network.RETRY,
     )
     return Multipart(f"s3://{bucket}", client, store, _CREDENTIALS)
@@ -55,7 +59,7 @@ def make_client(session: Any, *, signed: bool, **where: str) -> Any:
         signature_version=None if signed else UNSIGNED,
         max_pool_connections=64,
         retries={"mode": "standard", "total_max_attempts": int(attempts)},
-        # Many servers lack the newer checksums, and hashing each part would halve the rate.
+        # Many servers lack the newer checksums. We send an MD5, which all of them know.
         request_checksum_calculation="when_required",
         s3={"payload_signing_enabled": False},
     )
@@ -64,19 +68,25 @@ def make_client(session: Any, *, signed: bool, **where: str) -> Any:
     return client
 
 
-def _region_of(client: Any, bucket: str) -> str:
+def _find(client: Any, bucket: str) -> tuple[str, str]:
+    """The bucket's region, and its URL by all of botocore's settings, such as addressing_style."""
+    urls: list[str] = []
+    client.meta.events.register(
+        "before-send.s3.HeadBucket", lambda request, **_: urls.append(request.url)
+    )
     try:
         response = client.head_bucket(Bucket=bucket)
     except exceptions.ClientError as error:  # rights may be limited to a prefix
         response = error.response
-        if response["ResponseMetadata"]["HTTPStatusCode"] == 404:
+        if _status_of(error) == 404:
             raise StorageError(f"There is no bucket s3://{bucket}. Check its name.") from None
     headers = response["ResponseMetadata"]["HTTPHeaders"]
-    return str(headers.get("x-amz-bucket-region") or client.meta.region_name)
+    return str(headers.get("x-amz-bucket-region") or client.meta.region_name), urls[-1].rstrip("/")
 
 
 def _current(keys: Any) -> "S3Credential":
-    frozen = keys.get_frozen_credentials()  # renewed, unless good for ten more minutes
+    """botocore renews credentials that expire within ten minutes."""
+    frozen = keys.get_frozen_credentials()
     return {
         "access_key_id": frozen.access_key,
         "secret_access_key": frozen.secret_key,
@@ -97,12 +107,31 @@ class Multipart(Service):
         with _requesting("write", f"{self._address}/{key}", self.credentials):
             return getattr(self._client, operation)(Bucket=self._bucket, Key=key, **fields)
 
+    def put(self, key: str, data: bytes, md5: str) -> None:
+        self._call("put_object", key, Body=data, ContentMD5=md5)
+
+    def delete(self, key: str) -> None:
+        with _requesting("delete", f"{self._address}/{key}", self.credentials):
+            try:
+                self._client.delete_object(Bucket=self._bucket, Key=key)
+            except exceptions.ClientError as error:
+                if _status_of(error) != 404:  # Google's answer for an absent object
+                    raise
+
     def start(self, key: str) -> str:
         return str(self._call("create_multipart_upload", key)["UploadId"])
 
-    def send(self, key: str, upload: str, number: int, data: memoryview) -> str:
-        sent = self._call("upload_part", key, UploadId=upload, PartNumber=number, Body=_Body(data))
-        return str(sent["ETag"])
+    def send(self, key: str, upload: str, number: int, data: memoryview, md5: str) -> str:
+        part = {"UploadId": upload, "PartNumber": number, "ContentMD5": md5}
+        return str(self._call("upload_part", key, Body=_Body(data), **part)["ETag"])
+
+    def is_open(self, key: str, upload: str) -> bool:
+        try:
+            listed = self._call("list_parts", key, UploadId=upload, MaxParts=1)
+        except network.LostUploadError:
+            return False
+        # For an upload that is gone, SeaweedFS lists no parts and reports no error.
+        return bool(listed.get("Parts")) or upload in self._uploads_of(key)
 
     def complete(self, key: str, upload: str, receipts: Sequence[str]) -> None:
         parts = [{"PartNumber": n, "ETag": receipt} for n, receipt in enumerate(receipts, 1)]
@@ -111,22 +140,20 @@ class Multipart(Service):
         )
 
     def abort(self, key: str, upload: str) -> None:
-        with suppress(StorageError):  # it may be gone already
-            self._call("abort_multipart_upload", key, UploadId=upload)
+        for found in [upload] if upload else self._uploads_of(key):
+            with suppress(network.LostUploadError):
+                self._call("abort_multipart_upload", key, UploadId=found)
 
-    def unfinished(self, prefix: str) -> list[tuple[str, str]] | None:
+    def _uploads_of(self, key: str) -> list[str]:
+        """MinIO lists uploads only for a whole key, and none for a folder."""
         pages = self._client.get_paginator("list_multipart_uploads")
-        try:
-            with _requesting("list", f"{self._address}/{prefix}", self.credentials):
-                return [
-                    (upload["Key"], upload["UploadId"])
-                    for page in pages.paginate(Bucket=self._bucket, Prefix=prefix)
-                    for upload in page.get("Uploads", ())
-                ]
-        except OutageError:
-            raise
-        except StorageError:  # listing uploads is a right of its own
-            return None
+        with _requesting("list", f"{self._address}/{key}", self.credentials):
+            return [
+                upload["UploadId"]
+                for page in pages.paginate(Bucket=self._bucket, Prefix=key)
+                for upload in page.get("Uploads", ())
+                if upload["Key"] == key
+            ]
 
 
 class _Body(io.IOBase):
@@ -148,14 +175,24 @@ class _Body(io.IOBase):
         return self._position
 
 
+def _status_of(error: Any) -> int | None:
+    status: int | None = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status
+
+
 @contextmanager
 def _requesting(action: str, address: str, credentials: str) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        raise network.failure(action, address, first_line(error), status, credentials) from error
+        code, reason = error.response.get("Error", {}).get("Code"), first_line(error)
+        if code in ("BadDigest", "InvalidDigest", "IncompleteBody"):
+            raise network.garbled(action, address, reason) from error
+        if code in ("NoSuchUpload", "InvalidPart"):
+            raise network.LostUploadError.of(address) from error
+        raise network.failure(action, address, reason, _status_of(error), credentials) from error
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
         raise network.failure(action, address, first_line(error), None, credentials) from error
-    except (exceptions.BotoCoreError, ValueError) as error:  # a profile or a setting is wrong
+    except (exceptions.BotoCoreError, ValueError, RuntimeError) as error:
+        # A profile or a setting is wrong, or renewed credentials have expired already.
         raise network.failure(action, address, first_line(error), 401, credentials) from error
