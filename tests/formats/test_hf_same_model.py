@@ -245,6 +245,19 @@ def test_numbers_of_another_type_are_written_as_transformers_wants_them(
     assert {key: found[key] for key in fields} == {key: expected[key] for key in fields}
 
 
+def test_nulls_that_transformers_rejects_are_not_passed_on(saved, copy_of, out):
+    nulls = dict.fromkeys(("use_cache", "attention_dropout", "decoder_sparse_step"))
+    models.edit_config(source := copy_of("qwen3_moe"), **nulls)
+    weightferry.convert(source, out)
+    assert models.settings(out) == models.settings(saved("qwen3_moe"))
+
+
+def test_a_null_size_of_latent_attention_is_named(copy_of):
+    models.edit_config(source := copy_of("deepseek_v3"), qk_rope_head_dim=None)
+    with pytest.raises(DamagedError, match="qk_rope_head_dim"):
+        weightferry.open(source)
+
+
 def test_a_token_id_that_is_no_whole_number_is_named(llama, out):
     models.edit_config(llama, bos_token_id=2.5)
     with pytest.raises(DamagedError, match="--set bos_token_id="):

@@ -21,6 +21,7 @@ from weightferry.storage import Location
 
 NAME = "config.json"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_DERIVED_IF_NULL = ("head_dim", "n_inner")  # transformers 5 rejects null for other sizes
 
 
 def load(file: Location) -> Document:
@@ -134,6 +135,8 @@ def write(model: Model, family: Family) -> Document:
         if not _describes(config, architecture):
             config = unknown | written
     config |= {k: v for k, v in written.items() if k in config and not _is_like(config[k], v)}
+    nulls = {key for key, value in config.items() if value is None} - {*_DERIVED_IF_NULL}
+    config |= {key: value for key, value in written.items() if key in nulls and type(value) is int}
     # transformers 5 saves the number of experts under a name that 4 knows for some families only.
     config.pop("num_local_experts", None)
     config |= {key: written[key] for key in _EXPERT_COUNTS if key in written}

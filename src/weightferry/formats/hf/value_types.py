@@ -7,7 +7,7 @@ numbers as floats, and from people who edit the file.
 from typing import Any
 
 from weightferry.containers.documents import Document
-from weightferry.formats.tokenizer import IMAGE_TOKENS
+from weightferry.formats.tokenizer import IMAGE_TOKENS, SPECIAL_IDS
 from weightferry.model.stated import Stated
 
 
@@ -40,6 +40,12 @@ _TYPES: dict[str, object] = {
         multi_modal_projector_bias""",
     ),
 }
+# For these, null means something else than absent. For the rest, transformers 5 rejects it.
+_MAY_BE_NULL = (
+    *SPECIAL_IDS,
+    *("sliding_window", "max_window_layers", "head_dim", "use_bidirectional_attention"),
+    *("attn_logit_softcapping", "final_logit_softcapping"),
+)
 
 
 def typed(config: Document) -> Document:
@@ -51,4 +57,8 @@ def typed(config: Document) -> Document:
             return typed(value)
         return stated.get(key, _TYPES[key]) if key in _TYPES else value
 
-    return {key: convert(key, value) for key, value in config.items()}
+    return {
+        key: convert(key, value)
+        for key, value in config.items()
+        if value is not None or key not in _TYPES or key in _MAY_BE_NULL
+    }

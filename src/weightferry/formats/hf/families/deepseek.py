@@ -53,7 +53,7 @@ _LATENT = Table(
     Carry("rope_interleave", "rope_interleaved", default=lambda f: True),
     Derived(
         lambda stated, f: {
-            "head_dim": stated.get("qk_nope_head_dim", Size, 128) + f["qk_rope_head_dim"]
+            "head_dim": stated.get("qk_nope_head_dim", Size, 128) + (f["qk_rope_head_dim"] or 0)
         },
         # The releases' own code has no `rope_interleave`, so always write what it computes.
         lambda a: {
