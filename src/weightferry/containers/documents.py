@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from weightferry.errors import DamagedError
+from weightferry.errors import DamagedError, RefusedError
 from weightferry.storage import Location
-from weightferry.units import MIB
+from weightferry.units import MIB, format_size
 
 Document = dict[str, Any]
 
 MOST_JSON_BYTES = 128 * MIB  # the index of Kimi K2 has 13 MB, Gemma 3's tokenizer 33 MB
 MOST_CONFIG_BYTES = 4 * MIB
+MOST_JSON_CONTAINERS = 2_500_000  # a tokenizer has a list for each of 500,000 merges
 MOST_DEPTH = 64
 MOST_YAML_VALUES = 200_000  # with aliases expanded
 
@@ -40,16 +41,21 @@ def parsing(file: object, what: str) -> Iterator[None]:
         ) from error
 
 
-def read_json(file: Location, limit: int = MOST_CONFIG_BYTES) -> Document:
+def read_json(file: Location, limit: int = MOST_CONFIG_BYTES, depth: int = MOST_DEPTH) -> Document:
+    text = file.read_all(limit)
+    # Each of these takes 70 bytes once it is read, and only two in the file.
+    if text.count(b"[") + text.count(b"{") > MOST_JSON_CONTAINERS:
+        problem = f"it is past the limit of {MOST_JSON_CONTAINERS:,} lists and objects"
+        raise DamagedError(file, problem, _MEND)
     try:
-        document = json.loads(file.read_all(limit))
+        document = json.loads(text)
     except ValueError as error:
         raise DamagedError(file, f"not valid JSON ({error})", _MEND) from None
     except RecursionError:
         raise _too_deep(file) from None
-    if limit <= MOST_CONFIG_BYTES:  # configs are walked and written again; data files are not
+    if limit < MOST_JSON_BYTES:  # configs are walked and written again; data files are not
         level = [document]
-        for _ in range(MOST_DEPTH):
+        for _ in range(depth):
             level = [
                 value
                 for item in level
@@ -110,7 +116,27 @@ def _mapping(document: object, file: Location) -> Document:
 
 
 def json_bytes(document: Document) -> bytes:
-    return (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
+    """Indented, unless the spaces alone would take it past the size at which we read a config."""
+    compact = json.dumps(document, separators=(",", ":"), sort_keys=True, ensure_ascii=False)
+    if len(compact) < MOST_CONFIG_BYTES:
+        text = bytearray()
+        for part in json.JSONEncoder(indent=2, sort_keys=True).iterencode(document):
+            text += part.encode()
+            if len(text) >= MOST_CONFIG_BYTES:
+                break
+        else:
+            return bytes(text + b"\n")
+    return compact.encode(errors="backslashreplace")  # half of a surrogate pair stays an escape
+
+
+def require_readable(name: str, text: bytes, limit: int = MOST_CONFIG_BYTES) -> bytes:
+    """Returns the `text` of a file that we are about to write, if we could read it again."""
+    if len(text) > limit:
+        raise RefusedError(
+            f"The output's {name} would take {format_size(len(text))}, past the limit of "
+            f"{format_size(limit)}. Remove the large values from the source's config."
+        )
+    return text
 
 
 def yaml_bytes(document: Document) -> bytes:

@@ -11,6 +11,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from weightferry.storage.memory import resident
+from weightferry.units import KIB, MIB
+
 # What `persistent_load` gets: a tuple to measure, or a real persistent id paired with this mark.
 PERSISTENT = b"persistent id"
 _TO_MEASURE = memoryview(pickle.BINPERSID)
@@ -46,6 +49,12 @@ _COUNTED = {
 }
 _TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 
+# What torch and Megatron write takes under ten times its size once it is built. One byte can make
+# an empty set of 216 bytes, and there are many such ways, so it is the memory itself that we watch.
+MOST_GROWTH = 20
+_FREE_MEMORY = 32 * MIB
+_BYTES_BETWEEN_LOOKS = 32 * KIB
+
 
 class Screened(io.RawIOBase):
     """The pickle as a file. It is screened as it is read, so a refusal comes without delay."""
@@ -53,6 +62,8 @@ class Screened(io.RawIOBase):
     def __init__(self, data: bytes) -> None:
         self._parts: Iterator[memoryview] = filter(None, _parts(data))
         self._part = memoryview(b"")
+        self._given = self._given_at_last_look = 0
+        self._memory_before: int | None = None
 
     def readable(self) -> bool:
         return True
@@ -63,7 +74,18 @@ class Screened(io.RawIOBase):
             count = min(len(part), len(buffer) - filled)
             buffer[filled : filled + count], self._part = part[:count], part[count:]
             filled += count
+        self._watch_memory()
+        self._given += filled
         return filled
+
+    def _watch_memory(self) -> None:
+        if self._given - self._given_at_last_look < _BYTES_BETWEEN_LOOKS:
+            return
+        self._given_at_last_look, now = self._given, resident().now
+        if self._memory_before is None:  # so a small pickle costs no look at all
+            self._memory_before = now
+        if now - self._memory_before > _FREE_MEMORY + MOST_GROWTH * self._given:
+            raise ValueError(f"it takes more memory than the limit of {MOST_GROWTH} times its size")
 
 
 def _parts(data: bytes) -> Iterator[memoryview]:

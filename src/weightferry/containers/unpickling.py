@@ -3,18 +3,22 @@
 import gc
 import io
 import pickle
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 from weightferry.containers import opcodes
 from weightferry.containers.documents import MOST_DEPTH, parsing
-from weightferry.units import MIB
+from weightferry.units import KIB, MIB
 
 MOST_PICKLE_BYTES = 1024 * MIB  # the `.metadata` of a run on thousands of ranks reaches 100s of MB
 MOST_TUPLE_VALUES = 20_000  # with those of the tuples in it; Python's random state has 625
 MOST_GLOBALS = 10_000
 MOST_ARGUMENTS = 64  # a call copies them, and takes only five bytes
+
+# A pickle is judged by the memory that the process gains, so only one is read at a time.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Record:
@@ -108,7 +112,7 @@ class _Tuples:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
         # With a file that it cannot peek into, the unpickler makes a call for each opcode.
-        super().__init__(io.BufferedReader(opcodes.Screened(data)))
+        super().__init__(io.BufferedReader(opcodes.Screened(data), 16 * KIB))
         self._tuples = tuples = _Tuples()
 
         def size(values: Any) -> tuple[Any, ...]:
@@ -138,7 +142,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(data: bytes, file: object) -> Any:
-    with parsing(file, "pickle"), _without_collection():
+    with _ONE_AT_A_TIME, parsing(file, "pickle"), _without_collection():
         try:
             return _Unpickler(data).load()
         except pickle.UnpicklingError as error:

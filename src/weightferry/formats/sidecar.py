@@ -5,7 +5,13 @@ from typing import Any
 
 import msgspec
 
-from weightferry.containers.documents import json_bytes, read_json
+from weightferry.containers.documents import (
+    MOST_CONFIG_BYTES,
+    MOST_DEPTH,
+    json_bytes,
+    read_json,
+    require_readable,
+)
 from weightferry.errors import DamagedError
 from weightferry.model import Architecture, Model
 from weightferry.model.architecture import FEATURES
@@ -16,6 +22,10 @@ from weightferry.storage import Location
 
 NAME = "weightferry.json"
 FORMAT_VERSION = 1
+
+# It holds a whole config one level down, and a number such as 1e15 grows when it is written again.
+_MOST_BYTES = 8 * MOST_CONFIG_BYTES
+_MOST_DEPTH = MOST_DEPTH + 1
 
 _WAY_OUT = "Restore it, or delete it and pass --base with the original model."
 
@@ -61,7 +71,7 @@ class Sidecar(msgspec.Struct, kw_only=True):
             raise DamagedError(where, f"its settings do not fit ({error})", _WAY_OUT) from None
 
     def to_bytes(self) -> bytes:
-        return json_bytes(msgspec.to_builtins(self))
+        return require_readable(NAME, json_bytes(msgspec.to_builtins(self)), _MOST_BYTES)
 
 
 def _has_weights(name: str, ours: Architecture, written: Architecture) -> bool:
@@ -81,7 +91,7 @@ def _plain(architecture: Architecture) -> dict[str, Any]:
 def read(folder: Location) -> Sidecar | None:
     if not (file := folder / NAME).is_file():
         return None
-    document = read_json(file)
+    document = read_json(file, _MOST_BYTES, _MOST_DEPTH)
     if (version := document.get("format_version")) != FORMAT_VERSION:
         raise DamagedError(
             file,
