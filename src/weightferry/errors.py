@@ -1,7 +1,7 @@
 """The errors that weightferry raises. Each message names what is wrong and the way out."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 
 
@@ -22,7 +22,7 @@ class DamagedError(WeightferryError):
         super().__init__(file, problem, way_out)
 
     def __str__(self) -> str:
-        return "{}: {}. {}".format(*self.args)
+        return one_line("{}: {}. {}".format(*self.args))
 
 
 class RefusedError(WeightferryError):
@@ -37,6 +37,13 @@ class Preempted(BaseException):
     """Stops a run as Ctrl-C does, but keeps its work for the next. Raise it on SIGTERM."""
 
 
+def despite_interrupts(step: Callable[[], None]) -> None:
+    """Finish a step that must not be left half done, by starting it again after each Ctrl-C."""
+    while True:
+        with suppress(KeyboardInterrupt):
+            return step()
+
+
 @contextmanager
 def needing(package: str, user: str) -> Iterator[None]:
     """For the import of a package that is not installed with us on every version of Python."""
@@ -46,9 +53,14 @@ def needing(package: str, user: str) -> Iterator[None]:
         raise UsageError(f"{user} needs {package}. Run: pip install {package}") from None
 
 
+def one_line(text: str) -> str:
+    """A name from a checkpoint may hold a line break, with which it could forge a line of ours."""
+    return text.replace("\n", "\\n")
+
+
 def some(names: Iterable[object], limit: int = 6) -> str:
     """The first few of `names`, so that a message stays readable when there are thousands."""
-    texts = [str(name) for name in names]
+    texts = [one_line(str(name)) for name in names]
     rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
 

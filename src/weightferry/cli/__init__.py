@@ -45,13 +45,22 @@ def weightferry() -> None:
     """
 
 
-def _preempt(*_: object) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler may send it more than once
-    raise Preempted
+def _stop(number: int, _frame: object) -> None:
+    """Stop the job, unless it is already stopping: a second signal must not cut the cleanup short.
+
+    People press Ctrl-C twice, and a scheduler may send SIGTERM more than once.
+    """
+    error = sys.exception()
+    while error and not isinstance(error, KeyboardInterrupt | Preempted):
+        error = error.__context__
+    if not error:
+        raise KeyboardInterrupt if number == signal.SIGINT else Preempted
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, _preempt)
+    signal.signal(signal.SIGTERM, _stop)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is in a background job
+        signal.signal(signal.SIGINT, _stop)
     gc.set_threshold(20_000)  # a plan is millions of objects, and none of them is garbage
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we bring our own; NumPy's would only spin
     try:
@@ -75,3 +84,6 @@ def main() -> NoReturn:
             f"Unexpected {error!r}. Please report it, with the output under PYTHONDEVMODE=1.",
             "InternalError",
         )
+    finally:  # the outcome is told, and a late signal would only add a traceback to it
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)

@@ -85,7 +85,8 @@ def _print(verdict: "Verdict") -> None:
     if verdict.ok:
         say("\nThe model works.")
     elif verdict.slip:
-        say(f"\nFailed. {verdict.problem}\nTo mend it, convert with --undo {verdict.slip}")
+        say(f"\nFailed. {verdict.problem}")
+        say(f"To mend it, convert with --undo {verdict.slip}")
     else:
         say(
             f"\nFailed. {verdict.problem} Is the tokenizer the model's own, and the text of a kind "

@@ -148,4 +148,5 @@ def _print(report: Report) -> None:
     say_list("Left behind", report.left_behind)
     say_list("Notes", report.notes)
     if report.how_to_load:
-        say(f"\nLoad it with:\n  {report.how_to_load}")
+        say("\nLoad it with:")
+        say(f"  {report.how_to_load}")

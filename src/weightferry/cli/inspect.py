@@ -5,6 +5,7 @@ from typing import Any, cast
 import click
 import msgspec
 
+from weightferry.api import accepting
 from weightferry.api.checkpoint import Checkpoint
 from weightferry.api.options import SourceOptions
 from weightferry.api.reading import read
@@ -37,6 +38,7 @@ _FIELDS = (
 def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
     """Describe the checkpoint SRC from its headers alone."""
     reading = read(source, cast(SourceOptions, options))
+    accepting.reject_unknown(reading.findings)
     checkpoint = Checkpoint(reading)
     listed = {}
     if tensors:  # under Hugging Face's names, unless no family there has this architecture

@@ -13,7 +13,7 @@ from weightferry.errors import StorageError
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _echo(text: str, *, err: bool = False) -> None:
@@ -28,12 +28,14 @@ def _echo(text: str, *, err: bool = False) -> None:
 
 
 def say(text: str = "", *, err: bool = False) -> None:
-    _echo(printable(text), err=err)
+    """Print one line, after the empty lines with which `text` starts."""
+    line = text.lstrip("\n")
+    _echo(text.removesuffix(line) + printable(line), err=err)
 
 
 def say_list(title: str, items: Iterable[str]) -> None:
-    if lines := [item.replace("\n", "\\n") for item in items]:
-        say(f"\n{title}:\n" + "\n".join(f"  - {line}" for line in lines))
+    if lines := [f"  - {printable(item)}" for item in items]:
+        _echo("\n".join([f"\n{title}:", *lines]))
 
 
 def say_table(rows: Iterable[tuple[str, ...]], indent: str = "") -> None:
@@ -48,7 +50,8 @@ def say_json(value: Any) -> None:
 
 
 def fail(message: str, kind: str) -> NoReturn:
-    say(f"error: {message}", err=True)
+    for line in message.split("\n"):  # each is marked, so that none can pass for a report's line
+        say(f"error: {line}", err=True)
     _exit_failed(message, kind)
 
 

@@ -9,7 +9,7 @@ from weightferry.engine.budget import Budget
 from weightferry.engine.journal import Journal, Progress
 from weightferry.engine.schedule import Schedule, Slab
 from weightferry.engine.shift import Shift
-from weightferry.errors import Preempted, StorageError, UsageError
+from weightferry.errors import Preempted, StorageError, UsageError, despite_interrupts
 from weightferry.plan import Plan
 from weightferry.storage.target import OutageError, Target
 
@@ -58,7 +58,7 @@ def execute(
                 curable = isinstance(stop, UsageError | StorageError | MemoryError) and resumed > 0
                 keep = curable or (keep and journal.recorded_bytes > 0)
         finally:
-            (target.suspend if keep else target.abandon)()
+            despite_interrupts(target.suspend if keep else target.abandon)
         raise
     return resumed
 

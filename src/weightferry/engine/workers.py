@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from weightferry.errors import despite_interrupts
 from weightferry.storage.memory import allocate, keep_temporaries
 from weightferry.tensors import Reader
 from weightferry.tensors.checksums import ChecksumLedger
@@ -74,6 +75,6 @@ class Crew:
             wait()
         except BaseException as interruption:
             failures.append(interruption)
-            wait()
+            despite_interrupts(wait)
         if failures:
             raise failures[0]

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import msgspec
 
-from weightferry.errors import StorageError, UsageError
+from weightferry.errors import StorageError, UsageError, despite_interrupts
 from weightferry.storage import disk, swapping
 from weightferry.storage.local import LocalPath
 from weightferry.storage.target import (
@@ -120,7 +120,9 @@ class FolderTarget(Target):
             if not self._overwrite and self._work.exists():
                 self._old_files(LocalPath(self._path), names)  # training steps are never ours
                 return []
-            return self._files_to_replace(names)
+            old = self._files_to_replace(names)
+            _require_writable(self._work)
+            return old
 
     def slab_size(self, file_size: int) -> int:
         return 4 * MIB
@@ -236,13 +238,13 @@ class FolderTarget(Target):
                 self._replace_entries()
             else:
                 (self._stage / "new").rename(self._path)
-        while True:
-            # The output is in place, so it is too late to stop.
-            with suppress(KeyboardInterrupt), _writing(self._shown):
-                disk.flush(self._work.parent)
-                _remove(self._stage)
-                self._release.close()
-                return
+        despite_interrupts(self._tidy_up)  # the output is in place, so it is too late to stop
+
+    def _tidy_up(self) -> None:
+        with _writing(self._shown):
+            disk.flush(self._work.parent)
+            _remove(self._stage)
+            self._release.close()
 
     def _replace_entries(self) -> None:
         # Asked again, since something may have been written there while this run was at work.
@@ -304,6 +306,17 @@ def _writing(path: Path) -> Iterator[None]:
         raise StorageError(
             f"Cannot write {path}: {error.strerror}. {way_out}, or name another destination."
         ) from error
+
+
+def _require_writable(folder: Path) -> None:
+    """Raise what making `folder` would, and leave no trace. os.access is wrong for root and NFS."""
+    import tempfile
+
+    for place in (folder, *folder.parents):
+        with suppress(FileNotFoundError):
+            place.lstat()
+            break
+    tempfile.TemporaryFile(dir=place).close()
 
 
 def _remove(stage: Path) -> None:
