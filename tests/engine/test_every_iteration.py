@@ -6,16 +6,25 @@ import torch
 from support import command, models
 
 import weightferry
+from weightferry.storage.comparing_target import ComparingTarget
 
 TRACKER = "latest_checkpointed_iteration.txt"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture
 def save_step(llama, tmp_path):
     """Adds a step to the run, with its number in the final norm."""
 
-    def save(number, tracked=True):
-        models.edit_weights(llama, {"model.norm.weight": torch.full([48], number).bfloat16()})
+    def save(number, tracked=True, value=None):
+        norm = torch.full([48], value or number).bfloat16()
+        models.edit_weights(llama, {"model.norm.weight": norm})
+        shutil.rmtree(tmp_path / f"run/iter_{number:07d}", ignore_errors=True)
         weightferry.convert(llama, tmp_path / "step", "megatron", overwrite=True)
         shutil.move(tmp_path / "step/release", tmp_path / f"run/iter_{number:07d}")
         if tracked:
@@ -36,7 +45,6 @@ def test_each_call_exports_only_the_new_whole_steps(save_step, out):
     assert exported(out) == {"iter_0000002": 2, "iter_0000010": 10}
 
     save_step(20, tracked=False)
-    (run / "iter_0000002/.metadata").unlink()  # a step that is done is not read again
     said = command.run("convert", run, out, "--iteration", "ALL").stdout
     assert "Nothing new" in said
     assert "Still being saved: iter_0000020" in said
@@ -79,3 +87,43 @@ def test_other_content_is_not_taken_for_a_finished_export(save_step, out):
     assert not weightferry.convert(run, out, "megatron-torch", iteration="all").files
     with pytest.raises(weightferry.UsageError, match="iter_0000001 is not empty"):
         weightferry.convert(run, out, "hf", iteration="all")
+
+
+@pytest.mark.parametrize("change", ["saved again", "option", "template", "config", "weights"])
+def test_a_stale_export_is_named_and_left_as_it_is(save_step, out, tmp_path, change):
+    run, export = save_step(1), out / "iter_0000001"
+    weightferry.convert(run, out, iteration="all")
+    options = {"dtype": "float16"} if change == "option" else {}  # which keeps every size
+    if change == "saved again":
+        save_step(1, value=7)
+    elif change == "template":
+        (export / "chat_template.jinja").write_text("of another tokenizer")
+    elif change == "config":
+        shutil.rmtree(export)
+        export.mkdir()
+        (export / "config.json").write_text("{}")
+    elif change == "weights":
+        data = (export / "model.safetensors").read_bytes()
+        (export / "model.safetensors").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    before = models.contents(export)
+    save_step(2)
+
+    with pytest.raises(weightferry.UsageError, match="Every step but iter_0000001 is exported"):
+        weightferry.convert(run, out, iteration="all", **options)
+    assert models.contents(export) == before
+    assert (out / "iter_0000002/config.json").exists()
+
+    weightferry.convert(run, out, iteration="all", overwrite=True, **options)
+    weightferry.convert(run, tmp_path / "fresh", iteration="all", **options)
+    assert models.contents(out) == models.contents(tmp_path / "fresh")
+
+
+def test_weights_are_compared_only_when_a_file_has_changed(save_step, out, tmp_path, monkeypatch):
+    run, compared = save_step(1), []
+    weightferry.convert(run, out, iteration="all")
+    (out / "iter_0000001/scores.txt").write_text("mine")
+    monkeypatch.setattr(ComparingTarget, "commit", lambda *_: compared.append(1))
+    moved = shutil.copytree(run, tmp_path / "moved")
+    for source, comparisons in [(run, 0), (moved, 1), (moved, 1)]:
+        assert not weightferry.convert(source, out, iteration="all").files
+        assert len(compared) == comparisons

@@ -4,7 +4,7 @@ import time
 from typing import Unpack
 
 from weightferry import formats
-from weightferry.api import planning, unfinished_downloads
+from weightferry.api import accepting, planning, unfinished_downloads
 from weightferry.api.delivering import Delivery
 from weightferry.api.options import ConvertOptions, reject_unknown
 from weightferry.api.reading import read
@@ -25,11 +25,15 @@ def convert(
     if str(options.get("iteration")).strip().lower() == "all":
         from weightferry.api.every_iteration import convert_all
 
-        return convert_all(convert, source, destination, to, options)
+        return convert_all(_convert, source, destination, to, options)
+    return _convert(source, Delivery(destination, to, options), to, options)
 
+
+def _convert(source: Address, delivery: Delivery, to: str, options: ConvertOptions) -> Report:
     started, entry = time.perf_counter(), formats.named(to)
-    how, delivery = planning.write_options(entry, options), Delivery(destination, to, options)
+    how = planning.write_options(entry, options)
     reading = read(source, options, or_adapter=True)
+    accepting.reject_unknown(reading.findings)
     verify, dry_run = options.get("verify", False), options.get("dry_run", False)
     unfinished_downloads.refuse(reading.locations, reading.findings, dry_run=dry_run)
     planned = planning.plan(reading, entry, how, delivery.address, options)
@@ -43,7 +47,7 @@ def convert(
         verified=verify and not dry_run,
         parameters=sum(planned.model.parameters_by_dtype().values()),
         files={file.name: file.size for file in planned.plan.files},
-        side_files=sorted((reading.adapter or reading.model).files),
+        side_files=planned.side_files,
         bytes=planned.plan.size,
         seconds=time.perf_counter() - started,
         notes=reading.findings.notes,

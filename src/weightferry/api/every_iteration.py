@@ -1,13 +1,15 @@
 """`--iteration all`: each saved step of a Megatron run, to a folder of its own."""
 
+import os
 import posixpath
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from weightferry import formats
+from weightferry.api.delivering import Delivery
 from weightferry.api.options import ConvertOptions
 from weightferry.api.report import Report
+from weightferry.api.up_to_date import UpToDateError
 from weightferry.errors import DamagedError, UsageError, some
 from weightferry.formats.megatron import iterations
 from weightferry.storage import Address, Location, destination_named, locate, open_target
@@ -15,7 +17,7 @@ from weightferry.storage.target import BusyError, OccupiedError
 
 
 def convert_all(
-    convert: Callable[..., Report],
+    convert: Callable[[Address, Delivery, str, ConvertOptions], Report],
     source: Address,
     destination: Address,
     to: str,
@@ -26,27 +28,38 @@ def convert_all(
     entry, run, destination = formats.named(to), locate(source), destination_named(destination)
     dry_run = options.get("dry_run", False)
     steps, unfinished = _steps(run)
+    if destination == str(run) or os.path.realpath(destination) == os.path.realpath(str(run)):
+        raise UsageError(f"{destination} is the run itself. Name another destination.")
 
     reports: dict[str, Report] = {}
     skipped = {"Already done": [], "Another run is writing": [], "Still being saved": unfinished}
     damaged: dict[str, DamagedError] = {}
+    stale: list[str] = []
     for step, name in steps.items():
-        folder = posixpath.join(destination, name)
+        of_step: ConvertOptions = {**options, "iteration": step}
+        delivery = Delivery(posixpath.join(destination, name), to, of_step, unless_done=True)
         try:
-            # An output appears whole, so one that is there is done. This spares reading its source.
-            open_target(folder, overwrite=options.get("overwrite", False), sources=()).preview(())
-            reports[name] = convert(source, folder, to, **{**options, "iteration": step})
-        except OccupiedError:
-            _require_export(locate(folder), entry, run / name)
+            reports[name] = convert(source, delivery, to, of_step)
+        except UpToDateError:
             skipped["Already done"].append(name)
+        except OccupiedError:
+            stale.append(name)
         except BusyError:
             skipped["Another run is writing"].append(name)
         except DamagedError as error:  # it must not hold up the steps after it
             damaged[name] = error
     if damaged:
         file, problem, _ = next(iter(damaged.values())).args
-        way_out = f"Every step but {some(damaged)} is exported. Repair or remove what is damaged."
+        left = some([*damaged, *stale])
+        way_out = f"Every step but {left} is exported. Repair or remove what is damaged."
         raise DamagedError(file, problem, way_out)
+    if stale:
+        raise UsageError(
+            f"{posixpath.join(destination, stale[0])} is not empty, and is not what its step and "
+            "these options give now. The step was saved again, an option differs, or the folder "
+            f"was changed. Every step but {some(stale)} is exported. Remove those folders, or pass "
+            "--overwrite to export every step again."
+        )
 
     done = list(reports.values())
     notes = [f"{reason}: {some(names)}." for reason, names in skipped.items() if names]
@@ -89,16 +102,6 @@ def _steps(run: Location) -> tuple[dict[int | str, str], list[str]]:
     last = next(step for step, name in names.items() if name == latest)
     later = [s for s in names if isinstance(s, int) and (isinstance(last, str) or s > last)]
     return names, [names.pop(step) for step in later]
-
-
-def _require_export(folder: Location, entry: formats.Entry, step: Location) -> None:
-    """What is in a step's folder counts as done only if this command could have put it there."""
-    if str(folder) == str(step):
-        raise UsageError(f"{folder.parent} is the run itself. Name another destination.")
-    with suppress(UsageError):
-        if formats.detect(folder).package == entry.package:
-            return
-    raise OccupiedError.of(folder, folder.names())
 
 
 def _missing_for_all(reports: list[Report], destination: str) -> int:

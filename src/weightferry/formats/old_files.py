@@ -39,14 +39,6 @@ _MEGATRON_OTHERS = ("metadata.json", "run_config.yaml", "train_state.pt", "token
 _ZARR_PART = re.compile(r"\.zarray|shard_.*\.pt")
 _NEMO_CONTEXT = ("io.json", "model.yaml", "artifacts", "nemo_tokenizer")
 
-_TEMPLATES = "additional_chat_templates"
-_SIDE_FILE = re.compile(
-    r"tokenizer(_config)?\.json|(tokenizer|spiece|sentencepiece\.bpe|tiktoken)\.model(\.v\w+)?"
-    r"|vocab\.(json|txt)|merges\.txt|added_tokens\.json|special_tokens_map\.json|tekken\.json"
-    rf"|.*\.tiktoken|chat_template\.(jinja|json)|{_TEMPLATES}"
-    r"|(generation|processor|preprocessor|video_preprocessor)_config\.json"
-)
-
 
 def find(folder: Location, new: Collection[str]) -> list[str]:
     """The files of the checkpoint in `folder`, as relative paths, for an output of the files `new`.
@@ -96,9 +88,9 @@ def _top_level(folder: Location, names: list[str], new: Collection[str]) -> list
 
     # Two tokenizers must never be mixed, even where no weights are left beside the old one.
     if found or any(map(side_files.is_tokenizer_file, new)):
-        found += [*filter(_SIDE_FILE.fullmatch, names), *_code_named_in(folder)]
+        found += side_files.names_in(folder)
     found += _ALWAYS
-    return [name for name in found if name == _TEMPLATES or not (folder / name).is_dir()]
+    return [name for name in found if not (folder / name).is_dir()]
 
 
 def _document(file: Location) -> dict[str, object]:
@@ -119,12 +111,6 @@ def _shards_named_by(index: Location) -> Iterator[str]:
         # An index is not trusted to name anything but weights beside it.
         if re.fullmatch(r"[^/\0]+\.(safetensors|bin)", shard):
             yield shard
-
-
-def _code_named_in(folder: Location) -> Iterator[str]:
-    for name in ("config.json", "tokenizer_config.json"):
-        classes = str(_document(folder / name).get("auto_map", ""))
-        yield from (f"{module}.py" for module in re.findall(r"'(\w+)\.\w+'", classes))
 
 
 def _megatron(folder: Location, name: str) -> list[str]:
