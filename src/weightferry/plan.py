@@ -54,6 +54,8 @@ class Check(NamedTuple):
 
 @dataclass
 class Plan:
+    """All that a conversion will write and check. It holds no tensor data."""
+
     files: list[OutputFile]  # the last one makes the checkpoint loadable
     checks: list[Check] = field(default_factory=list)
 

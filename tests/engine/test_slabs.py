@@ -15,7 +15,7 @@ from support import models, plans
 import weightferry
 from weightferry.containers import torch_file
 from weightferry.engine import Budget
-from weightferry.engine.workers import Crew
+from weightferry.engine.workers import WorkerPool
 from weightferry.plan import Check, OutputFile
 from weightferry.storage.folder import FolderTarget
 from weightferry.tensors import windows
@@ -159,7 +159,7 @@ def test_a_crew_raises_only_when_every_thread_has_stopped():
         finished.append(task)
 
     with pytest.raises(ValueError, match="fail"):
-        Crew(2, MIB).run(work, ["slow", "fail", "never"])
+        WorkerPool(2, MIB).run(work, ["slow", "fail", "never"])
     assert finished == ["slow"]
 
 

@@ -13,7 +13,11 @@ from weightferry.tensors.dtypes import Bits
 
 
 class Backlog:
-    """It has no threads. Some of those that `add` stay to write, and the others return to fill."""
+    """A queue of filled slabs that have yet to be written, and the spare buffers for new ones.
+
+    It has no threads of its own. Some threads that call `add` stay to write, and the others return
+    to fill more slabs.
+    """
 
     def __init__(self, room: int, writers: int) -> None:
         """More than `writers` threads write only while more than `room` slabs wait."""

@@ -1,7 +1,7 @@
 """Splits the schedule over a Ray cluster whose nodes share the source and the destination.
 
 Each Ray task writes a batch of neighbouring slabs straight to the destination. Only the plan goes
-out through Ray, and only `News` comes back.
+out through Ray, and only `JournalEntry` comes back.
 """
 
 import os
@@ -14,9 +14,9 @@ from typing import Any
 
 from weightferry.engine import ray_session
 from weightferry.engine.budget import Budget
+from weightferry.engine.executor import Executor, JournalEntry
 from weightferry.engine.journal import Journal, Progress
 from weightferry.engine.schedule import Schedule
-from weightferry.engine.shift import News, Shift
 from weightferry.errors import UsageError, WeightferryError
 from weightferry.storage.target import OutageError, Writer, first_line
 from weightferry.units import MIB
@@ -35,11 +35,11 @@ def perform(
     schedule: Schedule,
     writer: Writer,
     budget: Budget,
-    shift: Shift,
+    executor: Executor,
     journal: Journal,
     show: Progress,
 ) -> None:
-    """`shift` does no task here. It gathers the CRCs that the workers report."""
+    """`executor` does no task here. It gathers the CRCs that the workers report."""
     with ray_session.connected(address) as environment:
         ray: Any = import_module("ray")
         cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
@@ -54,7 +54,7 @@ def perform(
 
         def launch(batches: Iterator[list[int]], count: int) -> list[Any]:
             return [
-                remote.remote(*job, budget, environment, batch, shift.briefing(batch))
+                remote.remote(*job, budget, environment, batch, executor.crcs_needed_by(batch))
                 for batch in islice(batches, count)
             ]
 
@@ -66,11 +66,11 @@ def perform(
                 # Twice what can run: no worker idles, and an autoscaler sees the demand.
                 while running := running + launch(batches, 2 * workers + 2 - len(running)):
                     finished, running = ray.wait(running, timeout=1)
-                    for news in ray.get(finished):
-                        if isinstance(news, WeightferryError):
-                            raise news
-                        shift.learn(news)
-                        journal.record(news)
+                    for entry in ray.get(finished):
+                        if isinstance(entry, WeightferryError):
+                            raise entry
+                        executor.add_crcs(entry)
+                        journal.record(entry)
                         show(journal.recorded_bytes, schedule.plan.size)
                 size = _LEAST_BATCH
         except ray.exceptions.RayError as error:
@@ -90,8 +90,8 @@ def _perform_batch(
     budget: Budget,
     environment: dict[str, str],
     tasks: list[int],
-    briefing: News,
-) -> News | WeightferryError:
+    known_crcs: JournalEntry,
+) -> JournalEntry | WeightferryError:
     import ray
 
     os.environ.update(environment)
@@ -99,10 +99,10 @@ def _perform_batch(
         if key not in _unpickled:
             _unpickled.clear()
             _unpickled[key] = pickle.loads(ray.get(job[0]))
-        shift = Shift(*_unpickled[key], budget)
-        shift.learn(briefing)
-        shift.perform(tasks, lambda task: None)
-        return shift.news()
+        executor = Executor(*_unpickled[key], budget)
+        executor.add_crcs(known_crcs)
+        executor.perform(tasks, lambda task: None)
+        return executor.flush()
     except WeightferryError as error:
         if isinstance(missing := error.__context__, FileNotFoundError):
             return UsageError(

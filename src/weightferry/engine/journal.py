@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import msgspec
 
+from weightferry.engine.executor import Executor, JournalEntry
 from weightferry.engine.schedule import Schedule, Slab
-from weightferry.engine.shift import News, Shift
 from weightferry.storage.target import Target
 from weightferry.units import MIB
 
@@ -22,9 +22,14 @@ _ENTRY_SECONDS = 2
 
 
 class Journal:
-    def __init__(self, schedule: Schedule, shift: Shift, target: Target) -> None:
+    """Keeps track of the tasks that are done, in this run and in the runs that it resumes.
+
+    Every few seconds it has the executor flush its writes, and adds an entry to the target.
+    """
+
+    def __init__(self, schedule: Schedule, executor: Executor, target: Target) -> None:
         self._schedule = schedule
-        self._shift = shift
+        self._executor = executor
         self._target = target
         self._done = bytearray(len(schedule))
         self._recording = threading.Lock()
@@ -34,23 +39,23 @@ class Journal:
         self._failure: Exception | None = None
         self.receipts: dict[str, dict[int, str]] = defaultdict(dict)
         self.recorded_bytes = 0
-        for entry in target.history():
+        for line in target.history():
             with suppress(msgspec.DecodeError):  # torn by the kill: its tasks are done again
-                news = msgspec.json.decode(entry, type=News)
-                shift.learn(news)
-                self._mark(news)
+                entry = msgspec.json.decode(line, type=JournalEntry)
+                executor.add_crcs(entry)
+                self._mark(entry)
 
     def pending(self) -> Iterator[int]:
         return (task for task, done in enumerate(self._done) if not done)
 
     def count(self, task: int) -> None:
-        """Record the shift's work when enough has gathered. Any thread may call this."""
+        """Record the executor's work when enough has gathered. Any thread may call this."""
         with self._counting:
             self._unrecorded += self._schedule.weight(task)
         if self._is_due() and self._recording.acquire(self._unrecorded >= _MOST_UNRECORDED):
             try:
                 if self._is_due():
-                    self.record_shift()
+                    self.record_progress()
             finally:
                 self._recording.release()
 
@@ -58,27 +63,27 @@ class Journal:
         waited = time.monotonic() - self._last_entry
         return self._unrecorded >= _ENTRY_BYTES or waited >= _ENTRY_SECONDS
 
-    def record_shift(self) -> None:
+    def record_progress(self) -> None:
         # Later entries would rest on the CRCs of a lost one, or on writes whose error it took.
         if self._failure:
             raise self._failure
         with self._counting:
             gathered, self._last_entry = self._unrecorded, time.monotonic()
         try:
-            if (news := self._shift.news()) != News():
-                self.record(news)
+            if (entry := self._executor.flush()) != JournalEntry():
+                self.record(entry)
         except Exception as failure:
             self._failure = failure
             raise
         with self._counting:
             self._unrecorded -= gathered
 
-    def record(self, news: News) -> None:
-        self._target.record(msgspec.json.encode(news))
-        self._mark(news)
+    def record(self, entry: JournalEntry) -> None:
+        self._target.record(msgspec.json.encode(entry))
+        self._mark(entry)
 
-    def _mark(self, news: News) -> None:
-        for task, receipt in news.done:
+    def _mark(self, entry: JournalEntry) -> None:
+        for task, receipt in entry.done:
             if isinstance(slab := self._schedule[task], Slab) and not self._done[task]:
                 self.recorded_bytes += slab.size
                 if receipt:

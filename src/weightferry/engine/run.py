@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from weightferry.engine.budget import Budget
+from weightferry.engine.executor import Executor
 from weightferry.engine.journal import Journal, Progress
 from weightferry.engine.schedule import Schedule, Slab
-from weightferry.engine.shift import Shift
 from weightferry.errors import Preempted, StorageError, UsageError, despite_interrupts
 from weightferry.plan import Plan
 from weightferry.storage.target import OutageError, Target
@@ -32,18 +32,18 @@ def execute(
         writer = target.begin(sizes, fingerprint or os.urandom(16).hex())
         if writer is None:
             return plan.size
-        shift = Shift(schedule, writer, budget)
-        journal = Journal(schedule, shift, target)
+        executor = Executor(schedule, writer, budget)
+        journal = Journal(schedule, executor, target)
         resumed = journal.recorded_bytes
         show(resumed, plan.size)
         if ray is None:
-            _perform_here(schedule, shift, journal, show)
+            _perform_here(schedule, executor, journal, show)
         else:
             from weightferry.engine import cluster
 
-            cluster.perform(ray, schedule, writer, budget, shift, journal, show)
+            cluster.perform(ray, schedule, writer, budget, executor, journal, show)
         assert next(journal.pending(), None) is None
-        shift.finish_source_crcs()
+        executor.finish_source_crcs()
         if verify:
             verify()
         target.commit(journal.receipts)
@@ -52,7 +52,7 @@ def execute(
         try:
             if journal and isinstance(stop, Preempted):
                 with suppress(StorageError, UsageError):
-                    journal.record_shift()
+                    journal.record_progress()
             if journal:
                 # Nor may a mistyped option or a full disk cost what an earlier run did.
                 curable = isinstance(stop, UsageError | StorageError | MemoryError) and resumed > 0
@@ -63,7 +63,7 @@ def execute(
     return resumed
 
 
-def _perform_here(schedule: Schedule, shift: Shift, journal: Journal, show: Progress) -> None:
+def _perform_here(schedule: Schedule, executor: Executor, journal: Journal, show: Progress) -> None:
     done, total, lock = journal.recorded_bytes, schedule.plan.size, threading.Lock()
 
     def after_each(task: int) -> None:
@@ -74,5 +74,5 @@ def _perform_here(schedule: Schedule, shift: Shift, journal: Journal, show: Prog
                 done += slab.size
                 show(done, total)
 
-    shift.perform(journal.pending(), after_each)
-    journal.record_shift()
+    executor.perform(journal.pending(), after_each)
+    journal.record_progress()

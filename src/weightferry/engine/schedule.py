@@ -13,6 +13,8 @@ from weightferry.plan import Check, Plan
 
 
 class Slab(NamedTuple):
+    """A range of one output file, a few MiB long, that is filled in memory and written at once."""
+
     file: int  # its index in the plan
     start: int
     stop: int
@@ -23,6 +25,8 @@ class Slab(NamedTuple):
 
 
 class Schedule:
+    """The list of all tasks of a plan. A task is an index into it, and gives a check or a slab."""
+
     def __init__(self, plan: Plan, slab_size: Callable[[int], int]) -> None:
         self.plan = plan
         self._checks = list(comparing.pieces(plan.checks))

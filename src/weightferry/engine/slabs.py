@@ -23,7 +23,10 @@ _first = itemgetter(0)
 
 
 class SlabbedFile:
-    """Any thread may `fill`. The other methods need a lock around them."""
+    """An output file that is made one slab at a time, with the CRCs of its extents so far.
+
+    Any thread may call `fill`. The other methods need a lock around them.
+    """
 
     def __init__(self, file: OutputFile) -> None:
         self.file = file
@@ -46,7 +49,7 @@ class SlabbedFile:
         out[reached - start :] = 0
         return runs
 
-    def learn(self, runs: Iterable[Run]) -> None:
+    def add_crcs(self, runs: Iterable[Run]) -> None:
         extents = self.file.extents
         for run in runs:
             offset, size, *_ = extents[bisect_right(extents, run[0], key=_offset) - 1]

@@ -17,7 +17,7 @@ Task = TypeVar("Task")
 
 
 class Worker:
-    """What one thread keeps from task to task."""
+    """The reader and the buffer that one thread keeps from task to task."""
 
     def __init__(self, windows: Windows, checksums: ChecksumLedger) -> None:
         self.reader = Reader(windows, checksums)
@@ -29,7 +29,9 @@ class Worker:
         return self._buffer[:size]
 
 
-class Crew:
+class WorkerPool:
+    """Threads that share one limit on buffered source rows, and one record of source CRCs."""
+
     def __init__(
         self, threads: int, window_bytes: int, checksums: ChecksumLedger | None = None
     ) -> None:
@@ -78,3 +80,6 @@ class Crew:
             despite_interrupts(wait)
         if failures:
             raise failures[0]
+
+
+Crew = WorkerPool

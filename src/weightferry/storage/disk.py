@@ -28,7 +28,7 @@ _F_GET_SEALS = 1034  # the same on every Linux
 
 # The kernel lets one thread at a time write a file's cached pages, and the others spin. Here they
 # sleep, and leave their cores to the threads that are filling slabs.
-_TURNS = [threading.Lock() for _ in range(64)]
+_WRITE_LOCKS = [threading.Lock() for _ in range(64)]
 _idle_staging: list[NDArray[np.uint8]] = []
 
 
@@ -136,7 +136,7 @@ def write(path: Path, offset: int, data: memoryview) -> None:
                 _write_all(descriptor, offset, data[:direct])
                 offset, data = offset + direct, data[direct:]
     if data:
-        with _TURNS[hash(path) % len(_TURNS)], opened(path, os.O_WRONLY) as descriptor:
+        with _WRITE_LOCKS[hash(path) % len(_WRITE_LOCKS)], opened(path, os.O_WRONLY) as descriptor:
             _write_all(descriptor, offset, data)
 
 

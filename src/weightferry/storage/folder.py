@@ -41,6 +41,8 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Lustre can be mounted
 
 @dataclass(frozen=True)
 class _FolderWriter(Writer):
+    """Writes into the work folder. Errors name the destination that the user gave, `shown`."""
+
     folder: Path
     shown: Path
 

@@ -14,6 +14,8 @@ Root = TypeVar("Root", bound=_Addressed)
 
 
 class InnerPath(Location, Generic[Root]):
+    """A location that is a root, such as an archive or a bucket, and a path within that root."""
+
     def __init__(self, root: Root, path: str = "") -> None:
         self._root = root
         self._path = path

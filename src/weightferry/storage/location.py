@@ -15,7 +15,10 @@ Result = TypeVar("Result")
 
 
 class Location(ABC):
-    """A file or folder of a source. `str()` gives the address that messages show."""
+    """A file or folder that can be read: on disk, in an archive, in a bucket or on the hub.
+
+    `str()` gives the address that messages show.
+    """
 
     remote = False  # whether each read waits for a network
     read_cost = 8 * KIB  # starting a read takes as long as reading this much more

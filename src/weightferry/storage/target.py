@@ -8,7 +8,7 @@ from weightferry.storage.location import Location
 
 WORK = ".weightferry-partial"
 
-Receipts = Mapping[str, Mapping[int, str]]  # from `Writer.write`, by file name and offset
+Receipts = Mapping[str, Mapping[int, str]]  # such as ETags, by file name and offset
 
 # Given a destination and the names of the new files, returns the files of the checkpoint that is
 # there now, as relative paths. It raises a `UsageError` if that may not be replaced. Storage knows
@@ -55,7 +55,10 @@ def would_remove_source(destination: object, source: object) -> UsageError:
 
 
 class Writer(ABC):
-    """Writes the slabs of one run. It can be pickled, and then serves on another machine."""
+    """Writes the output of one run in slabs, which are ranges of a file a few MiB long.
+
+    It can be pickled, and then works on another machine.
+    """
 
     @abstractmethod
     def write(self, name: str, offset: int, slab: memoryview) -> str:
@@ -70,7 +73,7 @@ class Writer(ABC):
 
 
 class Target(ABC):
-    """A folder that is written out of sight, in slabs, and then appears whole.
+    """A destination. The output is written there out of sight, and then appears whole.
 
     A run calls `begin`, writes and records, and ends with `commit`, `suspend` or `abandon`.
     """

@@ -40,6 +40,8 @@ class Arrays:
 
 
 class Unwritten(NamedTuple):
+    """A range of a weight file that looks as if a download never reached it."""
+
     path: Path
     offset: int
     size: int

@@ -16,6 +16,8 @@ _TAIL = 64  # the last sample is so many bytes at the end of the file
 
 
 class ZeroRun(NamedTuple):
+    """A range of a file in which every byte is zero."""
+
     start: int
     stop: int
     is_hole: bool  # whether the file system says that some of it is not stored

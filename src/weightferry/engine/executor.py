@@ -11,7 +11,7 @@ from weightferry.engine.backlog import Backlog
 from weightferry.engine.budget import Budget
 from weightferry.engine.schedule import Schedule, Slab
 from weightferry.engine.slabs import SlabbedFile
-from weightferry.engine.workers import Crew, Worker
+from weightferry.engine.workers import Worker, WorkerPool
 from weightferry.storage.overlap import at_once
 from weightferry.storage.target import Writer
 from weightferry.tensors import Reader
@@ -19,43 +19,55 @@ from weightferry.tensors.checksums import ChecksumLedger, Run, Sums
 from weightferry.tensors.dtypes import Bits
 
 
-class News(msgspec.Struct):
-    """Durable progress. It is a line of the journal, and what a Ray task returns."""
+class JournalEntry(msgspec.Struct):
+    """Tasks whose bytes are safely stored, and the CRCs that they computed.
+
+    It is one line of the journal, and it is what a Ray task returns.
+    """
 
     done: list[tuple[int, str]] = []  # tasks, with their receipts
     output_crcs: list[tuple[int, list[Run]]] = []  # by the index of the file
     source_crcs: list[Sums] = []
 
 
-class Shift:
+class Executor:
+    """Runs tasks of a schedule on the threads of one process.
+
+    For each slab it reads the source, inserts the CRCs that zip files need, and writes the result.
+    A local run has one executor, and a run on Ray has one for each batch of tasks.
+    """
+
     def __init__(self, schedule: Schedule, writer: Writer, budget: Budget) -> None:
         self._schedule = schedule
         self._writer = writer
         self._budget = budget
         self._checksums = ChecksumLedger(shared=True)
-        self._crew = Crew(budget.threads, budget.window_bytes, self._checksums)
+        self._pool = WorkerPool(budget.threads, budget.window_bytes, self._checksums)
         self._files = [SlabbedFile(file) for file in schedule.plan.files]
         self._changed = threading.Condition()
         self._filling: set[int] = set()
-        self._news = News()
+        self._unreported = JournalEntry()
         self._unflushed: set[str] = set()
 
-    def learn(self, news: News) -> None:
+    def add_crcs(self, entry: JournalEntry) -> None:
         """Take in the CRCs from an earlier run or another machine."""
         with self._changed:
-            for file, runs in news.output_crcs:
-                self._files[file].learn(runs)
-        self._checksums.absorb(news.source_crcs)
+            for file, runs in entry.output_crcs:
+                self._files[file].add_crcs(runs)
+        self._checksums.absorb(entry.source_crcs)
 
-    def briefing(self, tasks: Iterable[int]) -> News:
-        """What another shift should `learn` before it is given these tasks."""
+    def crcs_needed_by(self, tasks: Iterable[int]) -> JournalEntry:
+        """The CRCs that an executor on another machine must know to write these tasks."""
         slabs = (work for task in tasks if isinstance(work := self._schedule[task], Slab))
         known = ((file, self._files[file].known_for(start, stop)) for file, start, stop in slabs)
-        return News(output_crcs=[(file, runs) for file, runs in known if runs])
+        return JournalEntry(output_crcs=[(file, runs) for file, runs in known if runs])
 
     def perform(self, tasks: Iterable[int], after_each: Callable[[int], None]) -> None:
-        """Tasks come in ascending order. A slab that holds a CRC of bytes which are neither among
-        them nor learnt is summed but not written, and stays to be done."""
+        """Run `tasks`, which must be in ascending order.
+
+        A slab may hold the CRC of bytes that are in other tasks. If that CRC is not known yet, the
+        slab's own CRCs are computed, but it is not written and stays to be done.
+        """
 
         def taken() -> Iterator[int]:
             for task in tasks:
@@ -67,7 +79,7 @@ class Shift:
 
         def finish(task: int, receipt: str) -> None:
             with self._changed:
-                self._news.done.append((task, receipt))
+                self._unreported.done.append((task, receipt))
             after_each(task)
 
         def work(task: int, worker: Worker) -> None:
@@ -82,7 +94,7 @@ class Shift:
             if self._insert_crcs(task, slab, out):
                 backlog.add(buffer, lambda: finish(task, self._write(slab, out)))
 
-        self._crew.run(work, taken())
+        self._pool.run(work, taken())
 
     @contextmanager
     def _awaited(self, task: int) -> Iterator[None]:
@@ -102,8 +114,8 @@ class Shift:
                 comparing.enforce(work, reader)
             elif runs := self._files[work.file].fill(work.start, out, reader):
                 with self._changed:
-                    self._files[work.file].learn(runs)
-                    self._news.output_crcs.append((work.file, runs))
+                    self._files[work.file].add_crcs(runs)
+                    self._unreported.output_crcs.append((work.file, runs))
 
     def _insert_crcs(self, task: int, slab: Slab, out: Bits) -> bool:
         with self._changed:
@@ -121,17 +133,17 @@ class Shift:
             self._unflushed.add(name)
         return receipt
 
-    def news(self) -> News:
+    def flush(self) -> JournalEntry:
         """Make durable what was done since the last call, and say what that is."""
         with self._changed:
-            news, self._news = self._news, News()
+            entry, self._unreported = self._unreported, JournalEntry()
             names, self._unflushed = self._unflushed, set()
-        news.source_crcs = self._checksums.news()
+        entry.source_crcs = self._checksums.news()
         at_once(self._writer.flush, names)  # a drive serves waiting flushes with one
-        return news
+        return entry
 
     def finish_source_crcs(self) -> None:
         def read(task: int, worker: Worker) -> None:
             self._read(task, worker.reader, worker.buffer(self._schedule.weight(task)))
 
-        self._checksums.finish(repeat=lambda task: self._crew.run(read, [task]))
+        self._checksums.finish(repeat=lambda task: self._pool.run(read, [task]))
