@@ -208,7 +208,13 @@ RAY_ENVIRONMENT = {
 }
 
 _RAY_CLUSTER = """
+import os
 import sys
+
+# Ray writes the cluster's address to this folder, whatever its temp_dir, and does not make it.
+os.environ["RAY_TMPDIR"] = sys.argv[1]
+os.mkdir(f"{sys.argv[1]}/ray")
+
 from ray.cluster_utils import Cluster
 
 quick = {"health_check_period_ms": 500}
