@@ -16,7 +16,8 @@ def test_a_model_goes_through_every_format_in_turn_and_ends_bit_identical(
 ):
     here = saved(recipe)
     for number, to in enumerate([*[entry.name for entry in formats.ENTRIES][::step], "hf"]):
-        weightferry.convert(here, here := tmp_path / str(number), to, **LAYOUTS.get(to, {}))
+        options = {"accept": models.accept_for(to), **LAYOUTS.get(to, {})}
+        weightferry.convert(here, here := tmp_path / str(number), to, **options)
     models.assert_same_weights(here, saved(recipe))
     assert models.settings(here) == models.settings(saved(recipe))
     assert (

@@ -1,5 +1,6 @@
-"""Real Megatron-LM builds the model from the flags that we print, and loads what we wrote."""
+"""Real Megatron-LM takes the flags that we print, loads what we wrote, and trains for a step."""
 
+import functools
 import shlex
 
 import pytest
@@ -7,26 +8,19 @@ import torch
 from judges import RejectedError
 from support import models
 from support.table import IN_RANK_FILES
+from support.training import BRIDGE_LOADER, TOLERANCE, error_in, flags_of
 
 import weightferry
 from weightferry.formats.megatron import names
 from weightferry.model.rules import Fuse, Rule
 
-TOLERANCE = 1e-5
-
-
-def flags_of(report):
-    return report.how_to_load.removeprefix("pretrain_gpt.py")
-
-
-def error_in(judge, report, reference, ranks=1, extra=""):
-    found = judge("logits", flags=f"{flags_of(report)} {extra}", ids=models.IDS, ranks=ranks)
-    return models.error(found, models.logits(reference))
+# The judge changes no printed flag, and a small fault shows only in float32.
+convert = functools.partial(weightferry.convert, dtype="float32")
 
 
 @pytest.mark.parametrize("recipe", models.RECIPES)
 def test_torch_dist_gives_the_logits_of_transformers(recipe, saved, out, megatron):
-    report = weightferry.convert(saved(recipe), out, "megatron")
+    report = convert(saved(recipe), out, "megatron")
     assert error_in(megatron, report, saved(recipe)) < TOLERANCE
 
 
@@ -38,17 +32,18 @@ def test_torch_dist_gives_the_logits_of_transformers(recipe, saved, out, megatro
     ],
 )
 def test_torch_dist_loads_at_any_parallelism(recipe, ranks, layout, saved, out, megatron):
-    report = weightferry.convert(saved(recipe), out, "megatron", max_shard_size="20kB")
+    report = convert(saved(recipe), out, "megatron", max_shard_size="20kB")
     assert error_in(megatron, report, saved(recipe), ranks, layout) < TOLERANCE
 
 
 def test_torch_dist_loads_without_transformer_engine(saved, out, megatron_local):
-    report = weightferry.convert(saved("llama"), out, "megatron")
-    assert error_in(megatron_local, report, saved("llama")) < TOLERANCE
+    report = convert(saved("llama"), out, "megatron")
+    local = "--transformer-impl local --no-persist-layer-norm"
+    assert error_in(megatron_local, report, saved("llama"), extra=local) < TOLERANCE
 
 
 def test_the_saved_args_restore_the_model(saved, out, megatron):
-    weightferry.convert(saved("qwen2"), out, "megatron")
+    convert(saved("qwen2"), out, "megatron")
     flags = f"--load {shlex.quote(str(out))} --use-checkpoint-args --norm-epsilon 3e-4"
     found = megatron("logits", flags=flags, ids=models.IDS)
     assert models.error(found, models.logits(saved("qwen2"))) < TOLERANCE
@@ -56,7 +51,7 @@ def test_the_saved_args_restore_the_model(saved, out, megatron):
 
 @pytest.mark.parametrize("recipe", IN_RANK_FILES)
 def test_a_rank_file_of_each_family(recipe, saved, out, megatron):
-    report = weightferry.convert(saved(recipe), out, "megatron-torch")
+    report = convert(saved(recipe), out, "megatron-torch")
     assert error_in(megatron, report, saved(recipe)) < TOLERANCE
 
 
@@ -81,8 +76,10 @@ def test_rank_files_give_the_logits_of_transformers(
 ):
     if (recipe, implementation) == ("deepseek_v3", "local"):
         pytest.skip("Megatron 0.21 cannot build latent attention without Transformer Engine")
+    if implementation == "local" and {"tp", "ep"} <= layout.keys():
+        pytest.skip("Megatron's local layers cannot train experts under tensor parallelism")
     judge = request.getfixturevalue("megatron_local" if implementation == "local" else "megatron")
-    report = weightferry.convert(
+    report = convert(
         saved(recipe), out, "megatron-torch", transformer_impl=implementation, **layout
     )
     assert error_in(judge, report, saved(recipe), ranks) < TOLERANCE
@@ -138,12 +135,12 @@ def test_prediction_layers_load_and_come_back(
 )
 def test_the_judge_catches_a_planted_mapping_fault(wrong, saved, out, megatron, monkeypatch):
     monkeypatch.setattr(names, "RULES", [wrong, *names.RULES])
-    report = weightferry.convert(saved("llama"), out, "megatron")
+    report = convert(saved("llama"), out, "megatron")
     assert error_in(megatron, report, saved("llama")) > 0.01
 
 
 def test_the_judge_catches_the_wrong_key_names(saved, out, megatron):
-    report = weightferry.convert(saved("llama"), out, "megatron-torch", transformer_impl="local")
+    report = convert(saved("llama"), out, "megatron-torch", transformer_impl="local")
     with pytest.raises(RejectedError, match="layer_norm_weight"):
         error_in(megatron, report, saved("llama"), extra="--transformer-impl transformer_engine")
 
@@ -161,6 +158,7 @@ def test_bridge_exports_our_output(saved, tmp_path, bridge):
     "recipe", ["llama_3", "qwen3_moe_mixed", "deepseek_v3", "deepseek_v3_direct", "glm4_moe"]
 )
 def test_bridge_builds_the_model_from_our_run_config(recipe, saved, out, bridge_engine):
-    weightferry.convert(saved(recipe), out, "megatron", dtype="float32")
-    found = bridge_engine("logits", folder=out / "release", ids=models.IDS)
+    convert(saved(recipe), out, "megatron")
+    found = bridge_engine("logits", call=f"{BRIDGE_LOADER}('{out}/release')", ids=models.IDS)
+    assert len(found[0]) == models.SIZES["vocab_size"]
     assert models.error(found, models.logits(saved(recipe))) < TOLERANCE

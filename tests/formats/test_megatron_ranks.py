@@ -30,7 +30,12 @@ def layouts(draw, experts):
         return {"to": to}
     tp = draw(st.sampled_from([1, 2] if to == "megatron-legacy" else [1, 2, 4]))
     pipelines = EVEN_STAGES + (UNEVEN_STAGES if to == "megatron-torch" else [])
-    layout = {"to": to, "tp": tp, **draw(st.sampled_from(pipelines))}
+    layout = {
+        "to": to,
+        "accept": models.accept_for(to),
+        "tp": tp,
+        **draw(st.sampled_from(pipelines)),
+    }
     if experts:
         layout["ep"] = draw(st.sampled_from([1, 2, 3]))
         layout["etp"] = draw(st.sampled_from([n for n in (1, 2, 4) if tp % n == 0]))
@@ -81,7 +86,9 @@ def test_the_legacy_model_refuses_what_it_lacks(recipe, feature, saved, out):
 
 def test_the_legacy_model_has_no_uneven_stages(saved, out):
     with pytest.raises(UsageError, match="only even stages"):
-        weightferry.convert(saved("llama"), out, "megatron-legacy", pp=2, first_stage_layers=1)
+        weightferry.convert(
+            saved("llama"), out, "megatron-legacy", accept="rope_theta", pp=2, first_stage_layers=1
+        )
 
 
 def edit_ranks(run, edit, pattern="*"):
@@ -120,7 +127,7 @@ def test_we_write_the_keys_that_the_real_legacy_model_saved(tmp_path, out):
 def legacy(saved, tmp_path):
     def make(recipe):
         run = tmp_path / "run"
-        weightferry.convert(saved(recipe), run, "megatron-legacy", tp=2, transformer_impl="local")
+        weightferry.convert(saved(recipe), run, "megatron-legacy", tp=2, accept="rope_theta")
         return run
 
     return make
@@ -193,7 +200,7 @@ def test_a_missing_rank_or_one_from_another_iteration_is_named(saved, out):
 
 def test_optimizer_state_beside_the_weights_is_never_read(saved, tmp_path, out, monkeypatch):
     run = tmp_path / "run"
-    weightferry.convert(saved("llama"), run, "megatron-legacy", tp=2)
+    weightferry.convert(saved("llama"), run, "megatron-legacy", tp=2, accept="rope_theta")
     edit_ranks(run, lambda content: content.update(optimizer={"moments": torch.ones(1 << 20)}))
     read, sizes = LocalPath.read_into, []
     monkeypatch.setattr(

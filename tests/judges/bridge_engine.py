@@ -11,7 +11,9 @@ engine_stand_in.install()
 on_cpu.stand_in_for(*on_cpu.NEEDED_BY_BRIDGE, "transformer_engine_torch")
 on_cpu.patch_megatron()
 
-import megatron.training  # noqa: E402, F401
+import functools  # noqa: E402
+
+import megatron.training  # noqa: E402
 from megatron.bridge.training import model_load_save  # noqa: E402
 from megatron.core import parallel_state  # noqa: E402
 from megatron.core.transformer import TransformerConfig, attention  # noqa: E402
@@ -33,12 +35,14 @@ def _without_kernels(config, finish=TransformerConfig.__post_init__):
 TransformerConfig.__post_init__ = _without_kernels
 
 
-def logits(folder, ids):
+def logits(call, ids):
+    """`call` is the Python expression that the report prints."""
     on_cpu.join_process_group()
     parallel_state.initialize_model_parallel()
-    (model,) = model_load_save.load_megatron_model(
-        folder, skip_temp_dist_context=True, use_cpu_init=True
+    model_load_save.load_megatron_model = functools.partial(
+        model_load_save.load_megatron_model, skip_temp_dist_context=True, use_cpu_init=True
     )
+    (model,) = eval(call, {"megatron": megatron})
     return adapting.logits(model.eval(), ids)
 
 

@@ -12,7 +12,6 @@ import sys
 import types
 
 import torch
-import torch.distributed as dist
 from torch.nn import functional
 
 from judges.on_cpu import Placeholder, unused_class
@@ -20,6 +19,13 @@ from judges.on_cpu import Placeholder, unused_class
 
 def _parameter(shape, options):
     return torch.nn.Parameter(torch.zeros(shape, dtype=options.get("params_dtype")))
+
+
+def _norm_parameter(size, options):
+    """Where each rank sees a part of the sequence, Megatron must sum their gradients."""
+    parameter = _parameter(size, options)
+    parameter.sequence_parallel = options.get("sequence_parallel", False)
+    return parameter
 
 
 def _norm(x, weight, bias, eps, zero_centered):
@@ -51,6 +57,7 @@ class Linear(_Module):
         self.tp_size = options.get("tp_size", 1)
         self.in_features = in_features // (self.tp_size if self.parallel_mode == "row" else 1)
         self.out_features = out_features // (self.tp_size if self.parallel_mode == "column" else 1)
+        self.sequence_parallel = options.get("sequence_parallel", False)
         self.use_bias, self.return_bias = bias, return_bias
         self._make_parameters(options)
 
@@ -59,9 +66,18 @@ class Linear(_Module):
         self.bias = _parameter(self.out_features, options) if self.use_bias else None
 
     def forward(self, x, **options):
+        from megatron.core import tensor_parallel as parallel
+
+        split, group = self.tp_size > 1, self.tp_group
+        if self.parallel_mode == "column" and split and self.sequence_parallel:
+            x = parallel.gather_from_sequence_parallel_region(x, group=group)
+        elif self.parallel_mode == "column" and split:
+            x = parallel.copy_to_tensor_model_parallel_region(x, group=group)
         y = functional.linear(x, self.weight)
-        if self.parallel_mode == "row" and self.tp_size > 1:
-            dist.all_reduce(y, group=self.tp_group)
+        if self.parallel_mode == "row" and split and self.sequence_parallel:
+            y = parallel.reduce_scatter_to_sequence_parallel_region(y, group=group)
+        elif self.parallel_mode == "row" and split:
+            y = parallel.reduce_from_tensor_model_parallel_region(y, group=group)
         if self.return_bias:
             return y, self.bias
         return y if self.bias is None else y + self.bias
@@ -70,9 +86,9 @@ class Linear(_Module):
 class LayerNormLinear(Linear):
     def _make_parameters(self, options):
         self.eps, self.zero_centered_gamma = options["eps"], options["zero_centered_gamma"]
-        self.layer_norm_weight = _parameter(self.in_features, options)
+        self.layer_norm_weight = _norm_parameter(self.in_features, options)
         has_bias = options["normalization"] != "RMSNorm"
-        self.layer_norm_bias = _parameter(self.in_features, options) if has_bias else None
+        self.layer_norm_bias = _norm_parameter(self.in_features, options) if has_bias else None
         Linear._make_parameters(self, options)
 
     def forward(self, x, **options):
@@ -100,8 +116,8 @@ class RMSNorm(_Module):
         super().__init__()
         size = hidden_size or options["normalized_shape"]
         self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
-        self.weight = _parameter(size, options)
-        self.bias = _parameter(size, options) if isinstance(self, LayerNorm) else None
+        self.weight = _norm_parameter(size, options)
+        self.bias = _norm_parameter(size, options) if isinstance(self, LayerNorm) else None
 
     def forward(self, x):
         return _norm(x, self.weight, self.bias, self.eps, self.zero_centered_gamma)

@@ -140,7 +140,26 @@ def _all_to_all_with_lists(*args, **kwargs):
     return _all_to_all(*args, **plain)
 
 
+def _all_gather_unevenly(parts, part, group=None, real=dist.all_gather, **options):
+    """Gloo, unlike NCCL, takes only parts of one size. So does its `reduce_scatter`."""
+    if all(place.shape == part.shape for place in parts):
+        return real(parts, part, group, **options)
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    for rank, place in zip(ranks, parts, strict=True):
+        if rank == dist.get_rank():
+            place.copy_(part)
+        dist.broadcast(place, rank, group)
+    return None
+
+
+def _reduce_scatter_unevenly(part, parts, group=None):
+    whole = torch.cat(parts)
+    dist.all_reduce(whole, group=group)
+    part.copy_(whole.split([len(each) for each in parts])[dist.get_rank(group)])
+
+
 _groups_made = []
+dist.all_gather, dist.reduce_scatter = _all_gather_unevenly, _reduce_scatter_unevenly
 dist.init_process_group, dist.all_to_all_single = join_process_group, _all_to_all_with_lists
 
 

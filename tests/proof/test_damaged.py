@@ -32,7 +32,7 @@ def written(saved, tmp_path_factory):
         folder = tmp_path_factory.mktemp(name) / "checkpoint"
         options = {"max_shard_size": "60kB"} if name in ("hf", "megatron") else {}
         options |= {"tp": 2, "pp": 2} if name.startswith("megatron-") else {}
-        convert(saved("llama"), folder, name, **options)
+        convert(saved("llama"), folder, name, accept=models.accept_for(name), **options)
         return folder
 
     return write

@@ -34,7 +34,7 @@ def test_what_a_framework_wrote_is_the_same_as_its_twin(ecosystem):
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 def test_no_format_hides_one_changed_bit(saved, llama, out, entry):
     layout = {"tp": 2, "pp": 2} if "tp" in entry.load().write_options else {}
-    convert(llama, out, entry.name, **layout)
+    convert(llama, out, entry.name, accept=models.accept_for(entry.name), **layout)
     assert diff(llama, out).same
     assert diff(out, llama).same
     bits = models.weights(llama)[UP].view(torch.int16)[87, 3] ^ 1
@@ -314,7 +314,7 @@ def test_the_command_maps_the_differences_and_exits_by_the_verdict(saved, llama)
 def test_a_setting_that_only_weightferry_json_keeps_is_a_difference(
     saved, tmp_path, out, recipe, target, setting
 ):
-    convert(saved(recipe), out, target, accept=[setting])
+    convert(saved(recipe), out, target, accept=models.accept_for(target, setting))
     for pair in ((saved(recipe), out), (out, saved(recipe))):
         found = diff(*pair)
         assert ([s.name for s in found.settings], found.weights) == ([setting], [])

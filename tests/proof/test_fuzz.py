@@ -122,7 +122,8 @@ def test_a_mutated_checkpoint_raises_only_our_error(small, tmp_path, name):
     if name in SAMPLES:
         shutil.copytree(samples.folders(SAMPLES[name])[name] / "checkpoint", folder)
     else:
-        convert(small, folder, name, **{"tp": 2} if name.startswith("megatron-") else {})
+        layout = {"tp": 2} if name.startswith("megatron-") else {}
+        convert(small, folder, name, accept=models.accept_for(name), **layout)
     by_kind = {}
     for file in sorted(folder.rglob("*")):
         if file.is_file() and file.stat().st_size > 2:

@@ -17,7 +17,13 @@ GENERATION = {"eos_token_id": [2, 5, 100], "temperature": 0.6, "do_sample": True
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("original")
     # 97 words, 2 added tokens, and rows to spare after those.
-    models.save(folder, rms_norm_eps=3.7e-7, max_position_embeddings=777, eos_token_id=[2, 5, 98])
+    models.save(
+        folder,
+        rope_theta=10000.0,
+        rms_norm_eps=3.7e-7,
+        max_position_embeddings=777,
+        eos_token_id=[2, 5, 98],
+    )
     models.save_tokenizer(folder, 97, extra_special_tokens=["<tool>", "<end>"])
     (folder / "chat_template.jinja").write_bytes("{{ '«' }}\r\n{{ messages }} \n".encode())
     (folder / "generation_config.json").write_text(json.dumps(GENERATION))

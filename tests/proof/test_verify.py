@@ -31,12 +31,13 @@ def spoil(monkeypatch):
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 @pytest.mark.parametrize("what", ["weight", "side file"])
 def test_a_bit_that_the_disk_flipped_keeps_the_output_out_of_place(llama, out, spoil, entry, what):
-    assert convert(llama, out, entry.name, verify=True).verified
+    options = {"accept": models.accept_for(entry.name), "verify": True}
+    assert convert(llama, out, entry.name, **options).verified
     before = models.contents(out)
     row = models.weights(llama)["model.layers.3.mlp.down_proj.weight"][7]
     spoil(bytes(row.view(models.torch.uint8)) if what == "weight" else b"m.content")
     with pytest.raises(StorageError, match="--verify"):
-        convert(llama, out, entry.name, verify=True, overwrite=True)
+        convert(llama, out, entry.name, overwrite=True, **options)
     assert models.contents(out) == before
     assert sorted(os.listdir(out.parent)) == ["llama", "out"]
 
@@ -52,7 +53,7 @@ def test_a_bit_in_a_setting_that_we_do_not_know_is_caught(llama, out, spoil, to)
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
-        ("llama_tied", {"to": "megatron-legacy", "tp": 2, "pp": 2, "dtype": "float16"}),
+        ("gpt2", {"to": "megatron-legacy", "tp": 2, "pp": 2, "dtype": "float16"}),
         ("llama_attention_bias", {"to": "megatron"}),
         ("deepseek_v3", {"to": "megatron-torch", "ep": 2}),
         ("maverick", {"to": "nemo"}),

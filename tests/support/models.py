@@ -141,6 +141,11 @@ MORE_RECIPES = {
 }
 
 
+def accept_for(target, *more):
+    """The recipes have a RoPE base that only forks of the legacy model apply."""
+    return [*more, *(["rope_theta"] if target == "megatron-legacy" else [])]
+
+
 def build(model_type, dtype=torch.bfloat16, **settings):
     settings = json.loads(json.dumps(SIZES | settings))  # transformers edits what it is given
     if model_type == "llama4":
@@ -223,6 +228,18 @@ def error(found, reference):
     return np.abs(found - reference).max() / np.abs(reference).max()
 
 
+def with_padding(logits, rows):
+    """The logits that a head has once it is padded with its mean row."""
+    mean = logits.mean(axis=-1, keepdims=True)
+    return np.concatenate([logits, mean.repeat(rows - logits.shape[-1], axis=-1)], axis=-1)
+
+
+def loss(logits, ids=IDS):
+    return torch.nn.functional.cross_entropy(
+        torch.as_tensor(logits)[:-1], torch.tensor(ids[1:])
+    ).item()
+
+
 def weights(folder):
     shards = map(load_file, sorted(Path(folder).glob("*.safetensors")))
     return {name: tensor for shard in shards for name, tensor in shard.items()}
@@ -243,7 +260,9 @@ def config(folder):
 def settings(folder):
     """As transformers understands them, with every default filled in."""
     loaded = transformers.AutoConfig.from_pretrained(folder).to_dict()
-    return {key: value for key, value in loaded.items() if key != "_name_or_path"}
+    added = {"_name_or_path", "moe_layer_freq", "scoring_func", "topk_method"}  # for SGLang
+    added |= {"hidden_act"} if "hidden_activation" in loaded else set()
+    return {key: value for key, value in loaded.items() if key not in added}
 
 
 def edit_config(folder, *removed, **changes):

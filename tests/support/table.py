@@ -59,14 +59,17 @@ one tiny model for each family, and a test keeps it true.
   been checked outside `make test`.
 - A feature's name: the format cannot hold that feature of this model, and the run stops.
 
-`kimi_k2` has the class of `deepseek_v3`, and goes wherever that does.
+`kimi_k2` has the class of `deepseek_v3`, and goes wherever that does. `megatron-legacy` needs
+`--accept rope_theta` for a RoPE base other than 10,000, which only forks of that model apply.
 
 """
 
 
 def _cell(source, kind, to, scratch):
     try:
-        weightferry.convert(source, scratch / "there", to, overwrite=True)
+        weightferry.convert(
+            source, scratch / "there", to, accept=models.accept_for(to), overwrite=True
+        )
     except weightferry.RefusedError as refusal:
         setting = re.search(r"(?:The model has|--accept) (\w+)", str(refusal))
         return "`vision`" if "--text-only" in str(refusal) else f"`{setting[1]}`"

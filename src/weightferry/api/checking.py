@@ -5,14 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+import msgspec
+
 from weightferry.api.checkpoint import Checkpoint, fitted_to_hf, reading_of
 from weightferry.api.options import SourceOptions
+from weightferry.api.reading import Reading
 from weightferry.errors import RefusedError, UsageError
+from weightferry.model import Model, Weight
 from weightferry.model.rules import write_weights
 from weightferry.proof.arrays import require
 from weightferry.proof.passes import Pass
-from weightferry.proof.verdict import Verdict, judge, suspects
+from weightferry.proof.verdict import Verdict, judge, suspects, with_padding
 from weightferry.storage import Address
+from weightferry.tensors import Zeros, concat
+from weightferry.tensors.arithmetic import cast
 
 _SAMPLE = Path(__file__).parents[1] / "proof/sample.txt"
 
@@ -52,6 +58,8 @@ def check(
     reading_pass = Pass(reading.locations)
     notes = reading.findings.notes_not_about(reading.stand_ins)  # of which `as_run` says more
     as_run = reading.as_run("The checkpoint", reading.findings.accept, notes)
+    vocab_size = as_run.architecture.vocab_size
+    as_run = _with_padding(as_run, reading)
     runner = Runner(replace(as_run, fp8=None), reading_pass)  # the values, not the codes
     model, family = fitted_to_hf(runner.switched, reading.findings)
     document = config.write(model, family) | {"architectures": [family.causal_class]}
@@ -66,7 +74,7 @@ def check(
     )
     if len(ids) > length:
         notes.append(f"Only the first {length:,} tokens of the text were used.")
-    ids = _usable(ids[:length], a.vocab_size)
+    ids = _usable(ids[:length], vocab_size)
 
     reading_pass.enforce(reading.findings.checks)
     menders = suspects(runner.model) if slips else {}
@@ -77,10 +85,32 @@ def check(
     tensors |= write_weights(family.rules[::-1], model.weights, a)
     with transformers_model.consulting("run this model", "Upgrade it, or correct the config."):
         skeleton = streamed.skeleton(model_class, settings)
-        losses, *undone = runner.losses(skeleton, tensors, ids, variants, progress or _ignore)
+        losses, *undone = runner.losses(
+            skeleton, tensors, ids, variants, vocab_size, progress or _ignore
+        )
     reading_pass.finish()
-    by_slip = dict(zip(menders, undone, strict=True))
-    return judge(str(reading.source.folder), losses, by_slip, a.vocab_size, notes)
+    by_slip = {slip: found.of_model for slip, found in zip(menders, undone, strict=True)}
+    verdict = judge(str(reading.source.folder), losses.of_model, by_slip, vocab_size, notes)
+    return with_padding(verdict, losses.with_padding, vocab_size, a.vocab_size)
+
+
+def _with_padding(model: Model, reading: Reading) -> Model:
+    """Put back the rows that reading cut off, as far as the framework would load them."""
+    stored, padding = reading.stored, reading.source.padding
+    if stored is None or padding is None:
+        return model
+    size, stored_rows = model.architecture.vocab_size, stored.architecture.vocab_size
+    rows = padding.loaded_rows or (padding.at_least if padding.exact else stored_rows)
+    if rows <= size:
+        return model
+    weights, kept = dict(model.weights), min(rows, stored_rows) - size
+    for weight in weights.keys() & {Weight("embedding"), Weight("head")}:
+        real = weights[weight]
+        whole = stored.weights.get(weight) or stored.weights[Weight("embedding")]
+        zeros = Zeros((rows - size - kept, real.shape[1]), real.dtype)
+        weights[weight] = concat([real, cast(whole.narrow(0, size, kept), real.dtype), zeros])
+    architecture = msgspec.structs.replace(model.architecture, vocab_size=rows)
+    return replace(model, architecture=architecture, weights=weights)
 
 
 def _usable(ids: list[int], rows: int) -> list[int]:

@@ -1,5 +1,7 @@
 """Fits a model to what a target can hold, or says why it would be another model."""
 
+from msgspec.structs import replace
+
 from weightferry.api import precision
 from weightferry.errors import RefusedError, some
 from weightferry.formats.interface import Format, WriteOptions
@@ -38,8 +40,10 @@ def fit_to(
             "raise its temperature as the model does. Converting back restores the full length."
         )
     precision.announce(model, wanted, findings)
-    model = restate(precision.keep_unrounded(model, wanted), held, findings)
-    return precision.apply(model, wanted, target, findings)
+    unpadded = replace(held, vocab_size=min(ours.vocab_size, held.vocab_size))
+    model = restate(precision.keep_unrounded(model, wanted), unpadded, findings)
+    # The padding comes last, since it is the mean of the rows as they are written.
+    return restate(precision.apply(model, wanted, target, findings), held, findings)
 
 
 def _object_to_losses(

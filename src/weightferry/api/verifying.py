@@ -75,7 +75,9 @@ def _files_unlike(plan: Plan, output: Location) -> list[str]:
 def _parts_unlike(
     model: Model, plan: Plan, entry: formats.Entry, output: Location, reading: Pass
 ) -> list[object]:
-    findings = Findings()
+    findings = Findings(
+        accept=["auto_map"]
+    )  # the user accepted the source's own code, which travels
     found = entry.load().read(output, ReadOptions(), findings).model
     findings.stop_if_refused()
     reading.enforce(findings.checks)

@@ -14,6 +14,7 @@ from weightferry.model.findings import Findings
 from weightferry.model.weights import Weight, shapes
 from weightferry.tensors import Tensor, Zeros, concat
 from weightferry.tensors.arithmetic import offset, scale
+from weightferry.tensors.padding import Padded
 
 BIASES = ("qkv_bias", "attention_out_bias", "mlp_bias")
 
@@ -152,7 +153,7 @@ def _complete(
 def _with_rows(tensor: Tensor, rows: int) -> Tensor:
     if rows <= tensor.shape[0]:
         return tensor.narrow(0, 0, rows)
-    return concat([tensor, Zeros((rows - tensor.shape[0], *tensor.shape[1:]), tensor.dtype)])
+    return Padded(tensor, rows)
 
 
 def _swap_rope_layout(tensor: Tensor, old: Architecture, head_rows: int) -> Tensor:

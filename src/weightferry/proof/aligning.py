@@ -1,5 +1,6 @@
 """Brings two models to one form, so that only what changes their function is left to differ."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from msgspec import structs
@@ -14,6 +15,7 @@ from weightferry.proof.passes import Pass
 from weightferry.proof.values import Tolerance, gaps
 from weightferry.tensors import Tensor, Zeros
 from weightferry.tensors.arithmetic import Formula, cast
+from weightferry.tensors.padding import MeanRows
 
 _BY_TOKEN = ("embedding", "head")
 
@@ -72,7 +74,7 @@ def _without_padding(a: Source, b: Source, reading: Pass, notes: list[str]) -> t
 
 
 def _is_padding(longer: Source, shorter: Model, reading: Pass) -> bool:
-    """Rows that no token reaches, that the format is known to add, or that hold only zeros."""
+    """Rows that no token reaches, that the format is known to add, or that are filler."""
     model, padding, rows = longer.model, longer.padding, shorter.architecture.vocab_size
     if tokens := Tokenizer(model.files).size or Tokenizer(shorter.files).size:
         return tokens <= rows
@@ -87,33 +89,53 @@ def _is_padding(longer: Source, shorter: Model, reading: Pass) -> bool:
         and max(padding.multiples) > 1
     ):
         return True
-    return _is_zero_from(rows, model, reading)
+    return _is_filler_from(rows, model, reading)
 
 
 def _without_new_padding(
     a: Model, b: Model, reading: Pass, notes: list[str]
 ) -> tuple[Model, Model]:
-    """One side was cut to its tokenizer and padded again, so only it ends in zeros."""
+    """One side was cut to its tokenizer and padded again, so only it ends in filler."""
     rows = a.architecture.vocab_size
     if rows != b.architecture.vocab_size:
         return a, b
-    zeroed = [model for model in (a, b) if _is_zero_from(rows - 1, model, reading)]
-    if len(zeroed) != 1:
+    padded = [model for model in (a, b) if _may_end_in_filler(model, reading)]
+    if len(padded) != 1:
         return a, b
     tokens = max(Tokenizer(model.files).size or 0 for model in (a, b))
-    if not 0 < tokens < rows or not _is_zero_from(tokens, zeroed[0], reading):
+    if not 0 < tokens < rows or not _is_filler_from(tokens, padded[0], reading):
         return a, b
-    notes.append(
-        f"Past the tokenizer's {tokens:,} rows, only {'A' if zeroed[0] is a else 'B'} has zeros."
-    )
+    side = "A" if padded[0] is a else "B"
+    notes.append(f"Past the tokenizer's {tokens:,} rows, only {side} has zeros or the mean row.")
     return _cut(a, tokens), _cut(b, tokens)
 
 
-def _is_zero_from(row: int, model: Model, reading: Pass) -> bool:
+def _may_end_in_filler(model: Model, reading: Pass) -> bool:
+    """A quick look at the last two rows, which spares most comparisons a tokenizer's parsing."""
+    last = model.architecture.vocab_size - 1
+    return _has_from(last, model, reading, _zeros) or (
+        last > 0 and _has_from(last, model, reading, lambda real, _: real.narrow(0, last - 1, 1))
+    )
+
+
+def _is_filler_from(row: int, model: Model, reading: Pass) -> bool:
+    """Other converters pad with zeros, and we pad with the mean row."""
+    return any(_has_from(row, model, reading, filler) for filler in (_zeros, MeanRows))
+
+
+def _zeros(real: Tensor, count: int) -> Tensor:
+    return Zeros((count, real.shape[1]), real.dtype)
+
+
+def _has_from(
+    row: int, model: Model, reading: Pass, filler: Callable[[Tensor, int], Tensor]
+) -> bool:
+    """Whether the rows from `row` on are what `filler` makes of those before them."""
     count = model.architecture.vocab_size - row
-    surplus = {w: t.narrow(0, row, count) for w, t in model.weights.items() if w.role in _BY_TOKEN}
     pairs: dict[object, tuple[Tensor, Tensor]] = {
-        weight: (tensor, Zeros(tensor.shape, tensor.dtype)) for weight, tensor in surplus.items()
+        weight: (tensor.narrow(0, row, count), filler(tensor.narrow(0, 0, row), count))
+        for weight, tensor in model.weights.items()
+        if weight.role in _BY_TOKEN
     }
     return not gaps(pairs, Tolerance(), reading)
 

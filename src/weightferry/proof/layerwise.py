@@ -85,6 +85,11 @@ class Variant(NamedTuple):
     tokens: int  # how many of the text's first tokens it is run on
 
 
+class TokenLosses(NamedTuple):
+    of_model: NDArray[np.float64]  # with a softmax over the true vocabulary
+    with_padding: NDArray[np.float64]  # with one over every row of the head
+
+
 class _RecordedError(Exception):
     """Ends a forward pass before its head."""
 
@@ -109,9 +114,13 @@ class Runner:
         tensors: dict[str, Tensor],
         ids: Sequence[int],
         variants: Sequence[Variant],
+        vocab_size: int,
         progress: Callable[[int, int], None],
-    ) -> list[NDArray[np.float64]]:
-        """For each variant, the loss at each token. `tensors` are views of `switched`."""
+    ) -> list[TokenLosses]:
+        """For each variant, the loss at each token.
+
+        `tensors` are views of `switched`. The rows of the head beyond `vocab_size` are padding.
+        """
         path, layers = _decoder_layers(skeleton)
         sockets = defaultdict(list)
         for name, socket in streamed.sockets(skeleton, tensors).items():
@@ -144,7 +153,8 @@ class Runner:
         found = []
         for variant, state in zip(variants, states, strict=True):
             switch(None, variant)
-            found.append(_token_losses(skeleton, layers, state, text[:, : variant.tokens]))
+            seen = text[:, : variant.tokens]
+            found.append(_token_losses(skeleton, layers, state, seen, vocab_size))
         progress(len(layers) + 1, len(layers) + 1)
         return found
 
@@ -175,15 +185,17 @@ def _layer_calls(
 
 
 def _token_losses(
-    skeleton: Any, layers: Iterable[Any], state: torch.Tensor, ids: torch.Tensor
-) -> NDArray[np.float64]:
+    skeleton: Any, layers: Iterable[Any], state: torch.Tensor, ids: torch.Tensor, vocab_size: int
+) -> TokenLosses:
     """Runs the model with `state` in the place of its layers: the last norm, the head, any cap."""
-    losses = []
+    own, padded = [], []
+    loss = partial(torch.nn.functional.cross_entropy, reduction="none")
     for start in range(0, ids.shape[1] - 1, _TOKENS_AT_ONCE):
         targets = ids[:, start + 1 : start + 1 + _TOKENS_AT_ONCE]
         part = state[:, start : start + targets.shape[1]]
         for layer in layers:
             layer.forward = partial(lambda result, *_, **__: result, part)
         logits = skeleton(input_ids=torch.zeros_like(targets), use_cache=False).logits
-        losses.append(torch.nn.functional.cross_entropy(logits[0], targets[0], reduction="none"))
-    return torch.cat(losses).double().numpy()
+        own.append(loss(logits[0, :, :vocab_size], targets[0]))
+        padded.append(loss(logits[0], targets[0]))
+    return TokenLosses(torch.cat(own).double().numpy(), torch.cat(padded).double().numpy())

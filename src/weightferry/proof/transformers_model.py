@@ -13,7 +13,7 @@ import transformers
 
 from weightferry.containers.documents import Document, parsing
 from weightferry.errors import RefusedError, UsageError, WeightferryError
-from weightferry.formats.side_files import is_tokenizer_file
+from weightferry.formats.side_files import of_tokenizer
 from weightferry.proof.tokens import GENERATION
 from weightferry.tensors import Tensor
 
@@ -52,7 +52,7 @@ def generation_config(files: Mapping[str, Tensor], config: Any) -> Any:
 
 def tokenize(text: str, files: Mapping[str, Tensor], config: Any) -> list[int]:
     way_out = "Pass --tokenizer with a folder or an hf:// model that has one."
-    names = [name for name in files if is_tokenizer_file(name) and "/" not in name]
+    names = [name for name in of_tokenizer(files) if "/" not in name]
     if not names:
         raise UsageError(f"The checkpoint has no tokenizer. {way_out}")
     with tempfile.TemporaryDirectory() as folder, consulting("load the tokenizer", way_out):

@@ -41,6 +41,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     loss_on_trial_tokens: float | None
     trials: list[Trial]  # lowest loss first
     notes: list[str]
+    harmful_padding: bool = False  # if so, `loss` includes it, as the framework's would
 
 
 def suspects(model: Model) -> dict[Slip, Mender]:
@@ -101,6 +102,27 @@ def judge(
         loss_on_trial_tokens=_mean(losses[:count]),
         trials=trials,
         notes=notes,
+    )
+
+
+def with_padding(verdict: Verdict, losses: Losses, vocab_size: int, rows: int) -> Verdict:
+    """Fail a model whose padding takes more of the probability than mean rows could.
+
+    `losses` are those of a softmax over all `rows`.
+    """
+    own, loss = verdict.loss, _mean(losses)
+    if own is None or (loss is not None and loss - own <= log(rows / vocab_size) + LEAST_GAIN):
+        return verdict
+    problem = (
+        f"The {rows - vocab_size:,} rows that pad the vocabulary take probability from the real "
+        f"tokens, since the framework's softmax includes them. Without them the loss is {own:.2f}."
+    )
+    return msgspec.structs.replace(
+        verdict,
+        ok=False,
+        problem=" ".join(filter(None, [verdict.problem, problem])),
+        loss=loss,
+        harmful_padding=True,
     )
 
 

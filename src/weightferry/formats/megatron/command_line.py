@@ -5,9 +5,26 @@ from typing import Any
 
 from weightferry.containers.pickling import Global, Instance
 from weightferry.containers.torch_file import dtype_global
+from weightferry.formats.megatron import config_writer
 from weightferry.formats.megatron.parallel import Layout
+from weightferry.model import Model
 from weightferry.model.settings import Values
 from weightferry.tensors import DType
+
+
+def training_arguments(model: Model, layout: Layout) -> Values:
+    """What a run needs beyond the architecture, to start at all and to compute the same."""
+    a = model.architecture
+    return {
+        "num_experts": a.num_experts or None,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "bf16": model.dtype is DType.bfloat16,
+        "fp16": model.dtype is DType.float16,
+        # Megatron refuses to train experts under tensor parallelism without it.
+        "sequence_parallel": a.num_experts > 0 and layout.tp > 1,
+        **config_writer.kernel_settings(a),
+    }
 
 
 def namespace(values: Values, layout: Layout, dtype: DType) -> Instance:
@@ -17,7 +34,6 @@ def namespace(values: Values, layout: Layout, dtype: DType) -> Instance:
         "apply_layernorm_1p": values["layernorm_zero_centered_gamma"],
         "add_position_embedding": True,  # compared on load, and true even with RoPE
         "virtual_pipeline_model_parallel_size": layout.vp if layout.vp > 1 else None,
-        "make_vocab_size_divisible_by": 128,
         "params_dtype": dtype_global(dtype),
     }
     saved = layout.arguments(experts=False) | values | derived
@@ -30,6 +46,7 @@ _FLAGS = {
 }
 _FLAGS_WHEN_OFF = {
     "add_bias_linear": "--disable-bias-linear",
+    "apply_rope_fusion": "--no-rope-fusion",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
@@ -38,6 +55,8 @@ _DEFAULTS = {
     "rotary_percent": 1,
     "rotary_base": 10000,
     "original_max_position_embeddings": 4096,
+    "beta_fast": 32,  # only forks have flags for these two; see `output_limits`
+    "beta_slow": 1,
     "moe_layer_freq": 1,
     "moe_router_score_function": "softmax",
     "moe_router_topk_scaling_factor": 1,
@@ -49,8 +68,6 @@ def flags(values: Values) -> str:
     words = []
     for key, value in values.items():
         flag = "--" + _FLAGS.get(key, key).replace("_", "-")
-        if key in ("beta_fast", "beta_slow"):  # there are no such flags; see `output_limits`
-            continue
         if key in _FLAGS_WHEN_OFF:
             words += [] if value else [_FLAGS_WHEN_OFF[key]]
         elif value is True:

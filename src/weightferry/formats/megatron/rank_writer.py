@@ -38,7 +38,7 @@ def lay_out(
                 content["model" if layout.vp == 1 else f"model{virtual}"] = (
                     legacy.state_dict(mine, engine=engine, tied=a.tie_word_embeddings)
                     if legacy_model
-                    else _core_state_dict(mine, engine=engine)
+                    else _core_state_dict(mine, engine=engine, experts=a.num_experts > 0)
                 )
             name = f"{folder}{layout.folder(tp, stage, ep)}/{FILE}"
             files.append(lay_out_file(name, content, team=f"stage {stage}, experts {ep}"))
@@ -83,7 +83,9 @@ def _divide(
     return chunks
 
 
-def _core_state_dict(tensors: dict[str, Tensor], *, engine: bool) -> dict[str, Tensor | None]:
+def _core_state_dict(
+    tensors: dict[str, Tensor], *, engine: bool, experts: bool
+) -> dict[str, Tensor | None]:
     state: dict[str, Tensor | None] = {}
     for text, tensor in tensors.items():
         key, extra_states = _core_keys(
@@ -93,6 +95,10 @@ def _core_state_dict(tensors: dict[str, Tensor], *, engine: bool) -> dict[str, T
         state |= extra_states
     if "decoder.final_layernorm.weight" in tensors:
         state["output_layer._extra_state"] = None
+        if not experts:
+            # Among local layers too, a dense model's last norm is Transformer Engine's if that is
+            # installed. Releases up to 0.12 then refuse a file without this entry.
+            state["decoder.final_layernorm._extra_state"] = None
     return state
 
 
