@@ -188,7 +188,8 @@ def test_an_archive_with_a_file_for_each_rank(
 ):
     folder, source = unpacked[0], saved("llama")
     (folder / "model_weights.ckpt").unlink()
-    weightferry.convert(source, tmp_path / "ranks", to, tp=2, pp=pp, transformer_impl="local")
+    options = {"transformer_impl": "local", "accept": models.accept_for(to)}
+    weightferry.convert(source, tmp_path / "ranks", to, tp=2, pp=pp, **options)
     for file in (tmp_path / "ranks").glob("release/*/model_optim_rng.pt"):
         state = flat(torch.load(file, weights_only=False)["model"], prefix)
         for key in [key for key in state if "h_to_4h" in key and activation == "swiglu"]:

@@ -106,6 +106,14 @@ def test_a_vision_epsilon_of_the_users_stops(saved, out):
         weightferry.open(out)
 
 
+def test_a_run_of_the_plain_class_can_be_cut_to_its_true_vocabulary(saved, tmp_path, out):
+    weightferry.convert(saved("gpt2"), run := tmp_path / "run", "nemo")
+    (run / "weightferry.json").unlink()
+    assert weightferry.open(run).architecture.vocab_size % 256 == 0
+    weightferry.convert(run, out, vocab_size=models.SIZES["vocab_size"])
+    models.assert_same_weights(out, saved("gpt2"))
+
+
 @pytest.mark.parametrize("top", ["model", "./results/checkpoints/model"])
 @pytest.mark.parametrize("release", [1, 2])
 def test_an_archive_with_a_top_folder(top, release, saved, tmp_path, out):

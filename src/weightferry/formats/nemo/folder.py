@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from weightferry.containers.documents import Document, read_yaml
 from weightferry.errors import DamagedError
 from weightferry.formats import side_files
-from weightferry.formats.interface import ReadOptions, Source
-from weightferry.formats.megatron import arguments, global_keys, model_config, names
+from weightferry.formats.interface import Padding, ReadOptions, Source
+from weightferry.formats.megatron import arguments, global_keys, model_config, names, padding
 from weightferry.formats.nemo import classes, departures, vision
 from weightferry.model import Architecture, Findings, Model
 from weightferry.model.stated import Stated
@@ -47,7 +47,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         folder=folder,
         container="NeMo 2",
         parallelism=layout.sizes(experts=architecture.num_experts > 0),
-        padding=model_config.padding(stated, layout.tp),
+        padding=_padding(cls, architecture, stated, layout.tp),
         doubtful_length=classes.doubtful_length(stated),
     )
 
@@ -81,6 +81,15 @@ def _architecture(
         tower = vision.read(*(Stated(part, file, findings) for part in parts))
         architecture = replace(architecture, vision=tower)
     return architecture
+
+
+def _padding(cls: classes.NemoClass, a: Architecture, stated: Stated, tp: int) -> Padding:
+    """We pad a plain GPTConfig for every tensor parallel size, and a run keeps those rows."""
+    found, heads = model_config.padding(stated, tp), a.num_attention_heads
+    if cls.family:
+        return found
+    multiples = (padding.MULTIPLE * size for size in range(1, heads + 1) if heads % size == 0)
+    return found._replace(multiples=(*found.multiples, *multiples))
 
 
 def strip(key: str) -> str:

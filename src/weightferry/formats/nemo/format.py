@@ -12,6 +12,7 @@ from weightferry.formats.megatron import (
     global_keys,
     names,
     output_limits,
+    padding,
 )
 from weightferry.formats.nemo import archive, classes, fiddle, folder, vision
 from weightferry.formats.nemo.folder import CONTEXT, TOKENIZER, WEIGHTS
@@ -55,11 +56,15 @@ class Nemo(Format):
     def read_back(self, model: Model, options: WriteOptions) -> Architecture:
         ours = model.architecture
         cls, held = classes.choose(replace(ours, vision=None), model.family)
+        if cls.family is None:
+            # NeMo has no preset for this class, so a recipe pads the tokenizer's size, with zeros.
+            held = replace(held, vocab_size=padding.rows_for_any_tp(ours))
         has_tower = ours.vision and cls is classes.LLAMA4
         return replace(held, vision=vision.held(ours.vision)) if ours.vision and has_tower else held
 
     def raise_objections(self, model: Model, findings: Findings) -> None:
         a = model.architecture
+        output_limits.object_to_latent_norms(model, findings)
         if a.rope_scaling and classes.LLAMA4.admits(a):
             findings.object_to(
                 "rope_scaling",
@@ -77,8 +82,6 @@ class Nemo(Format):
         self, model: Model, options: WriteOptions, destination: str, findings: Findings
     ) -> Output:
         a = model.architecture
-        for doubt in output_limits.about_latent_norms(a):
-            findings.note(doubt)
         tensors = names.assembled_tensors(model, [*names.RULES, *vision.RULES])
         text = vision.TEXT_PREFIX if a.vision else ""
         tensors = {n if n.startswith("vision_") else text + n: t for n, t in tensors.items()}
