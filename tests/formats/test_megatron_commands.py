@@ -63,6 +63,18 @@ def test_latent_attention_without_yarn_turns_the_fused_rope_off(out, megatron):
         megatron("validate", flags=flags_of(report).replace("--no-rope-fusion", ""))
 
 
+def test_a_prediction_layer_trains_as_printed(saved, copy_of, out, megatron):
+    source = models.add_prediction_layer(copy_of("glm4_moe"))
+    report = convert(source, out, "megatron-torch")
+    assert error_in(megatron, report, saved("glm4_moe")) < TOLERANCE
+
+
+def test_local_layers_keep_a_sliding_window(saved, out, megatron_local):
+    report = convert(saved("mistral"), out, "megatron-torch", transformer_impl="local")
+    assert "--no-masked-softmax-fusion" in flags_of(report)
+    assert error_in(megatron_local, report, saved("mistral")) < TOLERANCE
+
+
 def test_experts_with_tp_get_sequence_parallelism(saved, out, megatron):
     report = convert(saved("mixtral"), out, "megatron", tp=2)
     assert error_in(megatron, report, saved("mixtral"), ranks=2) < TOLERANCE

@@ -87,6 +87,9 @@ def _print(verdict: "Verdict") -> None:
     elif verdict.slip:
         say(f"\nFailed. {verdict.problem}")
         say(f"To mend it, convert with --undo {verdict.slip}")
+    elif verdict.harmful_padding:
+        say(f"\nFailed. {verdict.problem}")
+        say("To mend it, convert the checkpoint to the same format again, which pads it anew.")
     else:
         say(
             f"\nFailed. {verdict.problem} Is the tokenizer the model's own, and the text of a kind "

@@ -138,7 +138,7 @@ class Executor:
         with self._changed:
             entry, self._unreported = self._unreported, JournalEntry()
             names, self._unflushed = self._unflushed, set()
-        entry.source_crcs = self._checksums.news()
+        entry.source_crcs = self._checksums.take_recorded()
         at_once(self._writer.flush, names)  # a drive serves waiting flushes with one
         return entry
 

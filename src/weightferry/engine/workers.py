@@ -80,6 +80,3 @@ class WorkerPool:
             despite_interrupts(wait)
         if failures:
             raise failures[0]
-
-
-Crew = WorkerPool

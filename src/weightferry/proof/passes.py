@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from weightferry.engine import Budget, comparing
-from weightferry.engine.workers import Crew, Worker
+from weightferry.engine.workers import Worker, WorkerPool
 from weightferry.plan import Check
 from weightferry.storage import Location
 from weightferry.tensors import Reader, Tensor
@@ -31,15 +31,15 @@ class Pass:
     ) -> None:
         remote = any(source.remote for source in sources)
         budget = Budget.divide(memory, threads, 2 * PIECE, remote=remote)
-        self._crew = Crew(budget.threads, budget.window_bytes)
-        self.reader = Reader(checksums=self._crew.checksums)  # for the calling thread
+        self._pool = WorkerPool(budget.threads, budget.window_bytes)
+        self.reader = Reader(checksums=self._pool.checksums)  # for the calling thread
 
     def run(self, work: Callable[[Task, Worker], None], tasks: Iterable[Task]) -> None:
         def take_turn(task: Task, worker: Worker) -> None:
             with worker.reader.windows.turn() as worker.reader.turn:
                 work(task, worker)
 
-        self._crew.run(take_turn, tasks)
+        self._pool.run(take_turn, tasks)
 
     def enforce(self, checks: Sequence[Check]) -> None:
         if checks:
@@ -56,4 +56,4 @@ class Pass:
         return out.reshape(tensor.shape)
 
     def finish(self) -> None:
-        self._crew.checksums.finish()
+        self._pool.checksums.finish()

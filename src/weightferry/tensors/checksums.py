@@ -77,12 +77,12 @@ class Sums(NamedTuple):
 
 class ChecksumLedger:
     def __init__(self, *, shared: bool = False) -> None:
-        """A shared ledger also keeps what it records for `news`."""
+        """A shared ledger also keeps what it records for `take_recorded`."""
         self._lock = threading.Lock()
         self._open: dict[_Name, tuple[int, Runs]] = {}
         self._verified: set[_Name] = set()
         self._files: dict[str, Location] = {}
-        self._news: dict[_Name, tuple[int, Runs]] | None = {} if shared else None
+        self._recorded: dict[_Name, tuple[int, Runs]] | None = {} if shared else None
 
     def record(self, region: Region, offset: int, data: memoryview, task: int = 0) -> None:
         name = _Name(str(region.file), region.offset, region.size, region.crc)
@@ -91,19 +91,19 @@ class ChecksumLedger:
             return
         run = offset, offset + len(data), crc32(data)
         with self._lock:
-            if self._news is not None:
-                self._news.setdefault(name, (task, Runs()))[1].add(*run)
+            if self._recorded is not None:
+                self._recorded.setdefault(name, (task, Runs()))[1].add(*run)
             self._add(name, task, run)
 
-    def news(self) -> list[Sums]:
+    def take_recorded(self) -> list[Sums]:
         """What was recorded since the last call."""
         with self._lock:
-            news, self._news = self._news or {}, {}
-        return [Sums(name, task, list(runs)) for name, (task, runs) in news.items()]
+            recorded, self._recorded = self._recorded or {}, {}
+        return [Sums(name, task, list(runs)) for name, (task, runs) in recorded.items()]
 
-    def absorb(self, news: Iterable[Sums]) -> None:
+    def absorb(self, recorded: Iterable[Sums]) -> None:
         with self._lock:
-            for name, task, runs in news:
+            for name, task, runs in recorded:
                 for run in runs:
                     self._add(name, task, run)
 

@@ -7,7 +7,7 @@ from weightferry.containers.pickling import Global, Instance
 from weightferry.containers.torch_file import dtype_global
 from weightferry.formats.megatron import config_writer
 from weightferry.formats.megatron.parallel import Layout
-from weightferry.model import Model
+from weightferry.model import Architecture, Model
 from weightferry.model.settings import Values
 from weightferry.tensors import DType
 
@@ -24,6 +24,17 @@ def training_arguments(model: Model, layout: Layout) -> Values:
         # Megatron refuses to train experts under tensor parallelism without it.
         "sequence_parallel": a.num_experts > 0 and layout.tp > 1,
         **config_writer.kernel_settings(a),
+    }
+
+
+def for_local_layers(a: Architecture) -> Values:
+    """What megatron-core's own layers need, where Transformer Engine's need nothing."""
+    return {
+        # Their norms are torch's, which support neither of these two.
+        "no_persist_layer_norm": True,
+        "sequence_parallel": False,
+        # In older releases the fused kernel ignores a sliding window.
+        "masked_softmax_fusion": not a.sliding_window,
     }
 
 
@@ -48,6 +59,7 @@ _FLAGS_WHEN_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "apply_rope_fusion": "--no-rope-fusion",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "masked_softmax_fusion": "--no-masked-softmax-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
 # Left out at these values, so that releases without the flag take the same command line.

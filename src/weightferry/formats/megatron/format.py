@@ -200,13 +200,11 @@ class PerRank(_Megatron):
 
     def _run_arguments(self, model: Model, layout: Layout, options: WriteOptions) -> Values:
         a, engine = model.architecture, self._uses_engine(options)
-        # The local norms are torch's, which support neither of these.
-        local = {"no_persist_layer_norm": True, "sequence_parallel": False}
         return {
             "ckpt_format": "torch",
             "padded_vocab_size": a.vocab_size,
             "transformer_impl": "transformer_engine" if engine else "local",
-            **({} if engine or self.legacy_model else local),
+            **({} if engine or self.legacy_model else command_line.for_local_layers(a)),
             "use_legacy_models": self.legacy_model,
             "moe_grouped_gemm": engine and a.num_experts > 0,
             **layout.arguments(experts=a.num_experts > 0),
