@@ -94,6 +94,15 @@ def test_real_gpt2_has_its_loss_in_rank_files_and_comes_back(real_gpt2, out, meg
     assert weightferry.check(out / "run", text=TEXT, slips=False).ok
 
 
+def test_real_gpt2_has_its_loss_in_nemo_and_comes_back(real_gpt2, out, nemo):
+    source, ids, loss = real_gpt2
+    report = weightferry.convert(source, out, "nemo")
+    for recipe_pads, rows in ((False, 50688), (True, 50304)):
+        found = nemo("loss", how_to_load=report.how_to_load, ids=ids, recipe_pads=recipe_pads)
+        assert found == {"loss": pytest.approx(loss, abs=0.005), "rows": rows}
+    assert weightferry.open(out).architecture.vocab_size == 50257
+
+
 def test_check_fails_real_gpt2_as_0_3_0_wrote_it(real_gpt2, out, monkeypatch):
     pad_as_0_3_0(monkeypatch)
     weightferry.convert(real_gpt2[0], out, "megatron")

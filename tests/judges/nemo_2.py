@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import resource
 import shutil
+import sys
 import tempfile
 import types
 from pathlib import Path
@@ -107,6 +108,24 @@ def run(folder, ids, pixels=None, rope_scaling=None):
     return result
 
 
+@torch.no_grad()
+def loss(how_to_load, ids, recipe_pads=False):
+    """Over all logits, of the model that the report's line gives.
+
+    With `recipe_pads`, NeMo pads the tokenizer's size, as for a config without a `vocab_size`.
+    """
+    names = {"nemo": sys.modules["nemo"]}
+    exec(how_to_load, names)
+    if recipe_pads:
+        names["model"].config.vocab_size = None
+    folder = Path(names["resume"].restore_config.path)
+    with mock.patch("nemo.lightning.io.api.load_context", return_value=names["model"]):
+        loaded, _ = io.ModelConnector(folder).nemo_load(folder)
+    logits = _in_float32(loaded)(torch.tensor([ids]), torch.arange(len(ids))[None], None)[0]
+    found = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(ids[1:]))
+    return {"loss": found.item(), "rows": logits.shape[-1]}
+
+
 def _peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
@@ -150,4 +169,4 @@ def config_classes():
 
 
 if __name__ == "__main__":
-    serving.serve(run, from_hf, to_hf, tokenize, config_classes)
+    serving.serve(run, loss, from_hf, to_hf, tokenize, config_classes)

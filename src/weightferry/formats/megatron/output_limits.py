@@ -139,11 +139,3 @@ def object_to_latent_norms(model: Model, findings: Findings) -> None:
         findings.note(f"{difference} vLLM does as Megatron does.")
     else:
         findings.object_to("norm_eps", f"{difference} That computes something else.")
-
-
-def about_latent_norms(a: Architecture) -> Iterator[str]:
-    if a.latent_attention and a.norm_eps != LATENT_NORM_EPS:
-        yield (
-            f"Megatron's latent norms use the model's epsilon, {a.norm_eps:g}. Those of "
-            f"transformers use {LATENT_NORM_EPS:g} whatever the config says."
-        )

@@ -109,8 +109,16 @@ class Nemo(Format):
             OutputFile(f"{CONTEXT}/io.json", json_bytes(fiddle.graph(context))),
             OutputFile(f"{CONTEXT}/model.yaml", yaml_bytes(described)),
         ]
-        restore = f"nemo.lightning.AutoResume(restore_config=RestoreConfig(path={destination!r}))"
-        return Output(files, restore, sidecar.NAME)
+        return Output(files, _how_to_load(destination), sidecar.NAME)
+
+
+def _how_to_load(folder: str) -> str:
+    """A recipe's own model could have other settings, and pad the vocabulary with zeros."""
+    return (
+        f"model = nemo.lightning.io.load_context({folder!r}, 'model'); "
+        "resume = nemo.lightning.AutoResume("
+        f"restore_config=nemo.lightning.RestoreConfig(path={folder!r}))"
+    )
 
 
 def _within_top_folders(root: Location) -> Location:
