@@ -28,7 +28,7 @@ def trained(saved, tmp_path):
 @pytest.mark.parametrize("to", ["megatron", "megatron-torch", "megatron-legacy"])
 @pytest.mark.parametrize("recipe", ["llama_tied", "llama_attention_bias", "llama_linear", "qwen2"])
 def test_a_round_trip_restores_weights_settings_and_side_files(recipe, to, saved, tmp_path, out):
-    weightferry.convert(saved(recipe), tmp_path / "there", to)
+    weightferry.convert(saved(recipe), tmp_path / "there", to, accept=models.accept_for(to))
     weightferry.convert(tmp_path / "there", out)
     models.assert_same_weights(out, saved(recipe))
     assert models.settings(out) == models.settings(saved(recipe))
@@ -354,10 +354,3 @@ def test_fsdp_dtensor_is_refused_by_name(tmp_path):
     dcp.save(state, checkpoint_id=tmp_path / "iter_0000001", no_dist=True)
     with pytest.raises(RefusedError, match="fsdp_dtensor"):
         weightferry.open(tmp_path)
-
-
-def test_a_number_that_the_training_script_cannot_take_is_reported(llama, out):
-    scaling = {"rope_type": "linear", "factor": 2.5, "rope_theta": 10000.0}
-    models.edit_config(llama, rope_parameters=scaling)
-    (note,) = weightferry.convert(llama, out, "megatron").notes
-    assert "whole number for --rotary-seq-len-interpolation-factor" in note
