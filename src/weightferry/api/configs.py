@@ -19,6 +19,7 @@ from weightferry.model.stated import Corrections
 from weightferry.model.weights import shapes
 from weightferry.storage import Address, Location, locate
 from weightferry.tensors import DType, Tensor, Zeros
+from weightferry.tensors.in_memory import InMemory
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,7 +40,7 @@ def convert_config(
     set: Mapping[str, Any] | None = None,
 ) -> Config:
     """Convert a `config.json`, a params YAML, a `run_config.yaml` or a `model.yaml`."""
-    file, corrections = locate(source), Corrections(set)
+    file, corrections = locate(source), Corrections(set or {})
     findings = Findings(accept=settings_in(accept))
     if not file.is_file():
         raise UsageError(f"{file} is a folder. Name the config file itself.")
@@ -79,11 +80,11 @@ def _format_of(file: Location) -> str:
 
 
 def _blank(model: Model) -> Model:
-    """With weights and a tokenizer that are never read, so that any format can lay it out."""
+    """With blank weights and a blank tokenizer, so that any format can lay it out."""
     recorded = str(model.hf_config.get("torch_dtype") or model.hf_config.get("dtype"))
     dtype = DType[recorded] if recorded in ("bfloat16", "float16") else DType.float32
     weights = {w: Zeros(shape, dtype) for w, shape in shapes(model.architecture).items()}
-    files: dict[str, Tensor] = {"tokenizer_config.json": Zeros((0,), DType.uint8)}
+    files: dict[str, Tensor] = {"tokenizer_config.json": InMemory(b"{}")}
     return replace(model, weights=dict(weights), files=files)
 
 

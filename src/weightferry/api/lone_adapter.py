@@ -1,5 +1,6 @@
 """A source that holds only a LoRA adapter, which converts to a PEFT folder."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -23,7 +24,8 @@ def require_usable(location: Location, options: Mapping[str, object], *, allowed
     if foreign or not allowed:
         raise UsageError(
             f"{location} holds only a LoRA adapter, and {some(foreign) or 'this command'} needs a "
-            f"whole model. Name its base model as the source, with --lora {location}."
+            "whole model. Name its base model as the source, with "
+            f"--lora {shlex.quote(str(location))}."
         )
 
 
@@ -59,7 +61,8 @@ def as_peft(
     if target != "hf" or (wanted := precision.named(dtype, target)) is precision.FP8:
         raise UsageError(
             f"{adapter.where} holds only an adapter, which converts only to a PEFT folder (--to "
-            f"hf), and not to FP8. To merge it, convert its base model with --lora {adapter.where}."
+            "hf), and not to FP8. To merge it, convert its base model with "
+            f"--lora {shlex.quote(str(adapter.where))}."
         )
     findings.stop_if_refused()
     precision.announce(model, wanted, findings)

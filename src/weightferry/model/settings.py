@@ -29,12 +29,14 @@ class Features(Values):
     def __init__(self, stated: Stated) -> None:
         super().__init__(stated.corrections.features)
         self._stated = stated
+        self.absent_keys: dict[str, str] = {}  # by the feature that each would have given
 
     def __missing__(self, name: str) -> Any:
         if name not in DEFAULTS:
-            raise DamagedError(
-                self._stated.where, f"it does not state {name}", f"Pass --set {name}=VALUE."
-            )
+            # The source may use the feature's name for something else, as Llama 4 does.
+            key = self.absent_keys.get(name, name) if name in self._stated else name
+            way_out = self._stated.way_out(f"Pass --set {key}=VALUE.")
+            raise DamagedError(self._stated.where, f"it does not state {key}", way_out)
         return DEFAULTS[name]
 
     def learn(self, values: Mapping[str, Any]) -> None:
@@ -51,7 +53,7 @@ class Features(Values):
             raise DamagedError(
                 self._stated.where,
                 f"{key} has {len(values)} entries for {self['num_hidden_layers']} layers",
-                f"Correct it with --set {key}=VALUE.",
+                self._stated.way_out(f"Correct it with --set {key}=VALUE."),
             )
         return values
 
@@ -97,12 +99,14 @@ class Carry(Setting):
         if name in stated.corrections.features:
             return {}
         if not present:
+            features.absent_keys[name] = self.key
             return {name: self.default(features)} if self.default else {}
         present = [key for key in present if key in stated.corrections.values] or present
         value, *others = (stated.get(key, kind) for key in present)
         if any(other != value for other in others):
             both = " but ".join(f"{key} is {show(stated.raw(key))}" for key in present)
-            raise DamagedError(stated.where, both, f"Say which holds with --set {name}=VALUE.")
+            way_out = stated.way_out(f"Say which holds with --set {name}=VALUE.")
+            raise DamagedError(stated.where, both, way_out)
         if not self.spelling:
             return {name: value}
         meanings = {_folded(word): meaning for word, meaning in self.spelling.meanings.items()}
@@ -209,7 +213,8 @@ class Table(Setting):
         try:
             return Architecture(**values)
         except ValueError as error:
-            raise DamagedError(stated.where, str(error), "Correct it with --set.") from None
+            way_out = stated.way_out("Correct it with --set.")
+            raise DamagedError(stated.where, str(error), way_out) from None
 
     def read_back(self, architecture: Architecture, **known: Any) -> Architecture:
         """What a reader would make of this architecture, once written."""

@@ -19,6 +19,7 @@ class Corrections:
     """The pairs of `--set`. A key names a feature, or a setting in the source's own spelling."""
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        self.apply = values is not None  # `--set` is not for a base or an adapter
         self.values = dict(values or {})
         self.features: dict[str, Any] = {}
         self.known: set[str] = set()  # grows as the source's table is read
@@ -82,8 +83,12 @@ class Stated:
             raise DamagedError(
                 where,
                 f"{key} is {show(value)}, which is not valid ({error})",
-                f"Give the right value with --set {key}=VALUE.",
+                self.way_out(f"Give the right value with --set {key}=VALUE."),
             ) from None
+
+    def way_out(self, by_correction: str) -> str:
+        """The advice to use `--set`, unless that would not reach these settings."""
+        return by_correction if self.corrections.apply else "Correct it in that file."
 
     def object_to(self, key: str, value: Any, *, accept_as: str | None = None) -> None:
         self.findings.object_to(

@@ -35,9 +35,10 @@ def read(
     findings: Findings | None = None,
     corrections: Corrections | None = None,
 ) -> tuple[Family, Architecture]:
-    model_type = Stated(config, where, findings, corrections).get("model_type", str)
-    if model_type is None:
-        raise DamagedError(where, "it has no model_type", "Name one, as in --set model_type=llama.")
+    stated = Stated(config, where, findings, corrections)
+    if (model_type := stated.get("model_type", str)) is None:
+        way_out = stated.way_out("Name one, as in --set model_type=llama.")
+        raise DamagedError(where, "it has no model_type", way_out)
     if (family := by_model_type().get(model_type.lower())) is None:
         raise RefusedError(
             f"{where}: model_type {show(model_type)} is not supported. "

@@ -54,7 +54,7 @@ def _ambiguous(stated: Stated, key: str, *values: object) -> DamagedError:
         stated.where,
         f"{key} and rope_parameters disagree ({' and '.join(map(show, values))}), "
         "so transformers 4 and 5 would build different models",
-        f"Remove one, or pass --set {key}=VALUE.",
+        stated.way_out(f"Remove one, or pass --set {key}=VALUE."),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from weightferry.containers.documents import Document
 from weightferry.formats.tokenizer import IMAGE_TOKENS, SPECIAL_IDS
-from weightferry.model.stated import Stated
+from weightferry.model.stated import Corrections, Stated
 
 
 def _keys(kind: object, names: str) -> dict[str, object]:
@@ -50,7 +50,7 @@ _MAY_BE_NULL = (
 
 def typed(config: Document) -> Document:
     """Also in the parts of a multimodal config."""
-    stated = Stated(config, "config.json")
+    stated = Stated(config, "config.json", corrections=Corrections({}))  # they are applied already
 
     def convert(key: str, value: Any) -> Any:
         if key in ("text_config", "vision_config") and isinstance(value, dict):

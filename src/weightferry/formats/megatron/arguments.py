@@ -5,7 +5,7 @@ from typing import Any
 from weightferry.containers.unpickling import Record
 from weightferry.errors import DamagedError
 from weightferry.formats.interface import Padding
-from weightferry.formats.megatron import forks, no_effect, settings
+from weightferry.formats.megatron import forks, model_config, no_effect, settings
 from weightferry.formats.megatron.parallel import MOST_RANKS, Layout
 from weightferry.formats.megatron.rope import RopeKeys, YarnKeys, positions
 from weightferry.model import Architecture
@@ -129,7 +129,7 @@ def layout(stated: Stated) -> Layout:
 
 
 def padding(stated: Stated, tp: int) -> Padding:
-    size = stated.get("vocab_size", Size, 0)
+    size = model_config.recorded_vocabulary(stated)
     tokenizer = stated.get("tokenizer_type", str, "")
     # Before 0.18, which added this setting, the NullTokenizer appended an end-of-document id.
     appends = tokenizer == "NullTokenizer" and not stated.has_key("null_tokenizer_eod_id")

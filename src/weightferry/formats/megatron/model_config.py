@@ -139,7 +139,13 @@ def vocabulary_size(stated: Stated) -> int:
     return int(size)
 
 
+def recorded_vocabulary(stated: Stated) -> int:
+    """Or 0. Here `--set vocab_size` cuts the rows, and so cannot correct this setting."""
+    as_saved = Stated({"vocab_size": stated.raw("vocab_size")}, stated.where)
+    return int(as_saved.get("vocab_size", Size, 0))
+
+
 def padding(stated: Stated, tp: int) -> Padding:
-    size = stated.get("vocab_size", Size, 0)
+    size = recorded_vocabulary(stated)
     multiple = stated.get("make_vocab_size_divisible_by", Size, 128)
     return Padding((multiple, multiple * tp), at_least=size, exact=bool(size))

@@ -1,0 +1,1 @@
+"""Follows the advice of every refusal that names a flag."""
