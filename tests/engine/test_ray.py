@@ -69,7 +69,7 @@ def test_a_flipped_bit_is_caught_though_no_worker_read_the_whole_tensor(model, c
         data.seek(30_000_000)  # in the embedding, which takes two batches
         data.write(b"\1")
     arguments = "convert", tmp_path / "dist", tmp_path / "out", "--ray", cluster[0]
-    assert re.search("65,536,000 bytes .* fail their CRC", command.run(*arguments, status=2).stderr)
+    assert re.search("67,108,864 bytes .* fail their CRC", command.run(*arguments, status=2).stderr)
     assert os.listdir(tmp_path) == ["dist"]
 
 
