@@ -67,6 +67,11 @@ def test_a_cap_that_release_2_3_ignores_is_not_applied_unasked(config_of):
         config_of(MISTRAL | {"final_logit_softcapping": 30.0}, source_format="cs-2.3")
 
 
+def test_the_gemma_2_of_release_2_3_needs_no_flag(config_of):
+    section = GEMMA_2 | {"embeddings_scale": 59.8665181, "final_logit_softcapping": 30.0}
+    assert config_of(section, source_format="cs-2.3")["final_logit_softcapping"] == 30
+
+
 def test_the_release_that_a_checkpoint_records_says_which_fields_were_ignored(saved, tmp_path):
     weightferry.convert(saved("llama_square"), source := tmp_path / "source", "cs-2.3")
     cerebras.save_with_torch(source, cerebras.stored(source), __metadata__=[{"version": "2.1.1"}])

@@ -100,7 +100,9 @@ class Params:
             for key in self.values.keys() & fields.FUNCTION.keys() - known
             if release < fields.FUNCTION[key].first
         ]
-        if release >= (2, 4) or not newer:
+        # The converter of 2.3 writes Gemma 2 whole. Its extra norms show that the fields apply.
+        is_gemma_2 = release == (2, 3) and self.values.get("norm_first_sandwich")
+        if release >= (2, 4) or is_gemma_2 or not newer:
             return
         as_run = {key: value for key, value in self.values.items() if key not in newer}
         ours = self.architecture(release, release, Findings(), corrections)
