@@ -4,23 +4,22 @@ import sys
 from pathlib import Path
 
 from benchmarks.models import MODELS
-from weightferry import formats
-from weightferry.api import fitting
-from weightferry.formats.hf import config
-from weightferry.formats.interface import WriteOptions
-from weightferry.model import Findings, Model
-from weightferry.model.weights import shapes
+from weightferry.dialects.hf import config
+from weightferry.findings import Findings
+from weightferry.model import Model
+from weightferry.pipeline.fit import fit
+from weightferry.pipeline.target import Target
 from weightferry.tensors import DType, Zeros
 
 
 def write(settings, folder, name):
     family, architecture = config.read(settings, "the benchmark's model")
-    weights = {w: Zeros(shape, DType.bfloat16) for w, shape in shapes(architecture).items()}
+    weights = {w: Zeros(shape, DType.bfloat16) for w, shape in architecture.shapes().items()}
     model = Model(architecture, weights, family=family.model_type, hf_config=settings)
     model.files["tokenizer_config.json"] = Zeros((2,), DType.uint8)  # NeMo needs one
-    writer, options, findings = formats.named(name).load(), WriteOptions(), Findings()
-    model = fitting.fit_to(writer, name, model, options, None, findings)
-    for file in writer.lay_out(model, options, "", findings).files:
+    target, findings = Target.of(name, {}), Findings()
+    state = target.format.dialect.write(fit(model, None, target, findings), findings)
+    for file in target.format.lay_out(state).files:
         (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / file.name).open("wb") as out:
             out.truncate(file.size)

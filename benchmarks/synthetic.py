@@ -9,11 +9,10 @@ import numpy as np
 
 from benchmarks.models import MODELS
 from weightferry import engine
-from weightferry.formats.hf import config
-from weightferry.formats.hf.format import HUGGING_FACE
-from weightferry.formats.interface import WriteOptions
-from weightferry.model import Findings, Model
-from weightferry.model.weights import shapes
+from weightferry.dialects.hf import config
+from weightferry.findings import Findings
+from weightferry.formats.hf.format import HuggingFaceFolder
+from weightferry.model import Model
 from weightferry.plan import Plan
 from weightferry.storage.folder import FolderTarget
 from weightferry.tensors import DType, Tensor
@@ -34,9 +33,10 @@ class Noise(Tensor):
 
 def write(settings, folder):
     family, architecture = config.read(settings, "the benchmark's model")
-    weights = {weight: Noise(weight, shape) for weight, shape in shapes(architecture).items()}
+    weights = {weight: Noise(weight, shape) for weight, shape in architecture.shapes().items()}
     model = Model(architecture, weights, family=family.model_type, hf_config=settings)
-    output = HUGGING_FACE.lay_out(model, WriteOptions(max_shard_size=10**9), "", Findings())
+    writer = HuggingFaceFolder(max_shard_size=10**9)
+    output = writer.lay_out(writer.dialect.write(model, Findings()))
     target = FolderTarget(folder, overwrite=True, sources=())
     engine.execute(Plan(output.files), target, engine.Budget(4, 1 << 27))
 

@@ -11,8 +11,8 @@ from support import cerebras, models
 
 import weightferry
 from weightferry import UsageError
-from weightferry.api.accepting import known_names
-from weightferry.model.settings import Setting
+from weightferry.mapping.settings import Setting
+from weightferry.pipeline.accepted_names import known_names
 
 COMMANDS = {
     "open": lambda source, out, accept: weightferry.open(source, accept=accept),

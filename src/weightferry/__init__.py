@@ -10,8 +10,7 @@ from weightferry.errors import (
     UsageError,
     WeightferryError,
 )
-
-__version__ = "0.3.0"
+from weightferry.version import __version__
 
 __all__ = [
     "Architecture",
@@ -26,6 +25,7 @@ __all__ = [
     "UsageError",
     "Verdict",
     "WeightferryError",
+    "__version__",
     "check",
     "convert",
     "convert_config",
@@ -35,32 +35,32 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from weightferry.api.checking import check
+    from weightferry.api.check import check
     from weightferry.api.checkpoint import Checkpoint, open
-    from weightferry.api.configs import Config, convert_config
-    from weightferry.api.converting import convert
-    from weightferry.api.diffing import diff
+    from weightferry.api.convert import convert
+    from weightferry.api.convert_config import Config, convert_config
+    from weightferry.api.diff import diff
     from weightferry.api.lazy_weight import LazyWeight
-    from weightferry.api.loading import load_transformers
-    from weightferry.api.report import Report
+    from weightferry.api.load_transformers import load_transformers
     from weightferry.model import Architecture
-    from weightferry.proof.comparison import Comparison
+    from weightferry.pipeline.report import Report
+    from weightferry.proof.results import Comparison
     from weightferry.proof.verdict import Verdict
 else:
     # Each is imported on first use, so that a command starts with only its own part.
     _MODULES = {
-        "check": "api.checking",
+        "check": "api.check",
         "Checkpoint": "api.checkpoint",
         "open": "api.checkpoint",
-        "Config": "api.configs",
-        "convert_config": "api.configs",
-        "convert": "api.converting",
-        "Report": "api.report",
-        "diff": "api.diffing",
+        "Config": "api.convert_config",
+        "convert_config": "api.convert_config",
+        "convert": "api.convert",
+        "Report": "pipeline.report",
+        "diff": "api.diff",
         "LazyWeight": "api.lazy_weight",
-        "load_transformers": "api.loading",
+        "load_transformers": "api.load_transformers",
         "Architecture": "model",
-        "Comparison": "proof.comparison",
+        "Comparison": "proof.results",
         "Verdict": "proof.verdict",
     }
 

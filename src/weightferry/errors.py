@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
+from typing import Any
 
 
 class WeightferryError(Exception):
@@ -69,3 +70,17 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the known words nearest to a mistyped one, or nothing."""
     near = get_close_matches(word, sorted(known), n=3)
     return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def show(value: Any) -> str:
+    """A setting's value, short enough for a message."""
+    import reprlib
+
+    import msgspec
+
+    if isinstance(value, msgspec.Struct):
+        return msgspec.json.encode(value).decode()
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    shortener.maxlevel, shortener.maxdict = 3, 8
+    return shortener.repr(list(value) if isinstance(value, tuple) else value)

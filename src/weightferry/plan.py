@@ -23,10 +23,10 @@ class Extent(NamedTuple):
 class OutputFile:
     """Extents in order of offset, with zeros between them."""
 
-    def __init__(self, name: str, content: bytes | Tensor = b"", *, team: str = "") -> None:
+    def __init__(self, name: str, content: bytes | Tensor = b"", *, group: str = "") -> None:
         self.name = name
-        # Files of one team take columns of the same source rows, so they are written in step.
-        self.team = team or name
+        # Files of one group take columns of the same source rows, so they are written in step.
+        self.group = group or name
         self.extents: list[Extent] = []
         self.size = 0
         self.append(content, name)

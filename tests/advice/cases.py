@@ -66,7 +66,9 @@ def several_settings_that_cannot_be_carried(make):
 
 
 def code_of_its_own(make):
-    return Refused(make.convert(make.llama(auto_map={"AutoModel": "modeling_mine.Mine"})))
+    return Refused(
+        make.convert(make.llama(auto_map={"AutoModel": "modeling_mine.Mine"}), "--to", "megatron")
+    )
 
 
 def setting_of_another_class(make):

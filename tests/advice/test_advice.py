@@ -2,16 +2,22 @@
 
 import inspect
 import shutil
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 
-from advice import cases, following, messages
+from advice import following, messages
 from advice.inputs import Inputs
 
+_MODULES = [
+    import_module(f"advice.{file.stem}") for file in Path(__file__).parent.glob("cases*.py")
+]
 CASES = {
     name: function
-    for name, function in inspect.getmembers(cases, inspect.isfunction)
-    if function.__module__ == cases.__name__ and not name.startswith("_")
+    for module in sorted(_MODULES, key=lambda module: module.__name__)
+    for name, function in inspect.getmembers(module, inspect.isfunction)
+    if function.__module__ == module.__name__ and not name.startswith("_")
 }
 
 # The texts that no case prints, by a part of each, with the reason.
@@ -27,6 +33,7 @@ EXEMPT = {
     "leave --transformer-impl out": _REMARK,
     "unless weightferry.json or --base has them": _REMARK,
     "To mend it, convert": "test_diff.py and test_check.py follow --undo.",
+    " --atol 1e-4": "test_diff.py follows the tolerances that diff prints.",
     " --atol 3e-8": "test_diff.py follows the tolerances that diff prints.",
     "Out of memory": "It takes a process that has run out of memory.",
     "--max-memory must be": "It takes a checkpoint whose plan needs more than 100 MiB.",
@@ -60,5 +67,5 @@ def test_every_message_that_names_a_flag_has_a_case(tmp_path):
     printed = [_prepared(name, tmp_path).message() for name in CASES]
     unreached = [m for m in messages.naming_a_flag() if not any(map(m.is_in, printed))]
     lacking = [m for m in unreached if not any(part in m.text for part in EXEMPT)]
-    assert not lacking, "Add a case to cases.py for:\n" + "\n".join(map(" ".join, lacking))
+    assert not lacking, "Add a case to a cases*.py for:\n" + "\n".join(map(" ".join, lacking))
     assert [part for part in EXEMPT if not any(part in m.text for m in unreached)] == []

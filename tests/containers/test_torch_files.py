@@ -109,7 +109,7 @@ def test_members_past_4_gib_use_zip64(tmp_path):
     [
         ({"a": torch.ones(2)}, {"_use_new_zipfile_serialization": False}, "torch 1.5"),
         ({"a": torch.ones(2).to_sparse()}, {}, "a should be a tensor"),
-        ({"a": torch.ones(2, dtype=torch.complex64)}, {}, "cannot decode"),
+        ({"a": torch.ones(2, dtype=torch.complex128)}, {}, "cannot decode"),
         ({"a": torch.ones(2)._neg_view()}, {}, "negates"),
         ([torch.ones(2)], {}, "no dictionary of weights"),
     ],

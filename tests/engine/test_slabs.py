@@ -54,8 +54,8 @@ def _columns(array, tensor):
     return dict(zip("abcd", zip(np.hsplit(array, 4), tensor.chunk(1, 4), strict=True), strict=True))
 
 
-def _write(parts, out, team="", **options):
-    files = [OutputFile(name, tensor, team=team) for name, (_, tensor) in parts.items()]
+def _write(parts, out, group="", **options):
+    files = [OutputFile(name, tensor, group=group) for name, (_, tensor) in parts.items()]
     plans.execute(files, out, **options)
     for name, (expected, _) in parts.items():
         assert (out / name).read_bytes() == expected.tobytes()

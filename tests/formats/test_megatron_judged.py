@@ -2,6 +2,7 @@
 
 import functools
 import shlex
+from functools import partial
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from support.table import IN_RANK_FILES
 from support.training import BRIDGE_LOADER, TOLERANCE, error_in, flags_of
 
 import weightferry
-from weightferry.formats.megatron import names
-from weightferry.model.rules import Fuse, Rule
+from weightferry.dialects.megatron import tensors
+from weightferry.mapping.rules import Fuse, Rule
 
 # The judge changes no printed flag, and a small fault shows only in float32.
 convert = functools.partial(weightferry.convert, dtype="float32")
@@ -134,7 +135,7 @@ def test_prediction_layers_load_and_come_back(
     ids=["gate and up swapped", "QKV not grouped"],
 )
 def test_the_judge_catches_a_planted_mapping_fault(wrong, saved, out, megatron, monkeypatch):
-    monkeypatch.setattr(names, "RULES", [wrong, *names.RULES])
+    monkeypatch.setattr(tensors, "write", partial(tensors.write, rules=[wrong, *tensors.RULES]))
     report = convert(saved("llama"), out, "megatron")
     assert error_in(megatron, report, saved("llama")) > 0.01
 

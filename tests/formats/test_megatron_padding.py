@@ -12,7 +12,7 @@ from support import models
 from support.training import flags_of
 
 import weightferry
-from weightferry.formats.megatron import padding
+from weightferry.dialects.megatron import padding
 from weightferry.tensors import Zeros
 from weightferry.tensors import padding as padding_tensors
 

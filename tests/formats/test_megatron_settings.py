@@ -12,10 +12,10 @@ from support.runs import advised_settings, as_trained, copy_sample, edit_args, s
 
 import weightferry
 from weightferry import RefusedError
-from weightferry.formats.megatron import arguments, forks, model_config, no_effect
+from weightferry.dialects.megatron import arguments, forks, model_config, no_effect
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.mapping.unknown_settings import speaks_of_function
 from weightferry.model.rope import LinearScaling, Llama3Scaling, YarnScaling
-from weightferry.model.stated import Stated
-from weightferry.model.unknown_settings import speaks_of_function
 
 DATA = Path(__file__).parents[1] / "data"
 # The names and defaults in each fork's argument parser. A computed default is null here.
@@ -64,9 +64,9 @@ def keys_that_are_read(saved):
                 {"position_embedding_type": "yarn", "rope_scaling_type": "yarn"},
                 {"bias_gelu_fusion": False, "bias_activation_fusion": False},
             ):
-                stated = Stated(table.write(a) | changes, "test")
-                table.architecture(stated, vocab_size=1)
-                keys |= stated.corrections.known
+                cfg = TypedConfig(table.write(a) | changes, "test")
+                table.architecture(cfg, vocab_size=1)
+                keys |= cfg.corrections.known
     return keys
 
 

@@ -10,7 +10,7 @@ from support import models, samples
 
 import weightferry
 from weightferry import RefusedError, UsageError
-from weightferry.formats.nemo import classes
+from weightferry.dialects.nemo import classes
 
 OF_OUR_FAMILIES = re.compile(
     r".*\.gpt\.model\.(base|deepseek|gemma2?|llama|llama_nemotron|mi[sx]tral|phi3mini|qwen[23])\.\w+"

@@ -11,7 +11,7 @@ import transformers
 from support import adapters, models, samples
 
 import weightferry
-from weightferry.formats import side_files
+from weightferry import side_files
 from weightferry.storage import locate
 
 SECRET = "hf_SECRETSECRET"

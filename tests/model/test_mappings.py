@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from support.arrays import numbered, stored
 
-from weightferry.formats.hf import config
-from weightferry.formats.megatron import arguments, model_config, names
-from weightferry.model import Architecture, Findings, Model
-from weightferry.model.comparing import real_differences
-from weightferry.model.inventory import Inventory
-from weightferry.model.restating import losses, restate
+from weightferry.dialects.hf import config
+from weightferry.dialects.megatron import arguments, model_config, names
+from weightferry.findings import Findings
+from weightferry.mapping.inventory import Inventory
+from weightferry.mapping.rules import read_weights, write_weights
+from weightferry.model import Architecture, Model
+from weightferry.model.compare import real_differences
+from weightferry.model.edits import losses, with_architecture
 from weightferry.model.rope import LinearScaling, Llama3Scaling, YarnScaling
-from weightferry.model.rules import read_weights, write_weights
-from weightferry.model.weights import shapes
 from weightferry.tensors import DType
 
 small = st.integers(1, 4)
@@ -70,7 +70,7 @@ def architectures(draw):
 def model_of(architecture):
     weights = {
         weight: stored(numbered(shape, 1000 * place), DType.float32)
-        for place, (weight, shape) in enumerate(shapes(architecture).items())
+        for place, (weight, shape) in enumerate(architecture.shapes().items())
     }
     return Model(architecture, weights)
 
@@ -110,11 +110,11 @@ def test_changing_the_rope_layout_twice_changes_nothing(architecture):
     model = model_of(architecture)
     other = replace(architecture, rope_interleaved=not architecture.rope_interleaved)
     assert losses(architecture, other) == []
-    back = restate(restate(model, other, Findings()), architecture, Findings())
+    back = with_architecture(with_architecture(model, other, Findings()), architecture, Findings())
     assert_equal_weights(back.weights, model.weights)
 
 
 @given(architectures())
 def test_a_changed_epsilon_or_base_is_a_loss_and_a_changed_length_is_not(architecture):
     other = replace(architecture, norm_eps=1e-3, rope_theta=7.0, max_position_embeddings=64)
-    assert losses(architecture, other) == ["rope_theta", "norm_eps"]
+    assert losses(architecture, other) == ["norm_eps", "rope_theta"]

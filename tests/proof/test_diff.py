@@ -33,7 +33,7 @@ def test_what_a_framework_wrote_is_the_same_as_its_twin(ecosystem):
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
 def test_no_format_hides_one_changed_bit(saved, llama, out, entry):
-    layout = {"tp": 2, "pp": 2} if "tp" in entry.load().write_options else {}
+    layout = {"tp": 2, "pp": 2} if hasattr(entry.load(), "tp") else {}
     convert(llama, out, entry.name, accept=models.accept_for(entry.name), **layout)
     assert diff(llama, out).same
     assert diff(out, llama).same

@@ -11,7 +11,7 @@ from pathlib import Path
 import weightferry
 from support import models
 from weightferry import formats
-from weightferry.formats.hf.families import by_model_type
+from weightferry.dialects.hf.families import by_model_type
 
 PAGE = Path(__file__).parents[2] / "docs/support.md"
 
@@ -80,7 +80,7 @@ def _cell(source, kind, to, scratch):
 
 
 def page():
-    assert FAMILIES.keys() | {"kimi_k2"} == by_model_type().keys(), "a family has no recipe"
+    assert FAMILIES.keys() | {"kimi_k2", "mistral3"} == by_model_type().keys(), "no recipe"
     names = sorted((entry.name for entry in formats.ENTRIES), key=lambda n: (n == "cerebras", n))
     rows = [["Family", *(f"`{name}`" for name in names)], ["---"] * (len(names) + 1)]
     with tempfile.TemporaryDirectory() as scratch:

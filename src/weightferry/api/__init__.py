@@ -1,1 +1,1 @@
-"""The public functions. They join formats to the engine and handle no bytes themselves."""
+"""The public functions. Each checks its arguments and calls the stages of `pipeline`."""

@@ -3,45 +3,45 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import Any, Literal, Protocol, Unpack
 
-from weightferry.api import accepting, fitting
+from weightferry import formats
 from weightferry.api.lazy_weight import LazyWeight
-from weightferry.api.options import SourceOptions, reject_unknown
-from weightferry.api.reading import Reading, read
 from weightferry.errors import UsageError, some
-from weightferry.formats.interface import WriteOptions
-from weightferry.model import Architecture, Findings, Model
-from weightferry.model.restating import losses
+from weightferry.model import Architecture
+from weightferry.model.edits import losses
+from weightferry.options import SourceOptions, reject_unknown, settings_in
+from weightferry.pipeline import accepted_names, unfinished_downloads
+from weightferry.pipeline.input import Input
+from weightferry.pipeline.load import load
+from weightferry.pipeline.target import Target
+from weightferry.pipeline.write import to_state_dict
 from weightferry.proof.passes import Pass
+from weightferry.state_dict import StateDict
 from weightferry.storage import Address
 from weightferry.tensors import Tensor
 from weightferry.tensors.dtypes import Bits
 
-if TYPE_CHECKING:
-    from weightferry.formats.hf.family import Family
-
 
 class Checkpoint:
-    """Holds no file open and no weight in memory."""
+    """A source that has been read from its headers. It holds no file open and no weight."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        source = reading.source
-        self.path: str = str(source.folder)
+    def __init__(self, found: Input) -> None:
+        self._found = found
+        source, model = found.source, found.known_model
+        self.path: str = source.where
         self.format: str = source.format
         self.container: str = source.container
-        self.parallelism: dict[str, int] = source.parallelism
-        self.architecture: Architecture = source.model.architecture
-        self.dtypes: dict[str, int] = {
-            str(dtype): count for dtype, count in source.model.parameters_by_dtype().items()
-        }
+        self.parallelism: dict[str, int] = model.run.parallelism if model else {}
+        self.architecture: Architecture | None = model.architecture if model else None
+        self.dtypes: dict[str, int] = {str(t): n for t, n in found.parameters_by_dtype().items()}
         self.parameters: int = sum(self.dtypes.values())
-        self.side_files: list[str] = sorted(source.model.files)
-        self.notes: list[str] = reading.findings.notes
-        self.left_behind: list[str] = reading.findings.left_behind
-        self.refusals: list[str] = reading.findings.refusals
+        self.side_files: list[str] = sorted((model or source.state).files)
+        self.notes: list[str] = found.findings.notes
+        self.left_behind: list[str] = found.findings.left_behind
+        self.refusals: list[str] = found.findings.refusals
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.format} {self.path!r}, {self.parameters:,} parameters>"
@@ -49,36 +49,44 @@ class Checkpoint:
     @cached_property
     def family(self) -> str | None:
         """The Hugging Face `model_type` that computes the same, if there is one."""
-        from weightferry.formats.hf.config import choose_family
+        from weightferry.dialects.hf.config import choose_family
 
-        family, held = choose_family(self._reading.model, None)
-        return None if losses(self.architecture, held) else family.model_type
+        if (model := self._found.known_model) is None:
+            return None
+        family, held = choose_family(model, None)
+        return None if losses(model.architecture, held) else family.model_type
 
     @property
     def config(self) -> dict[str, Any]:
         """The `config.json` that converting to `hf` would write."""
-        return self._as_hf[0]
+        (config,) = self._as_hf.configs.values()
+        return config.values
 
     @cached_property
     def weights(self) -> Mapping[str, LazyWeight]:
         """The tensors that converting to `hf` would write, by their names there."""
 
         def read_alone(tensor: Tensor) -> Bits:
-            return Pass(self._reading.locations).read(tensor)
+            return Pass(self._found.locations).read(tensor)
 
-        return {name: LazyWeight(tensor, read_alone) for name, tensor in self._as_hf[1].items()}
+        return {
+            name: LazyWeight(tensor, read_alone) for name, tensor in self._as_hf.tensors.items()
+        }
 
     @contextmanager
     def checked_weights(self) -> Iterator[Mapping[str, LazyWeight]]:
         """`weights` for a reader of them all, with every check of the data that `convert` makes."""
-        reading, lock = Pass(self._reading.locations), threading.Lock()
+        reading, lock = Pass(self._found.locations), threading.Lock()
 
         def read_in_turn(tensor: Tensor) -> Bits:
             with lock:
                 return reading.read(tensor)
 
-        reading.enforce(self._reading.findings.checks)
-        yield {name: LazyWeight(tensor, read_in_turn) for name, tensor in self._as_hf[1].items()}
+        unfinished_downloads.refuse(self._found.locations, self._found.findings)
+        reading.enforce(self._found.findings.checks)
+        yield {
+            name: LazyWeight(tensor, read_in_turn) for name, tensor in self._as_hf.tensors.items()
+        }
         reading.finish()
 
     def stream(self, framework: Literal["torch", "numpy"] = "torch") -> Iterator[tuple[str, Any]]:
@@ -90,38 +98,43 @@ class Checkpoint:
                 yield name, weight.torch() if framework == "torch" else weight.numpy()
 
     @cached_property
-    def _as_hf(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        from weightferry.formats.hf.format import as_stored
-
-        return as_stored(*fitted_to_hf(self._reading.model, self._reading.findings))
-
-
-def fitted_to_hf(model: Model, findings: Findings) -> tuple[Model, "Family"]:
-    from weightferry.formats.hf.config import choose_family
-    from weightferry.formats.hf.format import HUGGING_FACE
-
-    own = Findings(accept=findings.accept)
-    fitted = fitting.fit_to(HUGGING_FACE, "hf", model, WriteOptions(), None, own)
-    return fitted, choose_family(fitted, None)[0]
+    def _as_hf(self) -> StateDict:
+        findings = self._found.findings.copy()
+        findings.refusals.clear()  # `inspect` lists the tensors of a source that has some
+        return to_state_dict(self._found, Target.of(formats.HUB.name, {}), findings).state
 
 
-def reading_of(source: Address | Checkpoint, **options: Unpack[SourceOptions]) -> Reading:
-    reading = unjudged_reading(source, options)
-    accepting.reject_unknown(reading.findings)
-    reading.findings.stop_if_refused()
-    return reading
+class TransformersModel(Protocol):
+    """A `transformers.PreTrainedModel`, without importing transformers."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
 
 
-def unjudged_reading(source: Address | Checkpoint, options: SourceOptions) -> Reading:
+AnySource = (
+    Address | Checkpoint | TransformersModel | Mapping[str, Any] | tuple[Mapping[str, Any], Any]
+)
+
+
+def loaded(source: AnySource, options: SourceOptions, *, or_adapter: bool = False) -> Input:
     """Its refusals are not raised yet. A checkpoint that is open has options of its own."""
     reject_unknown(options, SourceOptions)
     if not isinstance(source, Checkpoint):
-        return read(source, options)
-    if given := [name for name, value in options.items() if value]:
+        return load(source, options, or_adapter=or_adapter)
+    # `accept` is also for what a target would lose, which was not known when it was opened.
+    if given := [name for name, value in options.items() if value and name != "accept"]:
         raise UsageError(f"{source.path} is already open. Give {some(given)} to `open`.")
-    return source._reading
+    findings = source._found.findings.copy()
+    findings.accept = [*findings.accept, *settings_in(options.get("accept"))]
+    return replace(source._found, findings=findings)
 
 
-def open(source: Address, **options: Unpack[SourceOptions]) -> Checkpoint:
+def without_refusals(source: AnySource, options: SourceOptions) -> Input:
+    found = loaded(source, options)
+    accepted_names.reject_unknown(found.findings)
+    found.findings.stop_if_refused()
+    return found
+
+
+def open(source: AnySource, **options: Unpack[SourceOptions]) -> Checkpoint:
     """Open a checkpoint, or raise the `WeightferryError` that converting it would."""
-    return Checkpoint(reading_of(source, **options))
+    return Checkpoint(without_refusals(source, options))

@@ -9,9 +9,9 @@ from typing import NoReturn, cast
 
 import click
 
-from weightferry import __version__
 from weightferry.cli.output import fail, fail_usage
 from weightferry.errors import Preempted, WeightferryError, suggestion
+from weightferry.version import __version__
 
 _COMMANDS = ("convert", "inspect", "diff", "check", "formats")
 

@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from weightferry import UsageError, check
-from weightferry.api.checking import TOKENS
+from weightferry.api.check import TOKENS
 from weightferry.cli.options import Sectioned, json_option, source_options
 from weightferry.cli.output import say, say_json, say_list, say_table
 from weightferry.units import MIB

@@ -10,8 +10,8 @@ from weightferry.cli import model_zoo
 from weightferry.cli.options import Sectioned, json_option, source_options, threads_option
 from weightferry.cli.output import say, say_json, say_list
 from weightferry.cli.progress import showing_progress
+from weightferry.dialects.cerebras.releases import NEWEST, OLDEST
 from weightferry.formats import ENTRIES
-from weightferry.formats.cerebras.releases import NEWEST, OLDEST
 from weightferry.units import MIB, format_size
 
 _EXAMPLES = """\b

@@ -10,10 +10,10 @@ from weightferry import diff
 from weightferry.cli.options import Sectioned, json_option, source_options, threads_option
 from weightferry.cli.output import say, say_json, say_list, say_table
 from weightferry.cli.progress import showing_progress
-from weightferry.model.stated import show
+from weightferry.errors import show
 
 if TYPE_CHECKING:
-    from weightferry.proof.comparison import Comparison, WeightDifference
+    from weightferry.proof.results import Comparison, WeightDifference
 
 _MOST_LISTED = 8
 
@@ -49,9 +49,10 @@ def _print(found: "Comparison") -> None:
         "Settings", (f"{s.name} is {show(s.a)} in A and {show(s.b)} in B" for s in found.settings)
     )
     say_list("Tokens", found.tokenizer)
-    if found.weights:
+    if found.weights and found.layers:
         say("\nThe largest error in each layer and weight that differs:")
         say_table(_map(found), "  ")
+    if found.weights:
         worst = sorted(found.weights, key=_error, reverse=True)[:_MOST_LISTED]
         say("\nThe largest of all:")
         say_table(map(_describe, worst), "  ")

@@ -11,7 +11,7 @@ from weightferry.formats import ENTRIES
 @json_option
 def command(as_json: bool) -> None:
     """List the formats and model families that can be read and written."""
-    from weightferry.formats.hf.families import by_model_type
+    from weightferry.dialects.hf.families import by_model_type
 
     summaries = dict(sorted((entry.name, entry.summary) for entry in ENTRIES))
     if as_json:

@@ -3,17 +3,17 @@
 from typing import Any, cast
 
 import click
-import msgspec
 
-from weightferry.api import accepting
 from weightferry.api.checkpoint import Checkpoint
-from weightferry.api.options import SourceOptions
-from weightferry.api.reading import read
 from weightferry.cli.options import Sectioned, json_option, source_options
 from weightferry.cli.output import say, say_json, say_list, say_table
+from weightferry.errors import show
 from weightferry.model.architecture import DEFAULTS
-from weightferry.model.stated import show
+from weightferry.options import SourceOptions
+from weightferry.pipeline import accepted_names
+from weightferry.pipeline.load import load
 
+_ALWAYS_SHOWN = ("rope_theta", "tie_word_embeddings")
 _FIELDS = (
     "path",
     "format",
@@ -37,12 +37,12 @@ _FIELDS = (
 @json_option
 def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
     """Describe the checkpoint SRC from its headers alone."""
-    reading = read(source, cast(SourceOptions, options))
-    accepting.reject_unknown(reading.findings)
-    checkpoint = Checkpoint(reading)
+    found = load(source, cast(SourceOptions, options))
+    accepted_names.reject_unknown(found.findings)
+    checkpoint, model = Checkpoint(found), found.known_model
     listed = {}
     if tensors:  # under Hugging Face's names, unless no family there has this architecture
-        weights = checkpoint.weights if checkpoint.family else reading.model.weights
+        weights = model.weights if model and not checkpoint.family else checkpoint.weights
         listed = {
             str(name): {"dtype": str(t.dtype), "shape": t.shape} for name, t in weights.items()
         }
@@ -55,17 +55,21 @@ def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
     rows = {
         "Path": checkpoint.path,
         "Format": f"{checkpoint.format} ({checkpoint.container})",
-        "Family": checkpoint.family or "none in Hugging Face",
+        "Family": checkpoint.family or ("none in Hugging Face" if model else "none"),
         "Parallelism": parallelism or "none",
         "Parameters": f"{checkpoint.parameters:,}",
         "Dtypes": ", ".join(f"{name} ({count:,})" for name, count in checkpoint.dtypes.items()),
         "Side files": ", ".join(checkpoint.side_files) or "none",
     }
     say_table(rows.items())
-    say("\nArchitecture (settings not shown are as in plain Llama):")
-    features = msgspec.structs.asdict(checkpoint.architecture).items()
-    plain = {k: v for k, v in DEFAULTS.items() if k not in ("rope_theta", "tie_word_embeddings")}
-    say_table(((k, show(v)) for k, v in features if (k, v) not in plain.items()), indent="  ")
+    if model:
+        say("\nArchitecture (settings not shown are as in plain Llama):")
+        plain = {k: v for k, v in DEFAULTS.items() if k not in _ALWAYS_SHOWN}.items()
+        shown = [item for item in model.architecture.features().items() if item not in plain]
+    else:
+        say("\nConfig:")
+        shown = list(checkpoint.config.items())
+    say_table(((name, show(value)) for name, value in shown), indent="  ")
     say_list("Not weights", checkpoint.left_behind)
     say_list("Notes", checkpoint.notes)
     say_list("A conversion would stop at", checkpoint.refusals)

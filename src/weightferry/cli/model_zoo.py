@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from weightferry import Report, convert, convert_config, formats
-from weightferry.api import loose_files
-from weightferry.api.heads import HEADLESS
+from weightferry.cli import loose_files
 from weightferry.cli.options import accept_option, group, set_option
 from weightferry.cli.output import say, say_list, say_table
-from weightferry.formats.cerebras.releases import NEWEST, OLDEST
+from weightferry.dialects.cerebras.releases import NEWEST, OLDEST
+from weightferry.pipeline.target import HEADLESS
 
 _MODELS = {
     "llama": ("llamav2", "code-llama", "wizardlm"),
@@ -48,7 +48,8 @@ def convert_beside(checkpoint: str, output_dir: str | None, **options: Any) -> R
     stem = _output_path(checkpoint, output_dir, target)
     if not target.startswith("cs-"):
         return convert(checkpoint, stem, **options)
-    from weightferry.formats.cerebras.format import PARAMS, WEIGHTS
+    from weightferry.dialects.cerebras.dialect import PARAMS
+    from weightferry.formats.cerebras.format import WEIGHTS
 
     config = _output_path(options["config"], output_dir, target) if options["config"] else stem
     paths = {PARAMS: Path(f"{config}.yaml"), WEIGHTS: Path(f"{stem}.mdl")}

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from weightferry.api.options import RunOptions, SourceOptions, TargetOptions
+from weightferry.options import RunOptions, SourceOptions, TargetOptions
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Command], Command]

@@ -115,12 +115,12 @@ def _mapping(document: object, file: Location) -> Document:
     return document
 
 
-def json_bytes(document: Document) -> bytes:
+def json_bytes(document: Document, *, sort: bool = True) -> bytes:
     """Indented, unless the spaces alone would take it past the size at which we read a config."""
-    compact = json.dumps(document, separators=(",", ":"), sort_keys=True, ensure_ascii=False)
+    compact = json.dumps(document, separators=(",", ":"), sort_keys=sort, ensure_ascii=False)
     if len(compact) < MOST_CONFIG_BYTES:
         text = bytearray()
-        for part in json.JSONEncoder(indent=2, sort_keys=True).iterencode(document):
+        for part in json.JSONEncoder(indent=2, sort_keys=sort).iterencode(document):
             text += part.encode()
             if len(text) >= MOST_CONFIG_BYTES:
                 break

@@ -24,6 +24,7 @@ _STORAGES = {
     DType.float32: "FloatStorage",
     DType.float16: "HalfStorage",
     DType.bfloat16: "BFloat16Storage",
+    DType.complex64: "ComplexFloatStorage",
     DType.int64: "LongStorage",
     DType.int32: "IntStorage",
     DType.int16: "ShortStorage",
@@ -158,7 +159,7 @@ def lay_out(
     name: str,
     content: Mapping[str, Any],
     *,
-    team: str = "",
+    group: str = "",
     outlines: dict[Hashable, zips.Outline] | None = None,
 ) -> OutputFile:
     """A file that `torch.load` reads as `content`, nested dictionaries with tensors in them.
@@ -171,7 +172,7 @@ def lay_out(
     if not (outline := outlines.get(form)):
         described = _replace_tensors(content, lambda t: _describe(t.shape, t.dtype, next(numbers)))
         outline = outlines[form] = _outline(described, [tensor.nbytes for _, tensor in tensors])
-    file = OutputFile(name, team=team)
+    file = OutputFile(name, group=group)
     outline.append_to(file, tensors)
     return file
 

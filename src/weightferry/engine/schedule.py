@@ -33,19 +33,19 @@ class Schedule:
         self._slab_sizes = [slab_size(file.size) for file in plan.files]
         self._files, self._starts = array("q"), array("q")
         self._begins_step = bytearray(b"\1" * len(self._checks))
-        teams = defaultdict(list)
+        groups = defaultdict(list)
         for index, file in enumerate(plan.files):
-            teams[file.team].append(index)
-        for team in teams.values():
-            self._add_in_step(team)
+            groups[file.group].append(index)
+        for group in groups.values():
+            self._add_in_step(group)
 
-    def _add_in_step(self, team: list[int]) -> None:
-        """Slabs that share a window must be neighbours, so a team's files advance together."""
-        size = max(self._slab_sizes[index] for index in team)
+    def _add_in_step(self, group: list[int]) -> None:
+        """Slabs that share a window must be neighbours, so a group's files advance together."""
+        size = max(self._slab_sizes[index] for index in group)
         start = 0
-        while team := [index for index in team if start < self.plan.files[index].size]:
+        while group := [index for index in group if start < self.plan.files[index].size]:
             begins = True
-            for index in team:
+            for index in group:
                 step, stop = self._slab_sizes[index], min(start + size, self.plan.files[index].size)
                 for offset in range(-(-start // step) * step, stop, step):
                     self._files.append(index)

@@ -6,23 +6,21 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import Literal, NamedTuple
 
+from weightferry.dialects.cerebras import releases
 from weightferry.errors import StorageError, UsageError, some, suggestion
-from weightferry.formats.cerebras import releases
 from weightferry.formats.interface import Format
 from weightferry.storage import Location
 
 
 class Entry(NamedTuple):
+    """What is known of a format without importing it."""
+
     name: str
     summary: str
     implementation: str  # module:attribute, within this package
     markers: tuple[str, ...] = ()  # a folder with such an entry, or such a file, is in this format
     other_names: tuple[str, ...] = ()  # of its variants, such as releases
-
-    @property
-    def package(self) -> str:
-        """The ecosystem, which Megatron's three formats share."""
-        return self.implementation.partition(".")[0]
+    configs: tuple[str, ...] = ()  # the names of its config files, for `convert_config`
 
     def load(self) -> Format:
         module, _, attribute = self.implementation.partition(":")
@@ -34,7 +32,7 @@ class Entry(NamedTuple):
 
         def has(entry: Entry, name: str) -> bool:
             found = entry.load()
-            return name in (found.read_options if side == "from" else found.write_options)
+            return name in found.read_options if side == "from" else hasattr(found, name)
 
         for name, value in given.items():
             if value is not None and not has(self, name):
@@ -60,6 +58,7 @@ ENTRIES = (
             "common.pt",
             "dist_ckpt",
         ),
+        configs=("run_config.yaml",),
     ),
     Entry(
         "megatron-torch",
@@ -76,6 +75,7 @@ ENTRIES = (
         "Hugging Face safetensors. Also reads pytorch_model.bin.",
         "hf.format:HUGGING_FACE",
         ("config.json", "*.safetensors", "pytorch_model*.bin", "*.index.json", "adapter_[cm]*"),
+        configs=("*.json",),
     ),
     # After hf, because a hub repository may hold a .nemo beside its safetensors.
     Entry(
@@ -83,6 +83,7 @@ ENTRIES = (
         "A NeMo 2 folder. Also reads NeMo 1 .nemo archives.",
         "nemo.format:NEMO",
         ("context", "weights", "*.nemo", "model_config.yaml"),
+        configs=("model.yaml", "model_config.yaml"),
     ),
     # After hf, because the Model Zoo's converter writes into the folder of its source.
     Entry(
@@ -91,6 +92,7 @@ ENTRIES = (
         "cerebras.format:CEREBRAS",
         ("*.[mM][dD][lL]",),
         releases.NAMES,
+        configs=("*",),
     ),
 )
 
@@ -104,6 +106,19 @@ def named(name: str) -> Entry:
             f"{releases.NEWEST}."
         )
     return entries[name.lower()]
+
+
+HUB = named("hf")  # the format of a base's config, and the names under which `open` gives weights
+
+
+def of_config(file: Location) -> Entry:
+    name = file.name.lower()
+    return next(e for e in ENTRIES if any(fnmatchcase(name, glob) for glob in e.configs))
+
+
+def of_adapter(location: Location) -> Entry:
+    """A PEFT adapter is one whatever else its folder holds."""
+    return HUB if (location / "adapter_config.json").is_file() else detect(location)
 
 
 def detect(location: Location) -> Entry:

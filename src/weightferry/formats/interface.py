@@ -1,89 +1,64 @@
 """What every format implements, and what passes in and out of it."""
 
+import shlex
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from weightferry.model import Architecture, Findings, Model
-from weightferry.model.restating import untied_if_needed
-from weightferry.model.stated import Corrections
+from weightferry.dialects.interface import Dialect, ReadOptions
+from weightferry.errors import UsageError
+from weightferry.findings import Findings
+from weightferry.model import Model
+from weightferry.model.adapter import Adapter
 from weightferry.plan import OutputFile
+from weightferry.state_dict import StateDict
 from weightferry.storage import Location
-from weightferry.units import round_up
+from weightferry.tensors import DType
 
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    corrections: Corrections = field(default_factory=Corrections)
-    iteration: int | str | None = None
-    config: Location | None = None  # in place of the one that the source has
-    base: Architecture | None = None  # supplies the settings that the source cannot state
-    merges_adapter: bool = False  # whether --lora was given
-
-
-@dataclass(frozen=True, kw_only=True)
-class WriteOptions:
-    """Each is None unless the user gave it."""
-
-    model: str | None = None
-    max_shard_size: int | None = None
-    tp: int | None = None
-    pp: int | None = None
-    vp: int | None = None
-    ep: int | None = None
-    etp: int | None = None
-    first_stage_layers: int | None = None
-    last_stage_layers: int | None = None
-    transformer_impl: str | None = None
-
-    @property
-    def shard_bytes(self) -> int:
-        return self.max_shard_size or 5_000_000_000
-
-
-class Padding(NamedTuple):
-    """What a format that pads its vocabulary knows of the true size."""
-
-    multiples: tuple[int, ...]  # the true size was rounded up to one of these
-    at_least: int = 0
-    exact: bool = False  # whether `at_least` is the true size
-    extra_ids: int = 0  # real rows after the tokenizer's own
-    loaded_rows: int = 0  # of the run's model; its loader fills those not stored with zeros
-
-    def explains(self, size: int, stored: int) -> bool:
-        return any(round_up(size, multiple) == stored for multiple in (1, *self.multiples))
-
-
-class DoubtfulLength(NamedTuple):
-    """Of a format that often loses `max_position_embeddings`."""
-
-    origin: str  # of the value that the architecture has
-    trained: int  # the run's own length, or 0
+SHARD_BYTES = 5_000_000_000  # of one weight file, unless --max-shard-size says otherwise
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    model: Model
-    format: str  # as `--to` would name it
-    folder: Location  # the one with the settings and, if there is one, weightferry.json
-    container: str
-    parallelism: dict[str, int] = field(default_factory=dict)
-    padding: Padding | None = None
-    trained_length: int = 0  # of the sequences on which it computed exactly this architecture
-    doubtful_length: DoubtfulLength | None = None
+    """What a format found in a source's files."""
+
+    state: StateDict
+    dialect: Dialect  # of its names
+    format: str  # as `--from` would name it
+    folder: Location | None  # the one with weightferry.json, if there is one; None in memory
+    container: str = ""
+    is_adapter: bool = False  # whether it holds a LoRA adapter and no model
+    base: Location | None = None  # a Hugging Face folder that it keeps in place of its settings
+
+    @property
+    def where(self) -> str:
+        return str(self.folder or self.state.where)
 
 
 class Output(NamedTuple):
+    """The files that a format has laid out."""
+
     files: list[OutputFile]  # the last makes the checkpoint loadable
-    how_to_load: str
     sidecar_path: str | None = None  # None where the format itself keeps the Hugging Face config
 
 
+class Steps(NamedTuple):
+    """The saved steps of a training run."""
+
+    whole: dict[int | str, str]  # the name of each one's folder, by its value for `--iteration`
+    unfinished: list[str]  # the folders that are still being saved
+
+
+@dataclass(frozen=True, kw_only=True)
 class Format(ABC):
-    pads_vocabulary: ClassVar[bool] = False
-    write_options: ClassVar[frozenset[str]]  # the fields of `WriteOptions` that apply
-    read_options: ClassVar[frozenset[str]] = frozenset()  # likewise, `config` or `iteration`
+    """Turns files into a `StateDict`, and a `StateDict` into a plan of files.
+
+    A format's fields are its options as a target. Each is None unless the user gave it.
+    """
+
+    read_options: ClassVar[frozenset[str]] = frozenset()  # `config` and `iteration`, if they apply
     config_name: ClassVar[str]  # of the output file that has the settings
+    holds_quantised: ClassVar[bool] = False  # whether it has a place for codes and scales
 
     def named(self, name: str) -> "Format":
         """The variant that one of the format's names stands for."""
@@ -93,25 +68,52 @@ class Format(ABC):
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         """From headers alone."""
 
-    @abstractmethod
-    def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
-        """The model that a config file describes, without its weights."""
+    def read_adapter(
+        self, location: Location, options: ReadOptions, findings: Findings
+    ) -> Source | None:
+        """None unless the location holds a LoRA adapter."""
+        return None
 
-    def nearest(self, model: Model, options: WriteOptions) -> Architecture:
-        """The architecture that converting this model to the format gives it."""
-        return untied_if_needed(
-            model.architecture, lambda a: self.read_back(replace(model, architecture=a), options)
+    def read_without_weights(self, location: Location, findings: Findings) -> Source | None:
+        """The settings and side files, if they are enough to describe the model."""
+        return None
+
+    @abstractmethod
+    def read_config(self, file: Location) -> Source:
+        """A config file on its own."""
+
+    def steps(self, run: Location) -> Steps:
+        return Steps({}, [])
+
+    @property
+    @abstractmethod
+    def dialect(self) -> Dialect:
+        """The one that writes the state dict for `lay_out`."""
+
+    def for_config_alone(self) -> "Format":
+        """The format whose config file `convert_config` gives for this one."""
+        return self
+
+    @abstractmethod
+    def lay_out(self, state: StateDict) -> Output: ...
+
+    @abstractmethod
+    def how_to_load(
+        self, state: StateDict, model: Model | None, destination: str, findings: Findings
+    ) -> str:
+        """The call or command that loads the output. `model` is None for an unknown family."""
+
+    def lay_out_adapter(
+        self,
+        adapter: Adapter,
+        base: Model,
+        dtype: DType | None,
+        destination: str,
+        findings: Findings,
+    ) -> tuple[StateDict, Output, str]:
+        """The adapter's state dict, its files, and how to load them."""
+        raise UsageError(
+            f"{adapter.where} holds only an adapter, which converts only to a PEFT folder (--to "
+            f"hf). To merge it, convert its base model with "
+            f"--lora {shlex.quote(str(adapter.where))}."
         )
-
-    @abstractmethod
-    def read_back(self, model: Model, options: WriteOptions) -> Architecture:
-        """The model's architecture, written in the format's settings and read again."""
-
-    def raise_objections(self, model: Model, findings: Findings) -> None:  # noqa: B027
-        """Object to what the format would record and its framework then ignore."""
-
-    @abstractmethod
-    def lay_out(
-        self, model: Model, options: WriteOptions, destination: str, findings: Findings
-    ) -> Output:
-        """Plan the files for a model whose architecture is its own `nearest`."""

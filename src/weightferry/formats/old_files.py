@@ -9,9 +9,10 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from weightferry import side_files
 from weightferry.containers.documents import MOST_JSON_BYTES, read_json
 from weightferry.errors import DamagedError, UsageError, some
-from weightferry.formats import side_files, sidecar
+from weightferry.side_files import sidecar
 from weightferry.storage import Location
 
 # The steps of Megatron, NeMo, Cerebras, the Hugging Face Trainer, DeepSpeed, verl and torchtitan.

@@ -1,26 +1,17 @@
 """A LoRA adapter in the neutral model's terms, and its merge into a model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from msgspec import structs
-
-from weightferry.errors import DamagedError, RefusedError, some
+from weightferry.errors import RefusedError, some
+from weightferry.findings import Findings
 from weightferry.model import Model
-from weightferry.model.architecture import SCALES, Architecture
-from weightferry.model.findings import Findings
-from weightferry.model.inventory import Inventory
-from weightferry.model.restating import folded_scales, restate, restate_weights
-from weightferry.model.rules import Fuse, Rule, bind, read_weights
-from weightferry.model.weights import Weight, shapes
-from weightferry.tensors import Shape, Tensor
+from weightferry.model.architecture import Architecture
+from weightferry.model.edits import edit_weights, scales, with_architecture
+from weightferry.model.params import EMBEDDING, HEAD, Weight
+from weightferry.tensors import Tensor
 from weightferry.tensors.arithmetic import cast, scale
-from weightferry.tensors.dtypes import FLOATS
 from weightferry.tensors.low_rank import PlusLowRank
-
-MOST_RANK = 8192
-EMBEDDING, HEAD = Weight("embedding"), Weight("head")
 
 
 class Update(NamedTuple):
@@ -42,6 +33,8 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
+    """What LoRA training has learnt: an update for some weights, and others whole."""
+
     where: object
     architecture: Architecture  # of the model with the adapter on it
     updates: dict[Weight, Update]
@@ -71,12 +64,12 @@ class Adapter:
 
     def _without_scales_of(self, other: Architecture) -> "Adapter":
         """Where training had `other`'s scales in the weights, it has them in the updates too."""
-        folded = folded_scales(other, self.architecture)
-        factors = {role: factor for name, factor in folded.items() for role in SCALES[name]}
+        folded = scales(other, self.architecture)
+        factors = {role: edit.factor for edit in folded for role in edit.roles}
         return replace(
             self,
-            architecture=structs.replace(
-                self.architecture, **{name: getattr(other, name) for name in folded}
+            architecture=self.architecture.replace(
+                **{e.multiplier: getattr(other, e.multiplier) for e in folded}
             ),
             updates={
                 w: update._replace(alpha=update.alpha / factors.get(w.role, 1))
@@ -89,19 +82,18 @@ class Adapter:
         )
 
     def _reordered_as(self, other: Architecture, findings: Findings) -> "Adapter":
-        """That moves rows of `b` and nothing else."""
+        """For the other order of RoPE's rows and the other centring of norms."""
         old = self.architecture
-        new = structs.replace(
-            old,
+        new = old.replace(
             rope_interleaved=other.rope_interleaved,
             zero_centered_norms=other.zero_centered_norms,
         )
-        moved = restate_weights({w: u.b for w, u in self.updates.items()}, old, new, Findings())
+        moved = edit_weights({w: u.b for w, u in self.updates.items()}, old, new, Findings())
         return replace(
             self,
             architecture=new,
             updates={w: update._replace(b=moved[w]) for w, update in self.updates.items()},
-            replaced=restate_weights(
+            replaced=edit_weights(
                 self.replaced, old, new, findings if self.replaced else Findings()
             ),
         )
@@ -109,73 +101,21 @@ class Adapter:
 
 def untied(architecture: Architecture) -> Architecture:
     """An adapter can name the head also where the model stores none."""
-    return structs.replace(architecture, tie_word_embeddings=False)
-
-
-def take_factors(inventory: Inventory, b_name: str, a_name: str) -> tuple[Tensor, Tensor] | None:
-    present = [name for name in (b_name, a_name) if name in inventory]
-    if not present:
-        return None
-    shown = inventory.stored_name(present[0])
-    if len(present) == 1:
-        raise DamagedError(
-            inventory.where, f"it has {shown}, but not the other matrix of that pair"
-        )
-    b, a = inventory.take(b_name), inventory.take(a_name)
-    if any(tensor.dtype not in FLOATS or len(tensor.shape) != 2 for tensor in (b, a)):
-        raise DamagedError(inventory.where, f"{shown} and its partner are not matrices of floats")
-    return b, a
-
-
-def unfuse(
-    update: Update, rule: Rule, parts: Sequence[Shape], architecture: Architecture, shown: str
-) -> list[Update]:
-    """One update for each weight that `rule` joins. They share `a` and divide the rows of `b`."""
-    rows, rank = sum(shape[0] for shape in parts), update.rank
-    if (update.b.shape, update.a.shape) != ((rows, rank), (rank, parts[0][1])):
-        raise RefusedError(
-            f"{shown} is {list(update.b.shape)} times {list(update.a.shape)}, but the model's "
-            f"weight is {[rows, parts[0][1]]}. Check that the adapter was trained on this model."
-        )
-    if not 0 < rank <= MOST_RANK:
-        raise DamagedError(
-            shown, f"its rank {rank:,} is not between 1 and the limit of {MOST_RANK:,}"
-        )
-    pieces = fusion_of(rule).undo([update.b], list(parts), architecture)
-    return [update._replace(b=piece) for piece in pieces]
-
-
-def fusion_of(rule: Rule) -> Fuse:
-    return next((step for step in rule.steps if isinstance(step, Fuse)), Fuse())
-
-
-def take_replaced(
-    rules: Sequence[Rule], inventory: Inventory, architecture: Architecture, findings: Findings
-) -> dict[Weight, Tensor]:
-    """The whole weights among an adapter's tensors, unless `--drop` names them."""
-    every = shapes(architecture)
-    present = {
-        weight: every[weight]
-        for _, name, contents in bind(rules, every)
-        if name in inventory and not findings.drops(inventory.stored_name(name))
-        for member in contents
-        for weight in member
-    }
-    return read_weights(rules, inventory, architecture, present)
+    return architecture.replace(tie_word_embeddings=False)
 
 
 def merge(model: Model, adapter: Adapter, findings: Findings) -> Model:
     """The adapter must have been read for this model, which is in the adapter's layout."""
     ours, theirs = model.architecture, adapter.architecture
     if ours.tie_word_embeddings and not theirs.tie_word_embeddings:
-        model = restate(model, untied(ours), findings)
+        model = with_architecture(model, untied(ours), findings)
         findings.note("The adapter trains the embedding and the head apart, so they are untied.")
     weights = dict(model.weights)
     if unknown := [w for w in (*adapter.replaced, *adapter.updates) if w not in weights]:
         raise RefusedError(f"{adapter.where} trains {some(unknown, 3)}, which the model lacks.")
     for weight, tensor in adapter.replaced.items():
         weights[weight] = cast(tensor, weights[weight].dtype)
-    architecture = structs.replace(model.architecture, vocab_size=weights[EMBEDDING].shape[0])
+    architecture = model.architecture.replace(vocab_size=weights[EMBEDDING].shape[0])
     if architecture.vocab_size != ours.vocab_size:
         findings.note(f"The adapter resizes the vocabulary to {architecture.vocab_size:,}.")
     if HEAD in weights and weights[HEAD].shape != weights[EMBEDDING].shape:

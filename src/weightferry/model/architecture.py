@@ -1,154 +1,153 @@
-"""An architecture is a set of features, not a family name. The defaults describe Llama.
+"""An architecture: a sequence of blocks, built from a flat set of features."""
 
-Features have transformers' names where it has one, because users type them after `--set` and
-`--accept`.
-"""
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
-from typing import Annotated, Literal
+import msgspec
 
-from msgspec import Meta, Struct
-from msgspec.structs import fields
+from weightferry.model.blocks import FEED_FORWARDS, HEADS, KINDS, MIXERS, TOWERS
+from weightferry.model.blocks.base import Block, params_of
+from weightferry.model.blocks.embedding import Embedding, FinalNorm
+from weightferry.model.blocks.experts import Experts
+from weightferry.model.blocks.prediction import PredictionInput, PredictionNorm
+from weightferry.model.blocks.towers import OpaqueTower
+from weightferry.model.features import MOST_EXPERTS, ByLayer, Depth, Feature, HasBias, Layers
+from weightferry.model.params import Param, Use, Weight
+from weightferry.tensors import Shape
 
-from weightferry.model.rope import RopeScaling
-
-MOST_LAYERS = 4096
-MOST_EXPERTS = 1_000_000  # in all layers together; Kimi K2 has 23,040
-LATENT_NORM_EPS = 1e-6  # in transformers, whatever `norm_eps` is
-
-Size = Annotated[int, Meta(ge=1, lt=2**40)]
-Count = Annotated[int, Meta(ge=0, le=MOST_EXPERTS)]
-Depth = Annotated[int, Meta(ge=1, le=MOST_LAYERS)]
-Positive = Annotated[float, Meta(gt=0)]
-Layers = tuple[int, ...]  # layer numbers from 0, ascending
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
-
-# The features that multiply by a constant, and the roles of the weights that can do so instead.
-SCALES = {
-    "embedding_scale": ("embedding", "positions"),
-    "residual_scale": ("attention_out", "down", "expert_down", "shared_down"),
-    "logit_scale": ("head",),
-    "attention_scale": ("k",),
-}
+_REQUIRED: Any = msgspec.NODEFAULT
 
 
-class Vision(Struct, frozen=True, kw_only=True):
-    """A vision transformer with 2-D RoPE, whose patches are merged and projected into tokens."""
-
-    hidden_size: Size
-    num_hidden_layers: Depth
-    num_attention_heads: Size
-    intermediate_size: Size
-    image_size: Size
-    patch_size: Size
-    vision_output_dim: Size
-    num_channels: Size = 3
-    pixel_shuffle_ratio: Annotated[float, Meta(ge=0.01, le=1)] = 0.5
-    rope_theta: Positive = 10000.0
-
-    def __post_init__(self) -> None:
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError("hidden_size is no multiple of num_attention_heads")
+def _features_of(kind: type[Block]) -> Iterator[tuple[str, Feature]]:
+    yield from kind.placed_by.items()
+    types = get_type_hints(kind, include_extras=True)
+    for name, default in kind.defaults().items():
+        if default is _REQUIRED and kind.placed_by:  # a model without this block need not say
+            yield name, Feature(types[name] | None, None)
+        elif types[name] != ByLayer:
+            yield name, Feature(types[name], default)
+    yield from ((name, Feature(Layers, ())) for name in kind.layer_lists)
 
 
-class Architecture(Struct, frozen=True, kw_only=True):
-    vocab_size: Size
-    hidden_size: Size
-    num_hidden_layers: Depth
-    max_position_embeddings: Size
-    tie_word_embeddings: bool = False
-    has_head: bool = True  # false for a bare, untied LlamaModel
-    embedding_scale: Positive = 1.0
-    residual_scale: Positive = 1.0  # of what attention and the MLP each add
-    logit_scale: Positive = 1.0
-    final_logit_softcapping: Positive | None = None
-    # Multi-token prediction. These layers are numbered on from the last, and are of its kind.
-    num_nextn_predict_layers: Annotated[int, Meta(ge=0, le=64)] = 0
-    vision: Vision | None = None
+_FEATURES = {"num_hidden_layers": Feature(Depth, _REQUIRED)}
+for _name, _feature in (pair for kind in KINDS for pair in _features_of(kind)):
+    _FEATURES.setdefault(_name, _feature)
 
-    # Attention
-    num_attention_heads: Size
-    num_key_value_heads: Size
-    head_dim: Size
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    qk_norm: bool = False  # learned, on each head
-    attention_scale: Positive | None = None  # of its logits; None is head_dim ** -0.5
-    attn_logit_softcapping: Positive | None = None
-    sliding_window: Size | None = None  # tokens seen, the current one included
-    full_attention_layers: Layers = ()  # those that ignore the window
-    qk_l2_norm_layers: Layers = ()  # those that norm queries and keys without weights
-    attention_chunk_size: Size | None = None  # layers with RoPE see only their own chunk
-    attn_temperature_floor: Size | None = None  # where layers without RoPE begin to scale queries
-    attn_temperature_scale: float = 0.1
+FEATURES = tuple(_FEATURES)
+TYPES = {name: feature.type for name, feature in _FEATURES.items()}
+DEFAULTS = {name: f.default for name, f in _FEATURES.items() if f.default is not _REQUIRED}
+BIASES = tuple(name for name in FEATURES if TYPES[name] == HasBias)
 
-    # Latent attention. The last `qk_rope_head_dim` of a head's `head_dim` rows are rotated.
-    latent_attention: bool = False
-    q_lora_rank: Size | None = None
-    kv_lora_rank: Size | None = None
-    qk_rope_head_dim: Size | None = None
-    v_head_dim: Size | None = None
+if TYPE_CHECKING:
 
-    # Positions
-    positions: Literal["rope", "learned"] = "rope"
-    rope_theta: Positive = 10000.0
-    rope_scaling: RopeScaling | None = None
-    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    rope_interleaved: bool = False  # rotates neighbouring rows, not the two halves of a head
-    layers_without_rope: Layers = ()
+    class _Features(msgspec.Struct, frozen=True):
+        def __getattr__(self, name: str) -> Any: ...
 
-    # Norms
-    norm: Literal["rms", "layer"] = "rms"
-    norm_eps: Annotated[float, Meta(ge=0)]
-    zero_centered_norms: bool = False  # the gain is one plus the weight
-    post_norms: bool = False  # also after attention and after the MLP
+else:
+    _Features = msgspec.defstruct(
+        "_Features", [(name, *f) for name, f in _FEATURES.items()], frozen=True, kw_only=True
+    )
 
-    # The MLP
-    intermediate_size: Size
-    hidden_act: Activation = "silu"
-    gated_mlp: bool = True
-    mlp_bias: bool = False
 
-    # Experts
-    num_experts: Count = 0
-    dense_layers: Layers = ()  # those that have the plain MLP in their place
-    moe_intermediate_size: Size | None = None
-    shared_expert_intermediate_size: Size | None = None
-    shared_expert_gate: bool = False
-    num_experts_per_tok: Count = 0
-    router_score: Literal["softmax", "sigmoid"] = "softmax"
-    norm_topk_prob: bool = True  # the chosen experts' scores sum to one
-    routed_scaling_factor: Positive = 1.0
-    router_bias: bool = False  # added to the scores for choosing only
-    router_scales_input: bool = False  # of an expert, and not its output
-    n_group: Size = 1  # experts are chosen from the best `topk_group` of these groups,
-    topk_group: Size = 1
-    experts_scored_per_group: Count = 2  # ranked by the sum of this many of their scores
+class Placed(NamedTuple):
+    """A block, and the number of the layer that it is in, if it is in one."""
+
+    layer: int | None
+    block: Block
+
+
+class Architecture(_Features, frozen=True, kw_only=True, dict=True):
+    """What a model computes, apart from the values of its weights.
+
+    Its attributes are the features: every field of every kind of block, in one flat set, as configs
+    have them and as `inspect` shows them. `blocks` is the model that they describe.
+    """
 
     def __post_init__(self) -> None:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError(
-                f"num_attention_heads ({self.num_attention_heads}) is no multiple of "
-                f"num_key_value_heads ({self.num_key_value_heads})"
-            )
-        latent = self.kv_lora_rank, self.qk_rope_head_dim, self.v_head_dim
-        if self.latent_attention and (None in latent or self.rotary_dim >= self.head_dim):
-            raise ValueError("latent attention lacks kv_lora_rank, qk_rope_head_dim or v_head_dim")
-        if self.positions == "rope" and self.rotary_dim % 2:
-            raise ValueError(f"RoPE cannot rotate {self.rotary_dim} rows of a head, an odd number")
         if self.num_experts * self.num_hidden_layers > MOST_EXPERTS:
             raise ValueError(f"num_experts in all layers is past the limit of {MOST_EXPERTS:,}")
-        if self.num_experts and not self.moe_intermediate_size:
-            raise ValueError("there are experts but no moe_intermediate_size")
-        if self.num_experts and not 0 < self.num_experts_per_tok <= self.num_experts:
-            raise ValueError("num_experts_per_tok must be between 1 and num_experts")
+        _ = self.blocks  # each block checks its own settings
 
-    @property
-    def rotary_dim(self) -> int:
-        return self.qk_rope_head_dim or int(self.head_dim * self.partial_rotary_factor)
+    def replace(self, **features: Any) -> "Architecture":
+        """A copy with other values. Raises `ValueError` if they contradict the rest."""
+        return Architecture(**self.features() | features)
+
+    def features(self) -> dict[str, Any]:
+        return msgspec.structs.asdict(self)
+
+    @cached_property
+    def blocks(self) -> tuple[Placed, ...]:
+        """In the order of the forward pass, with prediction layers and towers at the end."""
+        build = _Builder(self)
+        layers = [build.layer(number) for number in range(self.num_hidden_layers)]
+        placed = [Placed(None, build.block(Embedding))]
+        placed += [Placed(n, block) for n, layer in enumerate(layers) for block in layer]
+        placed += [Placed(None, block) for block in build.those_present([FinalNorm, *HEADS])]
+        for number in self.prediction_layers:
+            layer = build.block(PredictionInput), *layers[-1], build.block(PredictionNorm)
+            placed += [Placed(number, block) for block in layer]
+        return (*placed, *(Placed(None, block) for block in build.those_present(TOWERS)))
+
+    @cached_property
+    def kinds(self) -> frozenset[type[Block]]:
+        return frozenset(type(block) for _, block in self.blocks)
 
     @property
     def prediction_layers(self) -> range:
+        """Their numbers follow that of the last layer, and they have that layer's blocks."""
         return range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
+
+    @property
+    def has_tower(self) -> bool:
+        return not self.kinds.isdisjoint(TOWERS)
+
+    def shapes(self) -> dict[Weight, Shape]:
+        """Every weight that the blocks have. A checkpoint is whole if it has exactly these."""
+        found = {}
+        for layer, block in self.blocks:
+            for param in params_of(block):
+                if not param.tied:
+                    place = layer if param.layer is None else param.layer, param.expert
+                    found[Weight(param.role, "weight", *place)] = param.shape
+                    if param.bias:
+                        found[Weight(param.role, "bias", *place)] = param.shape[:1]
+        return found
+
+    def param(self, weight: Weight) -> Param:
+        return self._owners[weight.layer, weight.role][1]
+
+    def use_of(self, weight: Weight) -> Use:
+        use = self.param(weight).use
+        return "plain" if use == "matrix" and weight.part != "weight" else use
+
+    def block_of(self, weight: Weight) -> Block:
+        return self._owners[weight.layer, weight.role][0]
+
+    def has_place_for(self, weight: Weight) -> bool:
+        return (weight.layer, weight.role) in self._owners
+
+    @cached_property
+    def _owners(self) -> dict[tuple[int | None, str], tuple[Block, Param]]:
+        owners: dict[tuple[int | None, str], tuple[Block, Param]] = {}
+        for layer, block in self.blocks:
+            if isinstance(block, OpaqueTower):
+                owners[layer, block.role] = block, Param(block.role, (), "plain")
+            for param in _params_of_one_expert(block):
+                owners[layer if param.layer is None else param.layer, param.role] = block, param
+        return owners
+
+    def has_experts(self, layer: int) -> bool:
+        return Experts.is_in(self, min(layer, self.num_hidden_layers - 1))
+
+    def multiplier(self, name: str) -> float:
+        """The value of a feature that weights can absorb, in the first block that has it."""
+        return next(block.multiplier(name) for _, block in self.blocks if hasattr(block, name))
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many rows of an attention head RoPE rotates."""
+        return int(self.qk_rope_head_dim or self.head_dim * self.partial_rotary_factor)
 
     @property
     def plain_attention_length(self) -> int | None:
@@ -158,17 +157,38 @@ class Architecture(Struct, frozen=True, kw_only=True):
             limits.append(self.attn_temperature_floor - 1)
         return min(limits, default=None)
 
-    def scale(self, name: str) -> float:
-        """One of the `SCALES` as a number."""
-        return float(getattr(self, name) or self.head_dim**-0.5)
 
-    def has_experts(self, layer: int) -> bool:
-        return (
-            self.num_experts > 0 and min(layer, self.num_hidden_layers - 1) not in self.dense_layers
-        )
+class _Builder:
+    """Makes blocks from features. Layers that are alike share one block."""
+
+    def __init__(self, features: Architecture) -> None:
+        self._features = features
+        self._built: dict[tuple[type[Block], tuple[str, ...]], Block] = {}
+
+    def layer(self, number: int) -> list[Block]:
+        blocks = []
+        for kinds in (MIXERS, FEED_FORWARDS):
+            if kind := next((k for k in kinds if k.is_in(self._features, number)), None):
+                lists = (n for n in kind.layer_lists if number in getattr(self._features, n))
+                blocks.append(self.block(kind, tuple(lists)))
+        return blocks
+
+    def those_present(self, kinds: Iterable[type[Block]]) -> list[Block]:
+        return [self.block(kind) for kind in kinds if kind.is_in(self._features, None)]
+
+    def block(self, kind: type[Block], lists: tuple[str, ...] = ()) -> Block:
+        """`lists` are the lists of layers that its layer is on."""
+        if (kind, lists) not in self._built:
+            defaults = kind.defaults()
+            values = {name: getattr(self._features, name) for name in defaults if name in TYPES}
+            for name in lists:
+                values |= kind.layer_lists[name]
+            if absent := [n for n, v in values.items() if v is None and defaults[n] is _REQUIRED]:
+                raise ValueError(f"it has {kind.title} but no {' or '.join(absent)}")
+            self._built[kind, lists] = kind(**values)
+        return self._built[kind, lists]
 
 
-_FIELDS = fields(Architecture)  # once: it takes half a millisecond
-FEATURES = tuple(field.name for field in _FIELDS)
-TYPES = {field.name: field.type for field in _FIELDS}
-DEFAULTS = {field.name: field.default for field in _FIELDS if not field.required}
+@lru_cache(maxsize=64)
+def _params_of_one_expert(block: Block) -> tuple[Param, ...]:
+    return tuple(param for param in params_of(block) if not param.expert)

@@ -3,24 +3,20 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from msgspec import structs
-
-from weightferry.formats.interface import Source
-from weightferry.formats.tokenizer import Tokenizer
-from weightferry.model import Findings, Model, Weight
-from weightferry.model.comparing import differences_in_use, real_differences
-from weightferry.model.restating import losses, restate
-from weightferry.model.stated import show
+from weightferry.errors import show
+from weightferry.findings import Findings
+from weightferry.model import Model, Weight
+from weightferry.model.compare import differences_in_use, real_differences
+from weightferry.model.edits import losses, with_architecture
 from weightferry.proof.passes import Pass
 from weightferry.proof.values import Tolerance, gaps
+from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.tensors import Tensor, Zeros
 from weightferry.tensors.arithmetic import Formula, cast
 from weightferry.tensors.padding import MeanRows
 
-_BY_TOKEN = ("embedding", "head")
 
-
-def align(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model, Model]:
+def align(a: Model, b: Model, reading: Pass, notes: list[str]) -> tuple[Model, Model]:
     first, second = _without_new_padding(*_without_padding(a, b, reading, notes), reading, notes)
     before = first.architecture, second.architecture
     first = _towards(first, second)
@@ -33,7 +29,7 @@ def align(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model,
                 f"{name} is {show(ours)} in A and {show(theirs)} in B, which by itself does not "
                 "make them compute anything else."
             )
-    return _rounded(first, a.model, second), _rounded(second, b.model, first)
+    return _rounded(first, a, second), _rounded(second, b, first)
 
 
 def _towards(model: Model, other: Model) -> Model:
@@ -42,8 +38,8 @@ def _towards(model: Model, other: Model) -> Model:
     names = set(real_differences(ours, theirs)) - {*losses(ours, theirs), "vocab_size"}
     if theirs.zero_centered_norms:  # always towards the plain form, so that A and B can swap
         names.discard("zero_centered_norms")
-    nearer = structs.replace(ours, **{name: getattr(theirs, name) for name in names})
-    return restate(model, nearer, Findings())
+    nearer = ours.replace(**{name: getattr(theirs, name) for name in names})
+    return with_architecture(model, nearer, Findings())
 
 
 def _rounded(model: Model, original: Model, other: Model) -> Model:
@@ -62,20 +58,20 @@ def _rounded(model: Model, original: Model, other: Model) -> Model:
     return replace(model, weights=model.weights | rounded)
 
 
-def _without_padding(a: Source, b: Source, reading: Pass, notes: list[str]) -> tuple[Model, Model]:
-    rows, most = sorted(source.model.architecture.vocab_size for source in (a, b))
-    longer, shorter = (a, b) if a.model.architecture.vocab_size == most else (b, a)
-    if rows == most or not _is_padding(longer, shorter.model, reading):
-        return a.model, b.model
+def _without_padding(a: Model, b: Model, reading: Pass, notes: list[str]) -> tuple[Model, Model]:
+    rows, most = sorted(model.architecture.vocab_size for model in (a, b))
+    longer, shorter = (a, b) if a.architecture.vocab_size == most else (b, a)
+    if rows == most or not _is_padding(longer, shorter, reading):
+        return a, b
     notes.append(
         f"{'A' if longer is a else 'B'} pads its vocabulary from {rows:,} rows to {most:,}."
     )
-    return _cut(a.model, rows), _cut(b.model, rows)
+    return _cut(a, rows), _cut(b, rows)
 
 
-def _is_padding(longer: Source, shorter: Model, reading: Pass) -> bool:
+def _is_padding(model: Model, shorter: Model, reading: Pass) -> bool:
     """Rows that no token reaches, that the format is known to add, or that are filler."""
-    model, padding, rows = longer.model, longer.padding, shorter.architecture.vocab_size
+    padding, rows = model.run.padding, int(shorter.architecture.vocab_size)
     if tokens := Tokenizer(model.files).size or Tokenizer(shorter.files).size:
         return tokens <= rows
     most = model.architecture.vocab_size
@@ -134,11 +130,10 @@ def _has_from(
     count = model.architecture.vocab_size - row
     pairs: dict[object, tuple[Tensor, Tensor]] = {
         weight: (tensor.narrow(0, row, count), filler(tensor.narrow(0, 0, row), count))
-        for weight, tensor in model.weights.items()
-        if weight.role in _BY_TOKEN
+        for weight, tensor in model.weights_used_as("vocabulary").items()
     }
     return not gaps(pairs, Tolerance(), reading)
 
 
 def _cut(model: Model, rows: int) -> Model:
-    return restate(model, structs.replace(model.architecture, vocab_size=rows), Findings())
+    return with_architecture(model, model.architecture.replace(vocab_size=rows), Findings())

@@ -14,10 +14,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from weightferry.errors import UsageError, suggestion
-from weightferry.model import Findings, Model, Weight
+from weightferry.findings import Findings
+from weightferry.model import Model, Weight
+from weightferry.model.params import GATE_UP, QKV
 from weightferry.proof.undoings import (
-    MLP,
-    QKV,
     Mender,
     Numbers,
     Undoing,
@@ -42,21 +42,21 @@ class _Kind(NamedTuple):
 
 
 KINDS = {
-    "gate-up-swapped": _Kind("the MLP's gate and up matrices are swapped", swap(*MLP)),
+    "gate-up-swapped": _Kind("the MLP's gate and up matrices are swapped", swap(*GATE_UP)),
     "gate-up-interleaved": _Kind(
         "gate and up were fused row by row, but cut apart in the middle",
-        regroup(MLP, lambda _, rows: (rows, 1)),
+        regroup(GATE_UP, lambda _, rows: (rows, 1)),
     ),
     "gate-up-per-rank": _Kind(
         "each of N ranks held its gate rows and then its up rows, but the joined matrix was cut "
         "apart in the middle",
-        regroup(MLP, lambda ranks, _: (ranks, 1)),
+        regroup(GATE_UP, lambda ranks, _: (ranks, 1)),
         "N",
         _RANKS,
     ),
     "gate-up-unsharded": _Kind(
         "all gate rows came before all up rows, but each of N ranks was taken to hold both",
-        regroup(MLP, lambda ranks, _: (1, ranks)),
+        regroup(GATE_UP, lambda ranks, _: (1, ranks)),
         "N",
         _RANKS[1:],  # on two ranks this is the slip above
     ),

@@ -6,17 +6,18 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
+from weightferry import side_files
 from weightferry.containers.documents import Document, parsing
-from weightferry.errors import DamagedError, some
-from weightferry.formats import side_files, vocabularies
-from weightferry.formats.side_files.known import GENERATION, TEMPLATES
-from weightferry.formats.tokenizer import Tokenizer
-from weightferry.model import Model
-from weightferry.model.stated import show
+from weightferry.errors import DamagedError, show, some
+from weightferry.side_files import vocabularies
+from weightferry.side_files.known import GENERATION, TEMPLATES
+from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.tensors import Tensor
 from weightferry.units import MIB
 
 __all__ = ["GENERATION", "differences", "first_difference"]
+
+FilesAndConfig = tuple[Mapping[str, Tensor], Document]
 
 _MATCHING = ("lstrip", "rstrip", "single_word")  # how an added token is found in a text
 _PIPELINE = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder", "model")
@@ -121,8 +122,8 @@ def _additions(processor: Document | None) -> list[Any]:
     return [processor]
 
 
-def differences(first: Model, second: Model, notes: list[str]) -> list[str]:
-    a, b = _Side(first.files, first.hf_config, "A"), _Side(second.files, second.hf_config, "B")
+def differences(first: FilesAndConfig, second: FilesAndConfig, notes: list[str]) -> list[str]:
+    a, b = _Side(*first, "A"), _Side(*second, "B")
     return [*_of_tokenizers(a, b, notes), *_of_special_ids(a, b, notes)]
 
 

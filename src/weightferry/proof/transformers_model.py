@@ -13,8 +13,8 @@ import transformers
 
 from weightferry.containers.documents import Document, parsing
 from weightferry.errors import RefusedError, UsageError, WeightferryError
-from weightferry.formats.side_files import of_tokenizer
 from weightferry.proof.tokens import GENERATION
+from weightferry.side_files import of_tokenizer
 from weightferry.tensors import Tensor
 
 

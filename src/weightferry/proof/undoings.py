@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from msgspec import structs
-
-from weightferry.model import Architecture, Findings, Model, Weight
-from weightferry.model.restating import restate
-from weightferry.model.rules import fuse, unfuse
+from weightferry.findings import Findings
+from weightferry.mapping.rules import fuse, unfuse
+from weightferry.model import Architecture, Model, Weight
+from weightferry.model.edits import with_architecture
+from weightferry.model.params import QKV
 from weightferry.tensors import Tensor, concat
 from weightferry.tensors.arithmetic import offset
 
@@ -16,19 +16,18 @@ Numbers = tuple[int, ...]
 Mender = Callable[[Weight], Tensor | None]
 Undoing = Callable[[Model, Numbers], Mender]
 
-MLP = ("gate", "up")
-QKV = ("q", "k", "v")
 
-
-def _fellows(model: Model, weight: Weight, roles: Sequence[str]) -> tuple[list[Tensor], int] | None:
+def _fellows(model: Model, weight: Weight, parts: Sequence[str]) -> tuple[list[Tensor], int] | None:
     """The tensors that are stored fused with this weight, and its place among them."""
-    prefix, separator, role = weight.role.rpartition("_")
-    fellows = [weight._replace(role=prefix + separator + other) for other in roles]
-    if role not in roles or not all(fellow in model.weights for fellow in fellows):
+    fusion = model.architecture.param(weight).fusion
+    if not fusion or not set(parts) <= set(fusion.parts):
+        return None
+    fellows = [weight._replace(role=fusion.prefix + part) for part in parts]
+    if weight not in fellows:
         return None
     tensors = [model.weights[fellow] for fellow in fellows]
     alike = len({(tensor.dtype, tensor.shape[1:]) for tensor in tensors}) == 1
-    return (tensors, roles.index(role)) if alike else None
+    return (tensors, fellows.index(weight)) if alike else None
 
 
 def swap(*roles: str) -> Undoing:
@@ -67,9 +66,9 @@ def regroup(roles: Sequence[str], groups: Callable[[int, int], tuple[int, int]])
 
 def swap_rope_layout(*, interleaved: bool) -> Undoing:
     def undoing(model: Model, numbers: Numbers) -> Mender:
-        actual = structs.replace(model.architecture, rope_interleaved=interleaved)
-        wanted = structs.replace(actual, rope_interleaved=not interleaved)
-        moved = restate(replace(model, architecture=actual), wanted, Findings()).weights
+        actual = model.architecture.replace(rope_interleaved=interleaved)
+        wanted = actual.replace(rope_interleaved=not interleaved)
+        moved = with_architecture(replace(model, architecture=actual), wanted, Findings()).weights
         return {w: tensor for w, tensor in moved.items() if tensor is not model.weights[w]}.get
 
     return undoing
@@ -86,14 +85,21 @@ def transpose(model: Model, numbers: Numbers) -> Mender:
 
 
 def shift_norms(amount: float) -> Undoing:
-    return lambda model, _: lambda w: offset(model.weights[w], amount) if w.is_norm_gain else None
+    def undoing(model: Model, numbers: Numbers) -> Mender:
+        def mend(weight: Weight) -> Tensor | None:
+            is_gain = weight.part == "weight" and model.architecture.param(weight).gain
+            return offset(model.weights[weight], amount) if is_gain else None
+
+        return mend
+
+    return undoing
 
 
 def rank_axis(weight: Weight) -> int | None:
-    """The axis along which tensor-parallel ranks divide a weight."""
-    if weight.role.endswith(("attention_out", "down")) and weight.role not in ("q_down", "kv_down"):
-        return 1 if weight.part == "weight" else None
-    return 0 if weight.role.rpartition("_")[2] in (*QKV, *MLP, "embedding", "head") else None
+    """Ranks get out of order in Megatron, so its way to divide a weight is the one to undo."""
+    from weightferry.dialects.megatron import tensors
+
+    return tensors.rank_axis(weight)
 
 
 def reorder_ranks(model: Model, order: Numbers) -> Mender:
@@ -113,7 +119,7 @@ def moved(weight: Weight, field: str, number: int) -> Weight:
 
 
 def count_of(field: str, architecture: Architecture) -> int:
-    return architecture.num_hidden_layers if field == "layer" else architecture.num_experts
+    return int(architecture.num_hidden_layers if field == "layer" else architecture.num_experts)
 
 
 def reorder(field: str) -> Undoing:

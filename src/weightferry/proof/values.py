@@ -35,6 +35,17 @@ class Gap(NamedTuple):
         return Gap(worst.largest, worst.at, self.beyond + other.beyond)
 
 
+def paired(
+    first: Mapping[Key, Tensor], second: Mapping[Key, Tensor]
+) -> dict[Key, tuple[Tensor, Tensor]]:
+    """The tensors that both have, in one shape."""
+    return {
+        key: (tensor, other)
+        for key, tensor in first.items()
+        if (other := second.get(key)) and other.shape == tensor.shape
+    }
+
+
 def gaps(
     pairs: Mapping[Key, tuple[Tensor, Tensor]],
     tolerance: Tolerance,

@@ -8,6 +8,7 @@ import msgspec
 from numpy.typing import NDArray
 
 from weightferry.model import Model
+from weightferry.model.blocks.towers import Tower
 from weightferry.proof import slips
 from weightferry.proof.slips import Slip
 from weightferry.proof.undoings import Mender
@@ -52,7 +53,7 @@ def suspects(model: Model) -> dict[Slip, Mender]:
         weight.role
         for weight, tensor in model.weights.items()
         if tensor.shape == tensor.shape[:1] * 2 and weight.layer is not None
-        if not weight.role.startswith("vision_")
+        if not isinstance(a.block_of(weight), Tower)
     )
     tried = [slip for slip in slips.usual() if slip.name != "transposed"]
     if a.qk_norm:  # whose weights a converter may or may not have moved with the rows
@@ -62,7 +63,7 @@ def suspects(model: Model) -> dict[Slip, Mender]:
         tried.append(Slip("transposed", roles=tuple(square)))
     menders = {slip: slip.mender(model) for slip in tried}
     # Experts are alike, so the first few tell whether a slip fits.
-    few = [w for w in model.weights if (w.expert or 0) < 3 and not w.role.startswith("vision_")]
+    few = [w for w in model.weights if (w.expert or 0) < 3 and not isinstance(a.block_of(w), Tower)]
     return {slip: mend for slip, mend in menders.items() if any(map(mend, few))}
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeGuard
 
 from weightferry.errors import UsageError
 from weightferry.storage.local import LocalPath, absolute_path
@@ -17,6 +18,7 @@ __all__ = [
     "LocalPath",
     "Location",
     "destination_named",
+    "is_address",
     "locate",
     "open_target",
     "read_each",
@@ -24,6 +26,10 @@ __all__ = [
 
 _BUCKETS = ("s3", "gs", "az")
 _LIKE_A_HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?")
+
+
+def is_address(value: object) -> TypeGuard[Address]:
+    return isinstance(value, str | os.PathLike)
 
 
 def locate(address: Address) -> Location:

@@ -14,7 +14,7 @@ from support.cerebras import edit_params
 
 import weightferry
 from weightferry import DamagedError, RefusedError, UsageError
-from weightferry.formats.cerebras import fields
+from weightferry.dialects.cerebras import fields
 
 NORM = "transformer_decoder.layers.0.norm1.weight"
 VALUES = "transformer_decoder.layers.1.self_attn.proj_v_dense_layer.weight"

@@ -11,11 +11,10 @@ from support.cerebras import edit_params, section
 
 import weightferry
 from weightferry import Architecture, RefusedError
-from weightferry.formats.cerebras.format import Cerebras
-from weightferry.formats.cerebras.releases import RELEASES
-from weightferry.formats.interface import WriteOptions
+from weightferry.dialects.cerebras.dialect import Cerebras
+from weightferry.dialects.cerebras.releases import RELEASES
 from weightferry.model import Model
-from weightferry.model.comparing import real_differences
+from weightferry.model.compare import real_differences
 
 
 @pytest.fixture(scope="module")
@@ -204,5 +203,5 @@ def test_the_newest_release_holds_these_features(pairs, groups, scales, window, 
         sliding_window=window,
         full_attention_layers=full,
     )
-    held = Cerebras().nearest(Model(architecture, {}), WriteOptions())
+    held = Cerebras().nearest(Model(architecture, {}))
     assert real_differences(architecture, held) == []

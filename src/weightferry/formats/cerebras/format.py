@@ -1,121 +1,126 @@
-"""The Cerebras format, as one release writes it. Each reads every release."""
+"""Reads and writes the Model Zoo's two files: a `.mdl` and its params YAML."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from msgspec.structs import replace
-
-from weightferry.containers.documents import Document, yaml_bytes
-from weightferry.errors import UsageError, suggestion
-from weightferry.formats import side_files, sidecar
-from weightferry.formats.cerebras import fields, mdl, mup, names, params, reader, settings, training
-from weightferry.formats.cerebras.releases import NEWEST, RELEASES, Release
-from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
-from weightferry.model import Architecture, Findings, Model
-from weightferry.model.restating import losses
-from weightferry.model.settings import Values
-from weightferry.model.stated import Stated, show
+from weightferry import side_files
+from weightferry.containers.documents import read_yaml, yaml_bytes
+from weightferry.dialects.cerebras.dialect import PARAMS, Cerebras
+from weightferry.dialects.cerebras.params import Params, describes_a_model
+from weightferry.dialects.cerebras.releases import NEWEST, OLDEST, RELEASES, Release
+from weightferry.dialects.interface import ReadOptions
+from weightferry.errors import DamagedError, UsageError, some
+from weightferry.findings import Findings
+from weightferry.formats.cerebras import mdl
+from weightferry.formats.interface import Format, Output, Source
+from weightferry.model import Model
 from weightferry.plan import OutputFile
+from weightferry.side_files import sidecar
+from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location
 
-WEIGHTS, PARAMS = "model.mdl", "params.yaml"
+WEIGHTS = "model.mdl"
 
 
-@dataclass(frozen=True)
-class Cerebras(Format):
-    asked: Release | None = None  # without one, the source's is detected and the newest written
+@dataclass(frozen=True, kw_only=True)
+class ModelZoo(Format):
+    """Writes for one release, and reads every release."""
 
-    read_options = frozenset({"config"})
-    write_options = frozenset({"model"})
-    config_name = PARAMS
+    read_options: ClassVar = frozenset({"config"})
+    config_name: ClassVar = PARAMS
 
-    @property
-    def release(self) -> Release:
-        return self.asked or NEWEST
+    release: Release | None = None  # without one, the source's is detected and the newest written
+    model: str | None = None
 
     def named(self, name: str) -> Format:
-        return Cerebras(NEWEST if name == "cs-current" else Release.parse(name))
+        return ModelZoo(release=NEWEST if name == "cs-current" else Release.parse(name))
+
+    @property
+    def dialect(self) -> Cerebras:
+        return Cerebras(self.release, family=self.model)
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
-        return reader.read(location, self.asked, options, findings)
-
-    def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
-        return reader.read_config(file, self.asked, options, findings)
-
-    def read_back(self, model: Model, options: WriteOptions) -> Architecture:
-        return _held(model, self.release)
-
-    def raise_objections(self, model: Model, findings: Findings) -> None:
-        ours, held = model.architecture, _held(model, self.release)
-        later = [release for release in RELEASES if release > self.release]
-        for name in losses(ours, held):
-            able = (r for r in later if name not in losses(ours, _held(model, r)))
-            if first := next(able, None):
-                findings.object_to(
-                    name,
-                    f"The model has {name} = {show(getattr(ours, name))}, which {self.release} "
-                    f"cannot hold: it would have {show(getattr(held, name))}. The first release "
-                    f"that can is {first}.",
-                )
-
-    def lay_out(
-        self, model: Model, options: WriteOptions, destination: str, findings: Findings
-    ) -> Output:
-        document = self._params(model, _family(model, options.model), findings)
-        files = [
-            OutputFile(PARAMS, yaml_bytes(document)),
-            *side_files.lay_out(model.files),
-            mdl.lay_out(WEIGHTS, *names.write(model, self.release), self.release),
-        ]
-        loader = "cerebras.pytorch" if self.release >= (2, 2) else "cerebras_pytorch"
-        path = f"{destination}/{WEIGHTS}"
-        how = f"{loader if self.release >= (2, 0) else 'torch'}.load({path!r})"
-        return Output(files, how, sidecar.NAME)
-
-    def _params(self, model: Model, family: str, findings: Findings) -> Document:
-        """In the flat layout, which every release reads and which needs no trainer's settings."""
-        a, source = model.architecture, _source(model)
-        values = settings.write(a, self.release, source)
-        values |= training.write(model, _native(model), self.release, findings)
-        if fields.accepts(self.release, "name"):
-            values["name"] = family
-        document = {"model": params.nested(values)}
-        if (ratio := mup.width_ratio(a, source)) and "output_logits_scale" in values:
-            document["optimizer"] = {"adjust_learning_rate": {mup.LEARNING_RATE_SCALE: 1 / ratio}}
-        return document
-
-
-def _native(model: Model) -> Values:
-    return model.native_settings.get(reader.ECOSYSTEM, {})
-
-
-def _source(model: Model) -> Stated:
-    return Stated(_native(model), "the source's params")
-
-
-def _held(model: Model, release: Release) -> Architecture:
-    ours = model.architecture
-    written = Stated(settings.write(ours, release, _source(model)), "the output")
-    held = settings.read(written, release)
-    same_rows = (held.head_dim, held.rotary_dim) == (ours.head_dim, ours.rotary_dim)
-    if held.positions == "rope" and same_rows:  # several fractions give the same number of rows
-        return replace(held, partial_rotary_factor=ours.partial_rotary_factor)
-    return held
-
-
-def _family(model: Model, asked: str | None) -> str:
-    a = model.architecture
-    if asked is not None and asked.lower() not in settings.FAMILIES:
-        raise UsageError(
-            f"The Model Zoo has no model {asked!r}.{suggestion(asked.lower(), settings.FAMILIES)} "
-            f"--model takes {', '.join(settings.FAMILIES)}."
+        file = _find_weights(location) if location.is_dir() else location
+        contents = mdl.read(file)
+        configs = _find_params(file, contents, options.config)
+        if contents.other_sections:
+            findings.leave_behind(f"the state of training: {some(contents.other_sections)}")
+        state = StateDict(
+            where=file,
+            configs={str(config.where): config for config in configs},
+            tensors=contents.weights,
+            files=side_files.collect(file.parent, findings),
         )
-    fitting = {
-        "gpt2": a.positions == "learned",
-        "mixtral": a.num_experts,
-        "gemma2": a.post_norms,
-        "mistral": a.sliding_window or model.family == "mistral",
-    }
-    return (asked or next((name for name, fits in fitting.items() if fits), "llama")).lower()
+        release = self.release or Release.parse(contents.latest("version"))
+        has_oldest_field = "use_rms_norm" in Params.of(*configs[0]).values
+        shown = release or contents.saver or (OLDEST if has_oldest_field else None)
+        return Source(
+            state=state,
+            dialect=Cerebras(release, contents.saver),
+            format=str(shown) if shown in RELEASES else Cerebras.name,
+            folder=file.parent,
+            container=contents.container,
+        )
+
+    def read_config(self, file: Location) -> Source:
+        state = StateDict(where=file, configs={PARAMS: ConfigFile(read_yaml(file), file)})
+        return Source(state=state, dialect=self.dialect, format=Cerebras.name, folder=None)
+
+    def lay_out(self, state: StateDict) -> Output:
+        files = [
+            OutputFile(PARAMS, yaml_bytes(state.configs[PARAMS].values)),
+            *side_files.lay_out(state.files),
+            mdl.lay_out(WEIGHTS, state.tensors, state.links, self.dialect.release),
+        ]
+        return Output(files, sidecar.NAME)
+
+    def how_to_load(
+        self, state: StateDict, model: Model | None, destination: str, findings: Findings
+    ) -> str:
+        release, path = self.dialect.release, f"{destination}/{WEIGHTS}"
+        loader = "cerebras.pytorch" if release >= (2, 2) else "cerebras_pytorch"
+        return f"{loader if release >= (2, 0) else 'torch'}.load({path!r})"
 
 
-CEREBRAS = Cerebras()
+def _find_weights(folder: Location) -> Location:
+    found = [n for n in folder.names() if n.lower().endswith(".mdl") and not n.startswith(".")]
+    if len(found) != 1:
+        raise UsageError(
+            f"{folder} holds {some(found) or 'no .mdl file'}. Name one .mdl file as the source."
+        )
+    return folder / found[0]
+
+
+def _find_params(
+    file: Location, contents: mdl.Contents, given: Location | None
+) -> list[ConfigFile]:
+    """All that could describe these weights. The dialect requires them to agree."""
+    if given:
+        return [ConfigFile(read_yaml(given), given)]
+    embedded = contents.params()
+    inside = []
+    if embedded and describes_a_model(embedded):
+        inside.append(ConfigFile(embedded, f"the params embedded in {file}"))
+    if found := _params_in(file.parent, lenient=bool(inside)) + inside:
+        return found
+    raise UsageError(
+        f"{file} has no params inside it and no params YAML beside it. Name one with --config."
+    )
+
+
+def _params_in(folder: Location, *, lenient: bool) -> list[ConfigFile]:
+    """Those of the YAML files in a folder. With `lenient`, one that is damaged is passed over."""
+    found = []
+    for name in folder.names():
+        if name.lower().endswith((".yaml", ".yml")) and not name.startswith("."):
+            try:
+                if describes_a_model(document := read_yaml(folder / name)):
+                    Params.of(document, folder / name)  # which raises if it is damaged
+                    found.append(ConfigFile(document, folder / name))
+            except DamagedError:
+                if not lenient:
+                    raise
+    return found
+
+
+CEREBRAS = ModelZoo()

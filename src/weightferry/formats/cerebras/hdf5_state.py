@@ -12,9 +12,8 @@ from typing import Any
 from weightferry.containers import hdf5
 from weightferry.containers.hdf5 import Dataset, Hdf5File
 from weightferry.containers.pickling import Global, Instance, dumps
-from weightferry.errors import DamagedError, RefusedError
-from weightferry.formats.cerebras.releases import Release
-from weightferry.model.stated import show
+from weightferry.dialects.cerebras.releases import Release
+from weightferry.errors import DamagedError, RefusedError, show
 from weightferry.plan import OutputFile
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.generated import Constant

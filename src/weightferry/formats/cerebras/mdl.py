@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from weightferry.containers import torch_file
 from weightferry.containers.documents import MOST_DEPTH, Document
 from weightferry.containers.torch_file import TorchFile
+from weightferry.dialects.cerebras.params import nested
+from weightferry.dialects.cerebras.releases import Release
 from weightferry.errors import DamagedError
-from weightferry.formats.cerebras.params import nested
-from weightferry.formats.cerebras.releases import Release
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
 from weightferry.tensors import Tensor

@@ -1,148 +1,151 @@
-"""Reads and writes a Hugging Face folder."""
+"""Reads and writes a Hugging Face folder, whatever model it holds."""
 
 import shlex
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
+from typing import ClassVar
 
-from msgspec.structs import replace
-
-from weightferry.containers.documents import Document, json_bytes
+from weightferry import side_files
+from weightferry.containers import safetensors
+from weightferry.containers.documents import json_bytes, read_json, require_readable
+from weightferry.dialects.hf import adapter_config, adapter_writer, config
+from weightferry.dialects.hf.dialect import HuggingFace
+from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError, some
-from weightferry.formats import side_files, sidecar
-from weightferry.formats.hf import (
-    adapter_config,
-    config,
-    fp8_writer,
-    quantisation,
-    shards,
-    spelling,
-)
-from weightferry.formats.hf.family import Family
-from weightferry.formats.interface import Format, Output, ReadOptions, Source, WriteOptions
-from weightferry.model import Architecture, Findings, Model, Weight
-from weightferry.model.architecture import LATENT_NORM_EPS
-from weightferry.model.inventory import Inventory
-from weightferry.model.rules import Rule, read_weights, write_weights
-from weightferry.model.stated import Stated
+from weightferry.findings import Findings
+from weightferry.formats.hf import shards
+from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source
+from weightferry.model import Model
+from weightferry.model.adapter import Adapter
 from weightferry.plan import OutputFile
+from weightferry.side_files import sidecar
+from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location
-from weightferry.tensors import Tensor
+from weightferry.tensors import DType
 
-_HEAD = "lm_head.weight"
-_NO_COPIES = spelling.PRIVATE + "no_prediction_copies"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-class HuggingFace(Format):
-    read_options = frozenset({"config"})
-    write_options = frozenset({"model", "max_shard_size"})
-    config_name = config.NAME
+@dataclass(frozen=True, kw_only=True)
+class HuggingFaceFolder(Format):
+    """`config.json` beside safetensors or `pytorch_model.bin`, or a PEFT adapter."""
+
+    read_options: ClassVar = frozenset({"config"})
+    config_name: ClassVar = config.NAME
+    holds_quantised: ClassVar = True
+
+    model: str | None = None
+    max_shard_size: int | None = None
+
+    @property
+    def dialect(self) -> HuggingFace:
+        return HuggingFace(self.model)
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         folder = location if location.is_dir() else location.parent
         where = options.config or folder / config.NAME
         if not where.is_file():
             raise DamagedError(folder, "it has no config.json", "Put the model's config there.")
-        document = config.load(where)
-        scheme = quantisation.scheme_of(Stated(document, where, findings, options.corrections))
-        family, architecture, document = config.read_source(
-            quantisation.without_config(document), where, findings, options.corrections
-        )
+        document = read_json(where)
+        named = document.pop(shards.ENTRY_KEY, None)  # the output's files have the usual names
         if location.is_file() and location.name != config.NAME:
             entry = location
         else:
-            entry = shards.find(folder, document.get(shards.ENTRY_KEY), where)
+            entry = shards.find(folder, named, where)
             if not options.merges_adapter:
                 _object_to_adapter(folder, findings)
-        stored, shard_names = shards.read(entry, findings)
-        tensors, stored_names = _tidy(stored, family, findings)
-        if stored_names and _HEAD not in tensors:
-            bare = document | {"architectures": [family.bare_class]}
-            architecture = config.read(bare, where, corrections=options.corrections)[1]
-        architecture, document = _check_prediction_layers(architecture, document, tensors, findings)
-        plain = quantisation.decode(scheme, tensors, folder, findings) if scheme else tensors
-        inventory = Inventory(folder, plain, findings, stored_names)
-        weights = _read_weights(inventory, family, architecture)
-        fp8 = scheme and quantisation.release(scheme, tensors, inventory, weights, findings)
+        tensors, shard_names = shards.read(entry, findings)
 
         files = side_files.collect(folder, findings, config=document)
         used = {config.NAME, sidecar.NAME, entry.name, *shard_names}
         used |= {name.partition("/")[0] for name in files}
         if others := [n for n in folder.names() if n not in used and not n.startswith(".")]:
             findings.leave_behind(f"other files: {some(others)}")
+        configs = {config.NAME: ConfigFile(document, where)}
+        state = StateDict(where=folder, configs=configs, tensors=tensors, files=files)
+        return _source(
+            state, folder, "safetensors" if ".safetensors" in entry.name else "torch.save"
+        )
+
+    def read_adapter(
+        self, location: Location, options: ReadOptions, findings: Findings
+    ) -> Source | None:
+        if not _holds_adapter(location, also_beside_a_model=options.wants_adapter):
+            return None
+        folder = location if location.is_dir() else location.parent
+        file = folder / adapter_config.NAME
+        configs = {adapter_config.NAME: ConfigFile(read_json(file), file)}
+        weights = next((folder / n for n in _ADAPTER_WEIGHTS if (folder / n).is_file()), None)
+        if weights is None:
+            raise DamagedError(folder, f"it has no {' and no '.join(_ADAPTER_WEIGHTS)}")
+        state = StateDict(
+            where=folder,
+            configs=configs,
+            tensors=shards.read(weights, findings)[0],
+            files=side_files.collect(folder, findings, tokenizer_only=True),
+        )
         return Source(
-            model=Model(architecture, weights, files, family.model_type, document, fp8),
-            format="hf",
-            folder=folder,
-            container="safetensors" if ".safetensors" in entry.name else "torch.save",
+            state=state, dialect=HuggingFace(), format="hf", folder=folder, is_adapter=True
         )
 
-    def read_config(self, file: Location, options: ReadOptions, findings: Findings) -> Model:
-        family, architecture, document = config.read_source(
-            config.load(file), file, findings, options.corrections
+    def read_without_weights(self, location: Location, findings: Findings) -> Source | None:
+        folder = location.parent if location.name == config.NAME else location
+        if not folder.is_dir() or not (file := folder / config.NAME).is_file():
+            return None
+        configs = self.read_config(file).state.configs
+        files = side_files.collect(folder, findings)
+        return _source(StateDict(where=folder, configs=configs, files=files), folder)
+
+    def read_config(self, file: Location) -> Source:
+        document = read_json(file)
+        document.pop(shards.ENTRY_KEY, None)
+        return _source(
+            StateDict(where=file, configs={config.NAME: ConfigFile(document, file)}), None
         )
-        return Model(architecture, {}, family=family.model_type, hf_config=document)
 
-    def read_back(self, model: Model, options: WriteOptions) -> Architecture:
-        return config.choose_family(model, options.model)[1]
-
-    def raise_objections(self, model: Model, findings: Findings) -> None:
-        a = model.architecture
-        # A model that began as such a config, as some releases of Kimi K2 do, returns to it.
-        began_here = "model_type" in model.hf_config
-        if a.latent_attention and a.norm_eps != LATENT_NORM_EPS and not began_here:
-            findings.object_to(
-                "norm_eps",
-                f"The model's latent norms have the epsilon {a.norm_eps:g}. The config would say "
-                f"so, but transformers gives them {LATENT_NORM_EPS:g}, and so other logits.",
-            )
-        length = config.length_for_yarn(model)
-        if length and length < a.max_position_embeddings:
-            findings.object_to(
-                "max_position_embeddings",
-                f"The model declares {a.max_position_embeddings:,} tokens, but its YaRN scaling is "
-                f"for {length:,}. transformers 4.53 derives YaRN's factor from the length, and "
-                f"would compute another model. Pass --set max_position_embeddings={length} for a "
-                "config that every release reads alike.",
-            )
-
-    def lay_out(
-        self, model: Model, options: WriteOptions, destination: str, findings: Findings
-    ) -> Output:
-        family = config.choose_family(model, options.model)[0]
-        document, tensors = as_stored(model, family)
-        _note_yarn_length(model, findings)
+    def lay_out(self, state: StateDict) -> Output:
+        settings = state.configs[config.NAME]
+        text = json_bytes(settings.values, sort=settings.is_new)  # a copy keeps its order
         files = [
-            *shards.lay_out(tensors, options.shard_bytes),
-            *side_files.lay_out(model.files),
-            OutputFile(config.NAME, json_bytes(document)),
+            *shards.lay_out(state.tensors, self.max_shard_size or SHARD_BYTES),
+            *side_files.lay_out(state.files),
+            OutputFile(config.NAME, require_readable(config.NAME, text)),
         ]
-        auto_class = "AutoModel" if _is_bare(document, family) else "AutoModelForCausalLM"
-        if model.architecture.vision:
-            auto_class = family.causal_class
-        return Output(files, f"transformers.{auto_class}.from_pretrained({destination!r})")
+        return Output(files)
+
+    def how_to_load(
+        self, state: StateDict, model: Model | None, destination: str, findings: Findings
+    ) -> str:
+        return config.loading_call(state.configs[config.NAME].values, destination)
+
+    def lay_out_adapter(
+        self,
+        adapter: Adapter,
+        base: Model,
+        dtype: DType | None,
+        destination: str,
+        findings: Findings,
+    ) -> tuple[StateDict, Output, str]:
+        state = adapter_writer.write(adapter, base, self.model, dtype, findings)
+        files = [
+            safetensors.lay_out(_ADAPTER_WEIGHTS[0], state.tensors),
+            *side_files.lay_out(state.files),
+            OutputFile(adapter_config.NAME, json_bytes(state.configs[adapter_config.NAME].values)),
+        ]
+        return state, Output(files), f"peft.PeftModel.from_pretrained(base, {destination!r})"
 
 
-def as_stored(model: Model, family: Family) -> tuple[dict[str, object], dict[str, Tensor]]:
-    """The config and the tensors, as a folder of this family has them."""
-    document = config.write(model, family)
-    if model.fp8 and model.fp8.tensors:
-        return fp8_writer.as_released(model, family.model_type, document)
-    tensors = write_weights(family.rules, model.weights, model.architecture)
-    if not model.hf_config.get(_NO_COPIES):
-        tensors |= dict(_copies(family, model.architecture, model.weights))
-    if _is_bare(document, family):
-        tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
-    return fp8_writer.quantised(model, document, tensors) if model.fp8 else (document, tensors)
+def _source(state: StateDict, folder: Location | None, container: str = "") -> Source:
+    return Source(
+        state=state, dialect=HuggingFace(), format="hf", folder=folder, container=container
+    )
 
 
-def _note_yarn_length(model: Model, findings: Findings) -> None:
-    ours, length = model.architecture.max_position_embeddings, config.length_for_yarn(model)
-    if length and length > ours:
-        findings.note(
-            f"max_position_embeddings is written as {length:,}, not {ours:,}. That is the length "
-            "that its YaRN scaling is for, and transformers 4.53 derives YaRN's factor from it.",
-            about="max_position_embeddings",
-        )
+def _holds_adapter(location: Location, *, also_beside_a_model: bool) -> bool:
+    if not location.is_dir():
+        return location.name in (adapter_config.NAME, *_ADAPTER_WEIGHTS)
+    names = location.names()
+    has_model = any(name.startswith(("model.", "pytorch_model.")) for name in names)
+    return adapter_config.NAME in names and (also_beside_a_model or not has_model)
 
 
 def _object_to_adapter(folder: Location, findings: Findings) -> None:
@@ -155,64 +158,4 @@ def _object_to_adapter(folder: Location, findings: Findings) -> None:
         )
 
 
-def _is_bare(document: dict[str, object], family: Family) -> bool:
-    return document["architectures"] == [family.bare_class]
-
-
-def _tidy(
-    stored: dict[str, Tensor], family: Family, findings: Findings
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Leave buffers out, and give a bare model's tensors the names that they have under a head."""
-    buffers = [n for glob in family.buffers for n in stored if fnmatchcase(n, glob)]
-    if buffers:
-        findings.leave_behind(f"buffers that are not weights: {some(buffers, 1)}")
-    for name in buffers:
-        del stored[name]
-    if any(name.startswith(family.prefix) for name in stored):
-        return stored, {}
-    full = {name if name == _HEAD else family.prefix + name: name for name in stored}
-    return {name: stored[short] for name, short in full.items()}, full
-
-
-def _read_weights(
-    inventory: Inventory, family: Family, architecture: Architecture
-) -> dict[Weight, Tensor]:
-    head = next(rule for rule in family.rules if rule.roles == ("head",))
-    rules = list(family.rules)
-    if architecture.tie_word_embeddings:
-        # safetensors keeps one of two tied names, not always the first.
-        rules.append(Rule(head.name, "embedding"))
-    weights = read_weights(rules, inventory, architecture)
-    if architecture.tie_word_embeddings:
-        inventory.take_tied_head(head.name.replace("*", "weight"), weights[Weight("embedding")])
-    for name, original in _copies(family, architecture, weights):
-        inventory.take_copy(name, original, "prediction layers share the embedding and the head")
-    inventory.close()
-    return weights
-
-
-def _copies(
-    family: Family, architecture: Architecture, weights: dict[Weight, Tensor]
-) -> Iterator[tuple[str, Tensor]]:
-    for layer in architecture.prediction_layers:
-        for name, role in family.prediction_copies.items():
-            yield name.format(layer=layer), weights.get(Weight(role), weights[Weight("embedding")])
-
-
-def _check_prediction_layers(
-    a: Architecture, document: Document, tensors: dict[str, Tensor], findings: Findings
-) -> tuple[Architecture, Document]:
-    if not a.num_nextn_predict_layers:
-        return a, document
-    stored = [name for name in tensors if f".layers.{a.num_hidden_layers}." in name]
-    if not stored:
-        findings.note(
-            "The config declares multi-token prediction layers, but the checkpoint has none, as "
-            "when transformers saved it. The output has none either."
-        )
-        return replace(a, num_nextn_predict_layers=0), document
-    has_copies = any("embed_tokens" in name for name in stored)
-    return a, document if has_copies else document | {_NO_COPIES: True}
-
-
-HUGGING_FACE = HuggingFace()
+HUGGING_FACE = HuggingFaceFolder()

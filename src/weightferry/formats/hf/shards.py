@@ -9,8 +9,8 @@ from weightferry.containers import safetensors
 from weightferry.containers.documents import MOST_JSON_BYTES, json_bytes, parsing, read_json
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, some
-from weightferry.model import Findings
-from weightferry.model.inventory import without_wrappers
+from weightferry.findings import Findings
+from weightferry.mapping.wrappers import without_wrappers
 from weightferry.plan import OutputFile
 from weightferry.storage import Location, read_each
 from weightferry.tensors import Tensor
@@ -47,7 +47,7 @@ def read(entry: Location, findings: Findings) -> tuple[dict[str, Tensor], list[s
         tensors, holders = _read_index(entry, findings)
     else:
         tensors, holders = _read_file(entry), [entry.name]
-    names = without_wrappers(tensors, entry)
+    names = without_wrappers(tensors, entry, known_family=False)
     if wrapped := next((stored for name, stored in names.items() if name != stored), None):
         findings.note(f"Took the wrappers of training out of names such as {wrapped}.")
     return {name: tensors[stored] for name, stored in names.items()}, holders

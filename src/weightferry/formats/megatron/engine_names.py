@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from weightferry.formats.megatron.names import PREDICTION, respell
+from weightferry.dialects.megatron.names import PREDICTION, respell
 
 # Transformer Engine fuses a norm into the linear layer after it.
 _FUSED_NORMS = (
@@ -16,7 +16,7 @@ _TO_LOCAL = [(f".{linear}layer_norm_", f".{norm}") for norm, linear in _FUSED_NO
 
 
 def from_engine(name: str) -> str:
-    """A stored name as an assembled one, whichever implementation saved it."""
+    """A stored name as that of megatron-core's own layers, whichever implementation saved it."""
     if PREDICTION in name:
         name = respell(name, [(".transformer_layer.", "."), (".mtp_model_layer.", ".")])
     return respell(name, _TO_LOCAL) if "layer_norm_" in name else name

@@ -1,19 +1,20 @@
 """The keys of torch_dist and zarr, in which layers and experts may be extra leading axes."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 from weightferry.containers import dcp, torch_file, zarr
 from weightferry.containers.documents import json_bytes, read_json
-from weightferry.errors import DamagedError, RefusedError
-from weightferry.formats.megatron import engine_names, names
-from weightferry.formats.megatron.assembled import Assembled
-from weightferry.formats.megatron.names import Name
-from weightferry.model import Findings
-from weightferry.model.architecture import MOST_EXPERTS
-from weightferry.model.rules import require_one_dtype
-from weightferry.model.stated import show
+from weightferry.dialects.megatron import names
+from weightferry.dialects.megatron.adapter import ALL_EXPERTS
+from weightferry.dialects.megatron.names import Name
+from weightferry.errors import DamagedError, RefusedError, show
+from weightferry.findings import Findings
+from weightferry.formats.megatron import engine_names
+from weightferry.mapping.rules import require_one_dtype
+from weightferry.model.features import MOST_EXPERTS
 from weightferry.plan import OutputFile
+from weightferry.state_dict import StateDict
 from weightferry.storage import Location
 from weightferry.tensors import Shape, Tensor, concat
 
@@ -63,7 +64,7 @@ def _half_written(folder: Location) -> DamagedError:
     )
 
 
-def read(folder: Location, findings: Findings, strip: Rename) -> Assembled:
+def read(folder: Location, findings: Findings, strip: Rename) -> StateDict:
     if backend_of(folder) == "zarr":
         return read_zarr(folder, findings, strip)
     return read_torch_dist(dcp.DistributedCheckpoint(folder), folder, findings, strip)
@@ -71,7 +72,7 @@ def read(folder: Location, findings: Findings, strip: Rename) -> Assembled:
 
 def read_torch_dist(
     checkpoint: dcp.DistributedCheckpoint, where: Location, findings: Findings, strip: Rename = str
-) -> Assembled:
+) -> StateDict:
     keys = _weight_keys([key for key in checkpoint.keys if key != COMMON_STATE], findings)
     tensors = {}
     for key in keys:
@@ -81,13 +82,32 @@ def read_torch_dist(
             raise DamagedError(where, f"{key} is a pickled object where a tensor belongs")
         else:
             findings.leave_behind(f"the object {key.partition('/')[0]}")
-    return assemble(tensors, where, strip)
+    return _unstacked(tensors, where, strip)
 
 
-def read_zarr(folder: Location, findings: Findings, strip: Rename = str) -> Assembled:
+def read_adapter(folder: Location, findings: Findings, strip: Rename = str) -> StateDict:
+    if (backend := backend_of(folder)) != "torch_dist":
+        raise RefusedError(f"{folder} is an adapter in {backend}. Save it as torch_dist.")
+    index = dcp.DistributedCheckpoint(folder)
+
+    def rename(key: str) -> str:
+        """A matrix that all experts share has no axis for them."""
+        text = engine_names.from_engine(strip(key))
+        name = Name.parse(text)
+        if name.in_experts and index.is_tensor(key):
+            axes = len(index.tensor(key).shape) - (name.layer is None)
+            numbered = any(part.isdecimal() for part in text.split("experts.")[-1].split("."))
+            if axes == 2 and not numbered:
+                return re.sub(r"\.mlp(\.experts)+\.", ALL_EXPERTS, text)
+        return text
+
+    return read_torch_dist(index, folder, findings, rename)
+
+
+def read_zarr(folder: Location, findings: Findings, strip: Rename = str) -> StateDict:
     keys = [name for name in folder.names() if "." in name or name.endswith("_state")]
     keys = _weight_keys([key for key in keys if (folder / key).is_dir()], findings)
-    return assemble({key: zarr.read(folder / key) for key in keys}, folder, strip)
+    return _unstacked({key: zarr.read(folder / key) for key in keys}, folder, strip)
 
 
 def _weight_keys(keys: list[str], findings: Findings) -> list[str]:
@@ -97,8 +117,8 @@ def _weight_keys(keys: list[str], findings: Findings) -> list[str]:
     return [key for key, group in groups.items() if group is None]
 
 
-def assemble(tensors: Mapping[str, Tensor], where: Location, strip: Rename) -> Assembled:
-    assembled = Assembled(where)
+def _unstacked(tensors: Mapping[str, Tensor], where: Location, strip: Rename) -> StateDict:
+    state = StateDict(where=where)
     for key, tensor in tensors.items():
         text = engine_names.from_engine(strip(key)).replace(_EXPERTS, ".experts.")
         if half := _SINGLETON_HALF.fullmatch(text):  # gate rows, and up rows
@@ -116,10 +136,10 @@ def assemble(tensors: Mapping[str, Tensor], where: Location, strip: Rename) -> A
             if name.in_experts and name.expert is None:
                 experts = _unstack(of_layer, key, where, len(layers))
             for expert, part in experts.items():
-                assembled.add(
+                state.add(
                     str(Name(name.stack, layer, name.in_experts, expert, name.rest)), part, key
                 )
-    return assembled
+    return state
 
 
 def _unstack(tensor: Tensor, key: str, where: Location, times: int = 1) -> dict[int | None, Tensor]:
@@ -129,18 +149,15 @@ def _unstack(tensor: Tensor, key: str, where: Location, times: int = 1) -> dict[
 
 
 def lay_out(
-    tensors: Mapping[str, Tensor],
+    state: StateDict,
     folder: str,
     common: Mapping[str, object],
     *,
-    per_layer: Collection[str],
     most_file_bytes: int,
     prefix: str = "",
 ) -> list[OutputFile]:
-    """A torch_dist checkpoint with one chunk for each layer and expert.
-
-    `per_layer` has the stacks of layers whose keys the model that will load them numbers.
-    """
+    """A torch_dist checkpoint with one chunk for each layer and expert."""
+    tensors = state.tensors
     parsed = {
         Name.parse(engine_names.to_engine(text, tensors)): tensor
         for text, tensor in tensors.items()
@@ -152,7 +169,7 @@ def lay_out(
     for name, tensor in parsed.items():
         index: Shape = ()
         sizes: Shape = ()
-        if name.layer is not None and not name.stack.endswith((*per_layer, names.PREDICTION)):
+        if name.layer is not None and not name.stack.endswith((*state.unstacked, names.PREDICTION)):
             index, sizes, name = (name.layer,), (depth[name.stack],), name._replace(layer=None)
         if name.expert is not None:
             index, sizes = (*index, name.expert), (*sizes, experts)

@@ -3,6 +3,7 @@
 import re
 
 from weightferry.errors import DamagedError, UsageError, some
+from weightferry.formats.interface import Steps
 from weightferry.storage import Location
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -49,6 +50,18 @@ def find(location: Location, iteration: int | str | None) -> Location:
     else:  # the newest may be half written
         raise UsageError(f"{folder} has no {TRACKER}. {choices} Choose one with --iteration.")
     return iterations[chosen]
+
+
+def steps(run: Location) -> Steps:
+    """Those after the one that the tracker names are unfinished: Megatron updates it last."""
+    names = {step: folder.name for step, folder in saved(run).items()} if run.is_dir() else {}
+    if not names or not (run / TRACKER).is_file():
+        return Steps(names, [])
+    latest = find(run, None).name
+    last = next(step for step, name in names.items() if name == latest)
+    # A run starts from `release`, so every numbered step comes after that.
+    later = [s for s in names if isinstance(s, int) and (isinstance(last, str) or s > last)]
+    return Steps(names, [names.pop(step) for step in later])
 
 
 def weights_folder(location: Location) -> Location:

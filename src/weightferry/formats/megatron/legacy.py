@@ -1,13 +1,14 @@
-"""The legacy model's names, and its older orders of the fused attention rows."""
+"""The legacy model's keys, which stand for megatron-core's names."""
 
 from typing import Any
 
-from weightferry.formats.megatron.names import HEAD, respell, reverse
+from weightferry.dialects.megatron.blocks.heads import HEAD
+from weightferry.dialects.megatron.names import respell, reverse
 from weightferry.tensors import Tensor
 
 TIED_HEAD = "word_embeddings_for_head.weight"
 
-# The assembled name, and the legacy model's.
+# megatron-core's name, and the legacy model's.
 _BOTH = [
     ("decoder.final_layernorm.", "decoder.final_norm."),
     ("decoder.", "language_model.encoder."),
@@ -41,11 +42,11 @@ _OTHERS = [
     (".self_attention.key_value.", ".self_attention.linear_kv."),
     (TIED_HEAD, HEAD),
 ]
-_TO_ASSEMBLED = [*_OTHERS, *reverse(_ENGINE), *reverse(_LOCAL), *reverse(_BOTH)[::-1]]
+_TO_CORE = [*_OTHERS, *reverse(_ENGINE), *reverse(_LOCAL), *reverse(_BOTH)[::-1]]
 
 
-def to_assembled(key: str) -> str:
-    return respell(key, _TO_ASSEMBLED)
+def to_core(key: str) -> str:
+    return respell(key, _TO_CORE)
 
 
 def state_dict(tensors: dict[str, Tensor], *, engine: bool, tied: bool) -> dict[str, Any]:
@@ -68,16 +69,3 @@ def state_dict(tensors: dict[str, Tensor], *, engine: bool, tied: bool) -> dict[
                 parent = parent.setdefault(part, {})
             parent[last] = tensor
     return model
-
-
-def reorder_heads(name: str, shard: Tensor, version: float, head_dim: int) -> Tensor:
-    """Bring one rank's fused rows from before checkpoint version 2 into [heads, 3, head_dim]."""
-    parts = 3 if ".linear_qkv." in name else 2 if ".linear_kv." in name else 0
-    if version >= 2 or not parts or not shard.shape or shard.shape[0] % (parts * head_dim):
-        return shard
-    heads, rest = shard.shape[0] // (parts * head_dim), shard.shape[1:]
-    stored, order = ((parts, heads, head_dim), (1, 0, 2))
-    if version >= 1:
-        stored, order = (heads, head_dim, parts), (0, 2, 1)
-    grid = shard.reshape(stored + rest)
-    return grid.permute(*order, *range(3, len(grid.shape))).reshape(shard.shape)

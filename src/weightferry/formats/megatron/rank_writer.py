@@ -1,4 +1,4 @@
-"""Divides the assembled tensors into `mp_rank_*` files."""
+"""Lays out the shards of a state dict as `mp_rank_*` files."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,18 +7,21 @@ from itertools import accumulate
 from typing import Any
 
 from weightferry.containers import torch_file
-from weightferry.formats.megatron import engine_names, legacy, names, slices
-from weightferry.formats.megatron.names import EMBEDDING, HEAD, Name
-from weightferry.formats.megatron.parallel import Layout
+from weightferry.dialects.megatron import names
+from weightferry.dialects.megatron.arguments import ARGS
+from weightferry.dialects.megatron.blocks.embedding import EMBEDDING
+from weightferry.dialects.megatron.blocks.heads import HEAD
+from weightferry.dialects.megatron.names import Name
+from weightferry.dialects.megatron.parallel import Layout
+from weightferry.formats.megatron import engine_names, legacy
 from weightferry.formats.megatron.rank_reader import FILE
-from weightferry.model import Architecture
 from weightferry.plan import OutputFile
+from weightferry.state_dict import StateDict
 from weightferry.tensors import Tensor
 
 
 def lay_out(
-    tensors: Mapping[str, Tensor],
-    a: Architecture,
+    state: StateDict,
     layout: Layout,
     folder: str,
     header: Mapping[str, Any],
@@ -27,29 +30,31 @@ def lay_out(
     engine: bool,
 ) -> list[OutputFile]:
     """`header` has what every file holds beside its model."""
-    files = []
+    files, args = [], state.configs[ARGS].values
+    tied = not args["untie_embeddings_and_output_weights"]
     lay_out_file = partial(torch_file.lay_out, outlines={})
-    chunks = _divide(tensors, a, layout, engine=engine)
+    chunks = _by_rank(state, layout, tied=tied)
     for stage in range(layout.pp):
         for tp, ep in layout.ranks():
             content = dict(header)
             for virtual in range(layout.vp):
                 mine = chunks[stage, virtual, tp, ep]
                 content["model" if layout.vp == 1 else f"model{virtual}"] = (
-                    legacy.state_dict(mine, engine=engine, tied=a.tie_word_embeddings)
+                    legacy.state_dict(mine, engine=engine, tied=tied)
                     if legacy_model
-                    else _core_state_dict(mine, engine=engine, experts=a.num_experts > 0)
+                    else _core_state_dict(mine, engine=engine, experts=bool(args["num_experts"]))
                 )
             name = f"{folder}{layout.folder(tp, stage, ep)}/{FILE}"
-            files.append(lay_out_file(name, content, team=f"stage {stage}, experts {ep}"))
+            files.append(lay_out_file(name, content, group=f"stage {stage}, experts {ep}"))
     return files
 
 
-def _divide(
-    tensors: Mapping[str, Tensor], a: Architecture, layout: Layout, *, engine: bool
+def _by_rank(
+    state: StateDict, layout: Layout, *, tied: bool
 ) -> dict[tuple[int, int, int, int], dict[str, Tensor]]:
     """The tensors of each (stage, virtual stage, tensor rank, expert rank), numbered from 0."""
-    per_stage = layout.layers_per_stage(a.num_hidden_layers)
+    shards, args = state.shards, state.configs[ARGS].values
+    per_stage = layout.layers_per_stage(args["num_layers"])
     assert per_stage
     order = layout.chunks()
     depths = [per_stage[stage] // layout.vp for stage, _ in order]
@@ -58,28 +63,27 @@ def _divide(
         for chunk, first, depth in zip(order, accumulate(depths, initial=0), depths, strict=False)
         for local in range(depth)
     }
-    if a.tie_word_embeddings and layout.pp > 1:  # the last stage needs its own copy
-        tensors = {**tensors, HEAD: tensors[EMBEDDING]}
+    if tied and layout.pp > 1:  # the last stage needs its own copy
+        shards = {**shards, HEAD: shards[EMBEDDING]}
 
     ranks, by_expert_rank = list(layout.ranks()), defaultdict(list)
     for tp, ep in ranks:
         by_expert_rank[ep].append((tp, ep))
     chunks: dict[tuple[int, int, int, int], dict[str, Tensor]] = defaultdict(dict)
-    for text, tensor in tensors.items():
-        name, holders, count = Name.parse(text), ranks, layout.tp
+    for text, pieces in shards.items():
+        name, holders = Name.parse(text), ranks
         chunk = order[0] if text.startswith("embedding.") else order[-1]
         if name.layer is not None and name.stack == names.DECODER:
             chunk, local = homes[name.layer]
             name = name._replace(layer=local)
         if name.expert is not None:
-            ep, local = divmod(name.expert, a.num_experts // layout.ep)
-            name, holders, count = name._replace(expert=local), by_expert_rank[ep], layout.etp
-        shards = slices.split(text, tensor, count, gated=a.gated_mlp, engine=engine)
+            ep, local = divmod(name.expert, args["num_experts"] // layout.ep)
+            name, holders = name._replace(expert=local), by_expert_rank[ep]
         key = str(name)
         for tp, ep in holders:
-            chunks[(*chunk, tp, ep)][key] = shards[tp % count]
-            if text == EMBEDDING and a.num_nextn_predict_layers:  # they embed the next token
-                chunks[(*order[-1], tp, ep)][text] = shards[tp]
+            chunks[(*chunk, tp, ep)][key] = pieces[tp % len(pieces)].tensor
+            if text == EMBEDDING and args.get("mtp_num_layers"):  # they embed the next token
+                chunks[(*order[-1], tp, ep)][text] = pieces[tp].tensor
     return chunks
 
 

@@ -1,0 +1,1 @@
+"""The dialects: what each ecosystem calls a model's tensors and settings. They read no files."""

@@ -1,0 +1,1 @@
+"""Hugging Face's names: the keys of `config.json` and the tensors of each transformers class."""

@@ -1,0 +1,117 @@
+"""Writes an adapter under the names that peft loads."""
+
+from collections.abc import Sequence
+
+from weightferry.dialects.hf import adapter_config
+from weightferry.dialects.hf.adapter import (
+    LINEAR,
+    LOOKUP,
+    PREFIX,
+    WRAPPED,
+    as_trained,
+    is_transposed,
+)
+from weightferry.errors import RefusedError
+from weightferry.findings import Findings
+from weightferry.mapping.adapters import fusion_of
+from weightferry.mapping.rules import Rule, bind, write_weights
+from weightferry.model import Model, Weight
+from weightferry.model.adapter import Adapter, Update, untied
+from weightferry.model.blocks.embedding import Embedding
+from weightferry.state_dict import ConfigFile, StateDict
+from weightferry.tensors import DType, Tensor, concat, stack
+from weightferry.tensors.arithmetic import cast
+
+
+def write(
+    adapter: Adapter, base: Model, asked: str | None, dtype: DType | None, findings: Findings
+) -> StateDict:
+    """`asked` is the family that `--model` names."""
+    family, architecture = as_trained(base, asked)
+    adapter = adapter.in_layout_of(architecture, findings)
+    # transformers builds no prediction layers, so those without an adapter need not be left out.
+    idle = set(architecture.prediction_layers) - {weight.layer for weight in adapter.updates}
+    every = {w: shape for w, shape in untied(architecture).shapes().items() if w.layer not in idle}
+    seen = set[Weight]()
+    tensors: dict[str, Tensor] = {}
+    # With transformers 5, peft joins separate experts only if all their matrices have the adapter's
+    # general rank and alpha. Other adapters get that release's own form, with the experts stacked.
+    of_experts = {_size(adapter.updates.get(w)) for w in every if _is_expert_matrix(w)}
+    rules = sorted(family.rules, key=lambda rule: len(of_experts) > 1 and "{expert}" in rule.name)
+    general = of_experts.pop() if len(of_experts) == 1 else None
+    updates, parameters, candidates, transposed = dict[str, Update](), [], [], False
+    for rule, name, contents in bind(rules, every):
+        held = [weight for member in contents for weight in member]
+        if held[0] in seen or len(every[held[0]]) != 2:
+            continue
+        seen.update(held)
+        module = name.rpartition(".")[0]
+        candidates.append(module)
+        if not any(weight in adapter.updates for weight in held):
+            continue
+        joined = [_joined(adapter, member, rule, name) for member in contents]
+        (b, a, *_), endings = joined[0], LINEAR
+        if rule.stacks(held[0]):
+            if len(set(map(_size, joined))) > 1:
+                raise RefusedError(f"peft takes one rank and one alpha for all of {name}.")
+            b, a = _stacked(joined, is_transposed(rule))
+            # peft wraps a module once for each parameter, the last one outermost.
+            for key in (PREFIX + module + ending for ending in LINEAR):
+                if key in tensors:
+                    tensors[key.replace(module, module + WRAPPED)] = tensors.pop(key)
+            parameters.append(name)
+        elif isinstance(architecture.block_of(held[0]), Embedding):
+            b, a, endings = b.permute(1, 0), a.permute(1, 0), LOOKUP
+        else:
+            transposed |= is_transposed(rule)
+        updates[name if name in parameters[-1:] else module] = joined[0]
+        for ending, factor in zip(endings, (b, a), strict=True):
+            tensors[PREFIX + module + ending] = cast(factor, dtype or factor.dtype)
+    if homeless := adapter.updates.keys() - seen:
+        raise RefusedError(f"{family.model_type} has no {min(map(str, homeless))}. Pass --model.")
+
+    if parameters:
+        findings.note(
+            "The adapter has its experts stacked. That needs peft 0.19.1 and transformers 5, or "
+            "later: earlier ones can load it and leave the experts without it."
+        )
+    if whole := [weight for weight in adapter.replaced if weight.expert is not None]:
+        raise RefusedError(
+            f"{adapter.where} trains experts whole, such as {whole[0]}, and peft would not load "
+            "them from our names. Merge it into its base model with --lora."
+        )
+    for name, tensor in write_weights(family.rules, adapter.replaced, architecture).items():
+        module, _, part = name.rpartition(".")
+        tensors[f"{PREFIX}{module}{WRAPPED * (module in updates)}.{part}"] = tensor
+    document = adapter_config.written(updates, parameters, candidates, general, adapter.base_name)
+    config = ConfigFile(document | {"fan_in_fan_out": transposed})
+    findings.note(f"The adapter has the names of {family.model_type}. --model or --base sets that.")
+    return StateDict(configs={adapter_config.NAME: config}, tensors=tensors, files=adapter.files)
+
+
+def _is_expert_matrix(weight: Weight) -> bool:
+    return weight.expert is not None and weight.part == "weight"
+
+
+def _size(update: Update | None) -> tuple[int, float] | None:
+    return update and (update.rank, update.alpha)
+
+
+def _joined(adapter: Adapter, member: Sequence[Weight], rule: Rule, name: str) -> Update:
+    parts = [adapter.updates[weight] for weight in member if weight in adapter.updates]
+    if len(parts) < len(member) or any(part.a is not parts[0].a for part in parts):
+        raise RefusedError(
+            f"peft takes one adapter for all of {name}, and {adapter.where} trains its parts "
+            "separately. Merge it into its base model with --lora."
+        )
+    (b,) = fusion_of(rule).apply(
+        [part.b for part in parts], adapter.architecture.block_of(member[0])
+    )
+    return parts[0]._replace(b=b)
+
+
+def _stacked(experts: Sequence[Update], transposed: bool) -> tuple[Tensor, Tensor]:
+    """`a` has the experts one after another, and `b` has them interleaved."""
+    pairs = [(u.a.permute(1, 0), u.b.permute(1, 0)) if transposed else (u.b, u.a) for u in experts]
+    b = stack([b for b, _ in pairs], 2)
+    return b.reshape((b.shape[0], b.shape[1] * len(pairs))), concat([a for _, a in pairs])

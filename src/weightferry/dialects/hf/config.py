@@ -1,0 +1,215 @@
+"""`config.json`: which family reads it, and which family and keys a model is written with."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from weightferry.codecs import without_config
+from weightferry.containers.documents import Document
+from weightferry.dialects.hf import spelling, unread, value_types
+from weightferry.dialects.hf.families import EXPORTED, by_model_type
+from weightferry.dialects.hf.family import SEQUENCE, TOKEN, Family
+from weightferry.errors import DamagedError, RefusedError, UsageError, show, suggestion
+from weightferry.findings import Findings
+from weightferry.mapping.typed_config import Corrections, TypedConfig
+from weightferry.model import Architecture, Model
+from weightferry.model.compare import real_differences
+from weightferry.model.edits import closest, nearest
+from weightferry.model.rope import YarnScaling
+from weightferry.side_files.tokenizer import SPECIAL_IDS
+
+NAME = "config.json"
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_DERIVED_IF_NULL = ("head_dim", "n_inner")  # transformers 5 rejects null for other sizes
+
+
+def why_unknown(
+    stored: Document, where: object, findings: Findings, corrections: Corrections
+) -> str | None:
+    """Why no family describes the model of this config, or None if one does."""
+    cfg = TypedConfig(stored, where, findings, corrections)
+    if (model_type := cfg.get("model_type", str)) is None:
+        # timm and diffusers name their models by other keys. Any other config is damaged.
+        name = stored.get("architecture") or stored.get("_class_name")
+        return f"weightferry has no family for the model {show(name)}." if name else None
+    if (family := by_model_type().get(model_type.lower())) is None:
+        return f"weightferry has no family for the model_type {show(model_type)}."
+    text = stored.get("text_config")
+    inner = text.get("model_type", family.text_type) if isinstance(text, dict) else None
+    if family.tower and inner != family.text_type:
+        return f"weightferry has no family for a {model_type} with the text model {show(inner)}."
+    if cfg.raw("architectures") == [family.class_stem + "ForQuestionAnswering"]:
+        return f"weightferry has no family for a {model_type} with a head for question answering."
+    if "auto_map" not in findings.accept and (own_code := unread.own_code(cfg, family)):
+        return f"{own_code} To take it for that all the same, pass --accept auto_map."
+    return None
+
+
+def loading_call(config: Document, folder: str) -> str:
+    """The call that loads a folder with this config in transformers."""
+    classes, auto_map = config.get("architectures"), config.get("auto_map")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    family, loader, options = by_model_type().get(str(config.get("model_type"))), "AutoModel", ""
+    auto_classes = [key for key in auto_map if "Model" in key] if isinstance(auto_map, dict) else []
+    if auto_classes and (family is None or unread.own_code(TypedConfig(config, NAME), family)):
+        loader, options = max(auto_classes, key=len), ", trust_remote_code=True"
+    elif family is None or family.text_type:
+        loader = name or loader
+    elif name != family.bare_class:
+        endings = SEQUENCE, TOKEN, "ForQuestionAnswering"
+        loader += next((end for end in endings if name.endswith(end)), "ForCausalLM")
+    # The name comes from the checkpoint, and the user will paste this line.
+    loader = loader if loader.isidentifier() else "AutoModel"
+    return f"transformers.{loader}.from_pretrained({folder!r}{options})"
+
+
+def read(
+    config: Document,
+    where: object,
+    findings: Findings | None = None,
+    corrections: Corrections | None = None,
+) -> tuple[Family, Architecture]:
+    cfg = TypedConfig(config, where, findings, corrections)
+    if (model_type := cfg.get("model_type", str)) is None:
+        way_out = cfg.way_out("Name one, as in --set model_type=llama.")
+        raise DamagedError(where, "it has no model_type", way_out)
+    if (family := by_model_type().get(model_type.lower())) is None:
+        raise RefusedError(
+            f"{where}: model_type {show(model_type)} is not supported. "
+            f"The families are {', '.join(by_model_type())}."
+        )
+    cfg = TypedConfig({**family.defaults, **config}, where, findings, corrections)
+    return family, family.table.architecture(cfg)
+
+
+def read_source(
+    config: Document, where: object, findings: Findings, corrections: Corrections
+) -> tuple[Family, Architecture, Document]:
+    """As `read`, and with objections to what the family's class would not heed."""
+    family, architecture = read(config, where, findings, corrections)
+    known = corrections.known | family.table.write(architecture).keys()
+    cfg = TypedConfig(config, where, findings, corrections)
+    if own_code := unread.own_code(cfg, family):
+        findings.object_to("auto_map", own_code)
+    return family, architecture, unread.without_keys_of_other_class(config, cfg, family, known)
+
+
+def original_of(model: Model) -> Architecture | None:
+    """What the model's own Hugging Face config describes, if it has a whole one."""
+    with suppress(DamagedError, RefusedError):
+        return read(model.hf_config, NAME)[1]
+    return None
+
+
+def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture]:
+    """The family that loses least, and the architecture as that family holds it."""
+    families, ours = by_model_type(), model.architecture
+    if asked is not None:
+        asked = asked.lower().replace("-", "_")
+        if asked not in families:
+            raise UsageError(
+                f"There is no family {asked!r}.{suggestion(asked, families)} "
+                f"--model takes {', '.join(families)}."
+            )
+        families = {asked: families[asked]}
+    else:
+        families = {name: families[name] for name in (*EXPORTED, model.family) if name in families}
+
+    held = {}
+    for name, family in families.items():
+        with suppress(DamagedError):  # what it wrote is no valid architecture
+            if family.admits(ours):
+                held[name] = nearest(ours, partial(_held_by, family))
+    if not held:
+        raise RefusedError(f"This model does not fit the family {asked}. Leave --model out.")
+
+    best = closest(ours, held, model.family)
+    return families[best], held[best]
+
+
+def _held_by(family: Family, architecture: Architecture) -> Architecture:
+    return read(family.table.write(architecture), NAME)[1]
+
+
+def length_for_yarn(model: Model) -> int | None:
+    """transformers 4.53 computes the model's YaRN only if the config declares this length.
+
+    None if there is no YaRN, or if the model's own config had this scaling and length already.
+    """
+    a = model.architecture
+    if not isinstance(yarn := a.rope_scaling, YarnScaling):
+        return None
+    original = original_of(model)
+    if (
+        original
+        and original.max_position_embeddings == a.max_position_embeddings
+        and "rope_scaling" not in real_differences(original, a)
+    ):
+        return None
+    return round(yarn.factor * yarn.original_max_position_embeddings)
+
+
+def write(model: Model, family: Family) -> Document:
+    """The source's own config wherever it still holds, in a form that transformers 4 and 5 read."""
+    length = max(model.architecture.max_position_embeddings, length_for_yarn(model) or 0)
+    architecture = model.architecture.replace(max_position_embeddings=length)
+    written = family.table.write(architecture)
+    config = spelling.older(without_config(model.hf_config))
+    if not config.get("auto_map"):  # transformers cannot load a null one
+        config.pop("auto_map", None)
+    known = architecture_keys(config)
+    unknown = {key: value for key, value in config.items() if key not in known}
+    if config.get("model_type") != family.model_type:
+        # A key that the source's class ignored could be one that this class heeds.
+        unknown = {key: v for key, v in unknown.items() if not unread.may_change_function(key)}
+        unknown.pop("auto_map", None)
+        # Without these nulls, transformers would assume Llama's ids 1 and 2.
+        config = dict.fromkeys(SPECIAL_IDS) | unknown | written
+    elif not _describes(config, architecture):
+        config |= {key: value for key, value in written.items() if key in config}
+        if not _describes(config, architecture):
+            config = unknown | written
+    config |= {k: v for k, v in written.items() if k in config and not _is_like(config[k], v)}
+    nulls = {key for key, value in config.items() if value is None} - {*_DERIVED_IF_NULL}
+    config |= {key: value for key, value in written.items() if key in nulls and type(value) is int}
+    # transformers 5 saves the number of experts under a name that 4 knows for some families only.
+    config.pop("num_local_experts", None)
+    config |= {key: written[key] for key in _EXPERT_COUNTS if key in written}
+    labels = model.hf_config.get("id2label")
+    if isinstance(labels, dict) and len(labels) == architecture.num_labels:
+        config["id2label"] = labels
+    bare = model.hf_config.get("architectures") == [family.bare_class]
+    config["architectures"] = (
+        [family.bare_class] if bare and not architecture.num_labels else written["architectures"]
+    )
+    config["torch_dtype"] = config.get("torch_dtype") or config.get("dtype") or str(model.dtype)
+    config |= {key: config.get(key) or written[key] for key in family.serving_keys}
+    return value_types.typed(spelling.nested(config, family.text_type))
+
+
+def _is_like(cfg: Any, written: Any) -> bool:
+    """We read "1e-6" and "SILU", but transformers 5 checks the type and spelling of each value."""
+    if isinstance(cfg, dict) and isinstance(written, dict):
+        return all(_is_like(cfg[key], written[key]) for key in cfg.keys() & written.keys())
+    if cfg is None or written is None:  # null is how a config asks for a derived size
+        return not isinstance(written, str | bool | float)
+    if isinstance(cfg, str):
+        return isinstance(written, str) and cfg.islower()
+    return type(cfg) is type(written) or (type(cfg), type(written)) == (int, float)
+
+
+def _describes(config: Document, architecture: Architecture) -> bool:
+    findings = Findings()
+    try:
+        return read(config, NAME, findings)[1] == architecture and not findings.refusals
+    except (DamagedError, RefusedError):
+        return False
+
+
+def architecture_keys(config: dict[str, Any]) -> set[str]:
+    """The keys that state the architecture, in the family that this config names."""
+    corrections = Corrections()
+    with suppress(DamagedError, RefusedError):
+        family, architecture = read(config, NAME, corrections=corrections)
+        return corrections.known | family.table.write(architecture).keys()
+    return corrections.known

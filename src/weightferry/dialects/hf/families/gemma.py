@@ -1,0 +1,110 @@
+"""Gemma and Gemma 2."""
+
+import math
+
+from weightferry.dialects.hf.blocks import (
+    ACTIVATIONS,
+    ATTENTION_BIAS,
+    DECODER_RULES,
+    HEAD_DIM,
+    HIDDEN_ACT,
+    LAYER,
+    SIZES,
+    layer_types,
+)
+from weightferry.dialects.hf.family import Family
+from weightferry.dialects.hf.rope import rope
+from weightferry.mapping.rules import Rule, under
+from weightferry.mapping.settings import (
+    Carry,
+    Derived,
+    Features,
+    Fixed,
+    Spelling,
+    Switch,
+    Table,
+    Values,
+)
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model import Architecture
+from weightferry.model.features import Positive
+
+_DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
+_SCALAR = "query_pre_attn_scalar"
+
+_DECODER = Table(
+    SIZES,
+    HEAD_DIM,
+    Carry("intermediate_size"),
+    rope(),
+    ATTENTION_BIAS,
+    Fixed(zero_centered_norms=True),
+    Derived(lambda _, features: {"embedding_scale": features["hidden_size"] ** 0.5}),
+    Switch("use_bidirectional_attention", False),
+)
+
+# Google's first releases say "gelu" and mean the approximation, as transformers reads it too.
+_FIRST_ACTIVATIONS = Spelling(
+    str,
+    {word: act for word, act in ACTIVATIONS.meanings.items() if word != "gelu"}
+    | {"gelu": "gelu_tanh"},
+)
+
+
+def _read_attention_scale(cfg: TypedConfig, features: Features) -> Values:
+    scalar = cfg.get(_SCALAR, Positive, features["head_dim"])
+    return {"attention_scale": None if scalar == features["head_dim"] else scalar**-0.5}
+
+
+def _write_attention_scale(a: Architecture) -> Values:
+    """transformers takes only a whole number. Any other scale goes into the weights."""
+    scalar = a.multiplier("attention_scale") ** -2
+    return {_SCALAR: round(scalar) if math.isclose(scalar, round(scalar)) else a.head_dim}
+
+
+GEMMA = Family(
+    model_type="gemma",
+    causal_class="GemmaForCausalLM",
+    bare_class="GemmaModel",
+    defaults=_DEFAULTS | {"num_key_value_heads": 16, "hidden_act": "gelu_pytorch_tanh"},
+    settings=[_DECODER, Carry("hidden_act", spelling=_FIRST_ACTIVATIONS)],
+    rules=DECODER_RULES,
+)
+
+GEMMA2 = Family(
+    model_type="gemma2",
+    causal_class="Gemma2ForCausalLM",
+    bare_class="Gemma2Model",
+    serving_keys=("hidden_act",),
+    defaults=_DEFAULTS
+    | {
+        "num_key_value_heads": 4,
+        "hidden_activation": "gelu_pytorch_tanh",
+        _SCALAR: 256,
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+    settings=[
+        _DECODER,
+        Carry("hidden_activation", "hidden_act", spelling=ACTIVATIONS),
+        Derived(writer=HIDDEN_ACT.write),
+        Derived(_read_attention_scale, _write_attention_scale),
+        layer_types(lambda cfg, layer: layer % 2 == 0),
+        Carry("attn_logit_softcapping"),
+        Carry("final_logit_softcapping"),
+        Fixed(post_norms=True),
+    ],
+    rules=[
+        *under(
+            LAYER,
+            Rule("post_attention_layernorm.*", "attention_out_norm"),
+            Rule("pre_feedforward_layernorm.*", "mlp_norm"),
+            Rule("post_feedforward_layernorm.*", "mlp_out_norm"),
+        ),
+        *(rule for rule in DECODER_RULES if rule.roles != ("mlp_norm",)),
+    ],
+    admits=lambda a: a.hidden_size % a.num_attention_heads == 0,  # checked by transformers 5
+)
+
+FAMILIES = [GEMMA, GEMMA2]

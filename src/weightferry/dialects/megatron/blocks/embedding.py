@@ -1,0 +1,11 @@
+"""The embedding, and the norm after the last layer."""
+
+from weightferry.dialects.megatron.sharding import COPIED, ROWS, ShardedRule
+
+EMBEDDING = "embedding.word_embeddings.weight"
+
+RULES = [
+    ShardedRule(EMBEDDING, "embedding", tp=ROWS),
+    ShardedRule("embedding.position_embeddings.*", "positions", tp=COPIED),
+    ShardedRule("decoder.final_layernorm.*", "final_norm", tp=COPIED),
+]

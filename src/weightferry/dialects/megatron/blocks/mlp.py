@@ -1,0 +1,15 @@
+"""The dense MLP."""
+
+from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, SECTIONS, ShardedRule
+from weightferry.mapping.rules import Fuse
+
+
+def rules(module: str, role: str) -> list[ShardedRule]:
+    """Of any MLP. Its roles begin with `role`, as those of an expert do."""
+    return [
+        ShardedRule(f"{module}linear_fc1.*", role + "gate", role + "up", via=[Fuse()], tp=SECTIONS),
+        ShardedRule(f"{module}linear_fc2.*", role + "down", tp=COLUMNS),
+    ]
+
+
+LAYER_RULES = [ShardedRule("pre_mlp_layernorm.*", "mlp_norm", tp=COPIED), *rules("mlp.", "")]

@@ -1,0 +1,217 @@
+"""Reads a Megatron state dict into a model, and writes one, whole or divided among ranks."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from weightferry.containers.documents import json_bytes
+from weightferry.dialects.interface import Dialect, ReadOptions
+from weightferry.dialects.megatron import (
+    adapter,
+    arguments,
+    command_line,
+    config_writer,
+    model_config,
+    names,
+    output_limits,
+    padding,
+    run_settings,
+    source_limits,
+    tensors,
+)
+from weightferry.dialects.megatron.arguments import ARGS
+from weightferry.dialects.megatron.blocks import heads
+from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings import within_plain_length
+from weightferry.findings import Findings
+from weightferry.mapping.settings import Values
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model import Architecture, Model
+from weightferry.model.adapter import Adapter
+from weightferry.side_files.tokenizer import Tokenizer
+from weightferry.side_files.tokenizer_config import portable_with_record
+from weightferry.state_dict import ConfigFile, StateDict
+from weightferry.tensors import Tensor
+from weightferry.tensors.in_memory import InMemory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Megatron(Dialect):
+    """Writes whole tensors, as torch_dist holds them. Its loader divides them for any layout."""
+
+    name: ClassVar = "megatron"
+    pads_vocabulary: ClassVar = True
+
+    layout: Layout = Layout()  # noqa: RUF009 (it is frozen)
+    legacy_model: bool = False
+    written_by_us: bool = False  # whether a source's settings were written for the model itself
+    checkpoint_version: float = 3.0  # of a source
+
+    def read(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:
+        architecture, run = run_settings.read(
+            state, options, findings, legacy_model=self.legacy_model, ours=self.written_by_us
+        )
+        for note in source_limits.notes(architecture):
+            findings.note(note)
+        version = self.checkpoint_version
+        return replace(
+            tensors.read(state, architecture, findings, checkpoint_version=version), run=run
+        )
+
+    def read_config(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:
+        cfg = model_config.config_in(state.configs[RUN_CONFIG], options, findings)
+        model_config.object_to_custom_code(cfg)
+        size = model_config.vocabulary_size(cfg)
+        return Model(model_config.TABLE.architecture(cfg, vocab_size=size), {})
+
+    def read_adapter(
+        self, state: StateDict, base: Model | None, options: ReadOptions, findings: Findings
+    ) -> Adapter:
+        return adapter.read(state, base, options, findings)
+
+    def read_back(self, model: Model) -> Architecture:
+        a = model.architecture
+        written = self._model_arguments(within_plain_length(a)) | self._head_arguments(a)
+        held = arguments.TABLE.architecture(
+            TypedConfig(written, "the output"), vocab_size=self._vocabulary_rows(a)
+        )
+        return held.replace(score_bias=a.score_bias) if held.num_labels else held
+
+    def raise_objections(self, model: Model, findings: Findings) -> None:
+        output_limits.object_to_latent_norms(model, findings)
+
+    def write(self, model: Model, findings: Findings) -> StateDict:
+        a = model.architecture
+        bridge = ConfigFile({"model": config_writer.for_bridge(model)})
+        return StateDict(
+            configs={ARGS: self._saved_arguments(model), RUN_CONFIG: bridge},
+            tensors=tensors.write(model),
+            unstacked=(names.DECODER,) if a.dense_layers else (),
+            files=_side_files(model, findings),
+        )
+
+    def how_to_load(self, model: Model, paths: command_line.Paths, findings: Findings) -> str:
+        a = model.architecture
+        if a.num_labels:
+            return command_line.bridge_call_with_score_head(a, paths)
+        command = self._command(model, paths, findings, rank_files=False)
+        if not (obstacles := list(output_limits.script_obstacles(a))):
+            return command
+        findings.note(
+            f"{' '.join(obstacle.reason for obstacle in obstacles)} So load the output with "
+            "Megatron-Bridge, which builds the right model from run_config.yaml. To stay with "
+            f"Megatron-LM, {' and '.join(obstacle.remedy for obstacle in obstacles)}. "
+            f"Then run: {command}"
+        )
+        return command_line.bridge_call(paths)
+
+    def _command(
+        self, model: Model, paths: command_line.Paths, findings: Findings, *, rank_files: bool
+    ) -> str:
+        guards = output_limits.release_guards(model.architecture, rank_files=rank_files)
+        flags = []
+        for guard in () if self.legacy_model else guards:
+            findings.note(guard.explanation)
+            flags.append(guard.flag)
+        return command_line.command(self._arguments(model), flags, model.files, paths)
+
+    def _arguments(self, model: Model) -> Values:
+        """Those that a run must be given."""
+        return {
+            **self._model_arguments(model.architecture),
+            **command_line.training_arguments(model, self.layout),
+            **self._loading_arguments(model),
+        }
+
+    def _saved_arguments(self, model: Model) -> ConfigFile:
+        self.layout.require_fit(model.architecture, legacy_model=self.legacy_model)
+        values = self._arguments(model) | self._padding_arguments(model)
+        values |= self._head_arguments(model.architecture)
+        return ConfigFile(command_line.as_saved(values, self.layout, model.dtype))
+
+    def _model_arguments(self, a: Architecture) -> Values:
+        return arguments.for_legacy_model(a) if self.legacy_model else arguments.TABLE.write(a)
+
+    def _head_arguments(self, a: Architecture) -> Values:
+        return heads.score_arguments(a)
+
+    def _vocabulary_rows(self, a: Architecture) -> int:
+        return padding.rows_for_any_tp(a)
+
+    def _padding_arguments(self, model: Model) -> Values:
+        """The saved `args` that tell a reader which of the stored rows are padding."""
+        size = padding.true_size(model)
+        tp = padding.most_padded_tp(size, model.architecture.num_attention_heads)
+        return {"vocab_size": size, "make_vocab_size_divisible_by": padding.MULTIPLE * tp}
+
+    def _loading_arguments(self, model: Model) -> Values:
+        # Left to pad the tokenizer's size, Megatron could come out below the model's vocabulary.
+        rows = padding.rows_at(padding.true_size(model), self.layout.tp)
+        experts = model.architecture.num_experts > 0
+        chosen = self.layout.arguments(experts=experts) if self.layout != Layout() else {}
+        return {"ckpt_format": "torch_dist", "padded_vocab_size": rows, **chosen}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronRanks(Megatron):
+    """Writes the shards of each rank, which load at this layout alone."""
+
+    engine: bool = True  # whether the run will use Transformer Engine's layers
+
+    def raise_objections(self, model: Model, findings: Findings) -> None:
+        super().raise_objections(model, findings)
+        if self.legacy_model:
+            output_limits.object_to_legacy_rope_base(model.architecture, findings)
+
+    def write(self, model: Model, findings: Findings) -> StateDict:
+        a, args = model.architecture, self._saved_arguments(model)
+        for limit in output_limits.about_layers(
+            a, legacy_model=self.legacy_model, engine=self.engine, tp=self.layout.tp
+        ):
+            findings.note(limit)
+        for obstacle in output_limits.script_obstacles(a):
+            findings.object_to(
+                obstacle.feature,
+                f"{obstacle.reason} With --to megatron, Megatron-Bridge can load the model. For "
+                f"rank files you would have to {obstacle.remedy}.",
+            )
+        findings.stop_if_refused()
+        shards = tensors.write_shards(model, self.layout, engine=self.engine)
+        return StateDict(configs={ARGS: args}, shards=shards, files=_side_files(model, findings))
+
+    def how_to_load(self, model: Model, paths: command_line.Paths, findings: Findings) -> str:
+        return self._command(model, paths, findings, rank_files=True)
+
+    def _head_arguments(self, a: Architecture) -> Values:
+        return {}  # only Megatron-Bridge builds a score head, and it loads no rank files
+
+    def _vocabulary_rows(self, a: Architecture) -> int:
+        return padding.rows_at(a.vocab_size, self.layout.tp)
+
+    def _padding_arguments(self, model: Model) -> Values:
+        return {"make_vocab_size_divisible_by": padding.MULTIPLE}
+
+    def _loading_arguments(self, model: Model) -> Values:
+        a = model.architecture
+        return {
+            "ckpt_format": "torch",
+            "padded_vocab_size": a.vocab_size,
+            "transformer_impl": "transformer_engine" if self.engine else "local",
+            **({} if self.engine or self.legacy_model else command_line.for_local_layers(a)),
+            "use_legacy_models": self.legacy_model,
+            "moe_grouped_gemm": self.engine and a.num_experts > 0,
+            **self.layout.arguments(experts=a.num_experts > 0),
+        }
+
+
+def _side_files(model: Model, findings: Findings) -> dict[str, Tensor]:
+    """transformers 5 trusts the class in a tokenizer's config only for some types of model.
+
+    Mistral's and Phi-3's name Llama's class, which would split text otherwise unless a config.json
+    beside it has their type.
+    """
+    files = portable_with_record(model.files, findings)
+    named = Tokenizer(model.files).config.get("tokenizer_class")
+    if not str(named).startswith("LlamaTokenizer") or model.family in (None, "llama"):
+        return files
+    return files | {"config.json": InMemory(json_bytes({"model_type": model.family}))}

@@ -1,0 +1,97 @@
+"""The parts of Megatron's tensor names: which stack, layer and expert a tensor belongs to."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from weightferry.dialects.megatron.blocks import RULES
+from weightferry.model import Architecture
+
+DECODER = "decoder.layers."
+PREDICTION = "mtp.layers."  # in the rules, these are numbered on from the decoder's last
+
+
+_TEMPLATES = {
+    re.sub(r"{\w+}", "0", rule.name).replace("*", part)
+    for rule in RULES
+    for part in ("weight", "bias")
+}
+
+
+def is_known(name: str) -> bool:
+    return re.sub(r"\.\d+\.", ".0.", name.replace(PREDICTION, DECODER)) in _TEMPLATES
+
+
+_NUMBERED = re.compile(
+    r"(.*?(?:decoder|mtp)\.layers\.)(?:(\d+)\.)?(?:(mlp\.experts\.)(?:(\d+)\.)?)?(.+)"
+)
+
+
+class Name(NamedTuple):
+    """A name in its parts. Outside the layers, only `rest` is not empty."""
+
+    stack: str  # up to and including "layers."
+    layer: int | None
+    in_experts: bool
+    expert: int | None
+    rest: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Name":
+        if not (match := _NUMBERED.fullmatch(text)):
+            return cls("", None, False, None, text)
+        stack, layer, experts, expert, rest = match.groups()
+        return cls(stack, layer and int(layer), bool(experts), expert and int(expert), rest)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        layer = "" if self.layer is None else f"{self.layer}."
+        expert = "" if self.expert is None else f"{self.expert}."
+        return f"{self.stack}{layer}{'mlp.experts.' * self.in_experts}{expert}{self.rest}"
+
+
+def as_stored(text: str, a: Architecture) -> str:
+    """A name from the rules, with prediction layers in a stack of their own."""
+    if not a.num_nextn_predict_layers:
+        return text
+    name = Name.parse(text)
+    if name.stack != DECODER or name.layer is None or name.layer not in a.prediction_layers:
+        return text
+    return str(name._replace(stack=PREDICTION, layer=name.layer - a.num_hidden_layers))
+
+
+def as_in_rules(text: str, a: Architecture) -> str:
+    """The inverse of `as_stored`."""
+    if text.startswith(PREDICTION) and (name := Name.parse(text)).layer is not None:
+        return str(name._replace(stack=DECODER, layer=name.layer + a.num_hidden_layers))
+    return text
+
+
+_WRAPPED = re.compile(r"(mtp\.layers\.\d+\.)(?=self_attention|mlp|input_layer|pre_mlp)")
+
+
+def in_wrapper(text: str, wrapper: str) -> str:
+    """A prediction layer holds an ordinary layer under one more name."""
+    return _WRAPPED.sub(rf"\1{wrapper}.", text) if PREDICTION in text else text
+
+
+def respell(name: str, spellings: Iterable[tuple[str, str]]) -> str:
+    for old, new in spellings:
+        name = name.replace(old, new)
+    return name
+
+
+def reverse(spellings: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(new, old) for old, new in spellings]
+
+
+def non_weight_group(key: str) -> str | None:
+    """By prefix only: the keys of optimizer state end in the names of weights."""
+    if "._extra_state" in key:
+        return "_extra_state (Transformer Engine's bookkeeping)"
+    if key.startswith(("optimizer", "chained_", "opt_param_scheduler")):
+        return "optimizer state"
+    if key.startswith(("rng_state", "rerun_state_machine")):
+        return "random-number and rerun state"
+    if key.endswith((".inv_freq", ".local_tokens_per_expert")):
+        return "buffers that are not weights"
+    return None

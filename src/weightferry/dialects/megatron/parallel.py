@@ -1,0 +1,117 @@
+"""A parallel layout: which rank holds which layers and experts, and whether it fits a model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import lcm
+
+from weightferry.errors import UsageError
+from weightferry.mapping.settings import Values
+from weightferry.model import Architecture
+
+MOST_RANKS = 65536
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes of tensor, pipeline, virtual pipeline, expert and expert tensor parallelism."""
+
+    tp: int = 1
+    pp: int = 1
+    vp: int = 1
+    ep: int = 1
+    etp: int = 1
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
+
+    def ranks(self) -> Iterator[tuple[int, int]]:
+        """The tensor and expert ranks that occur together in a stage: one file for each pair."""
+        count = lcm(self.tp, self.etp * self.ep)
+        pairs = ((rank % self.tp, rank // self.etp % self.ep) for rank in range(count))
+        return iter(sorted(set(pairs)))
+
+    def folder(self, tp_rank: int, stage: int, ep_rank: int) -> str:
+        stage_part = f"_{stage:03d}" if self.pp > 1 else ""
+        expert_part = f"_{ep_rank:03d}" if self.ep > 1 else ""
+        return f"mp_rank_{tp_rank:02d}{stage_part}{expert_part}"
+
+    def chunks(self) -> list[tuple[int, int]]:
+        """(stage, virtual stage) in the order of the layers."""
+        return [(stage, virtual) for virtual in range(self.vp) for stage in range(self.pp)]
+
+    def layers_per_stage(self, layers: int) -> list[int] | None:
+        """None if the layers do not divide."""
+        ends = [self.first_stage_layers, self.last_stage_layers]
+        given = [count for count in ends if count is not None]
+        stages, rest = self.pp - len(given), layers - sum(given)
+        if (given and self.pp < 2) or rest < stages or (rest % stages if stages else rest):
+            return None
+        counts = [rest // stages if stages else 0] * self.pp
+        for end, count in zip((0, -1), ends, strict=True):
+            counts[end] = counts[end] if count is None else count
+        return counts if all(count > 0 and count % self.vp == 0 for count in counts) else None
+
+    def sizes(self, *, experts: bool) -> dict[str, int]:
+        dense = {"tp": self.tp, "pp": self.pp, "vp": self.vp}
+        return dense | ({"ep": self.ep, "etp": self.etp} if experts else {})
+
+    def arguments(self, *, experts: bool) -> Values:
+        return {
+            "tensor_model_parallel_size": self.tp,
+            "pipeline_model_parallel_size": self.pp,
+            "num_virtual_stages_per_pipeline_rank": self.vp if self.vp > 1 else None,
+            "expert_model_parallel_size": self.ep,
+            "expert_tensor_parallel_size": self.etp if experts else None,
+            "decoder_first_pipeline_num_layers": self.first_stage_layers,
+            "decoder_last_pipeline_num_layers": self.last_stage_layers,
+        }
+
+    def require_fit(self, a: Architecture, *, legacy_model: bool) -> None:
+        """Refuse a layout that Megatron could not run, and name the nearest that it could."""
+        groups, layers = a.num_key_value_heads, a.num_hidden_layers
+        dense = not a.num_experts or a.dense_layers
+        widths = [a.intermediate_size if dense else 0, a.shared_expert_intermediate_size or 0]
+        rows = [(a.num_attention_heads + 2 * groups) * a.head_dim]
+        if a.kv_lora_rank:
+            rows = [a.q_lora_rank or 0, a.kv_lora_rank + a.rotary_dim]
+        if a.num_nextn_predict_layers:
+            rows.append(a.hidden_size)
+
+        def tp_fits(tp: int) -> bool:
+            groups_fit = groups % tp == 0 or (tp % groups == 0 and not legacy_model)
+            sizes = a.num_attention_heads, *rows, *widths
+            return groups_fit and all(size % tp == 0 for size in sizes)
+
+        heads = f"{a.num_attention_heads} heads in {groups} groups"
+        _require("tp", self.tp, tp_fits, f"{heads} and the MLP width of {max(widths) or 'experts'}")
+        if self.ep > 1 and not a.num_experts:
+            raise UsageError("--ep is for a mixture of experts, and this model has none.")
+        _require("ep", self.ep, lambda ep: a.num_experts % ep == 0, f"{a.num_experts} experts")
+        if width := a.num_experts and a.moe_intermediate_size:
+            # Ranks that differ only in their expert slice would share one file name.
+            subject = f"the expert width of {width} and --tp {self.tp}"
+            _require("etp", self.etp, lambda etp: width % etp == self.tp % etp == 0, subject)
+
+        if self.vp > 1 and self.pp == 1:
+            raise UsageError("--vp needs --pp 2 or more: virtual stages interleave real ones.")
+        ends = self.first_stage_layers, self.last_stage_layers
+        if legacy_model and any(ends):
+            raise UsageError("The legacy model has only even stages. Use --to megatron-torch.")
+        subject = f"{layers} layers" + (", given those of the end stages" if any(ends) else "")
+
+        def stages_fit(pp: int, vp: int = 1) -> bool:
+            return Layout(1, pp, vp, 1, 1, *ends).layers_per_stage(layers) is not None
+
+        uneven = " Uneven stages take --first-stage-layers and --last-stage-layers."
+        _require("pp", self.pp, stages_fit, subject, uneven)
+        _require("vp", self.vp, lambda vp: stages_fit(self.pp, vp), f"each stage of {subject}")
+
+
+def _require(
+    option: str, size: int, fits: Callable[[int], bool], subject: str, hint: str = ""
+) -> None:
+    if not fits(size):
+        below = next(filter(fits, range(size - 1, 0, -1)), None)
+        above = next(filter(fits, range(size + 1, size + 1024)), None)
+        nearest = " or ".join(f"--{option} {n}" for n in (below, above) if n)
+        way_out = f" The nearest that does: {nearest}." if nearest else ""
+        raise UsageError(f"--{option} {size} does not divide {subject}.{way_out}{hint}")

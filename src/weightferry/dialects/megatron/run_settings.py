@@ -1,0 +1,105 @@
+"""Which settings describe a Megatron run: its `args`, Bridge's config, or the base model."""
+
+from weightferry.dialects.interface import ReadOptions
+from weightferry.dialects.megatron import (
+    arguments,
+    forks,
+    from_base,
+    model_config,
+    names,
+    releases,
+    source_limits,
+)
+from weightferry.dialects.megatron.arguments import ARGS
+from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.parallel import Layout
+from weightferry.errors import DamagedError, show
+from weightferry.findings import Findings
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model import Architecture
+from weightferry.model.compare import real_differences
+from weightferry.model.features import Size
+from weightferry.model.run import Run, UncertainLength
+from weightferry.state_dict import ConfigFile, StateDict
+
+_SLIME_LENGTH = 4096  # which it puts in place of a length that the user did not give
+
+
+def read(
+    state: StateDict, options: ReadOptions, findings: Findings, *, legacy_model: bool, ours: bool
+) -> tuple[Architecture, Run]:
+    """The architecture has no `vocab_size` yet, since only the tensors give that reliably."""
+    cfg = _leading_config(state, options, findings, legacy_model=legacy_model)
+    has_args, uncertain = ARGS in state.configs or RUN_CONFIG not in state.configs, None
+    if has_args and not cfg.has_key("hidden_size"):
+        a, base = _from_base_alone(cfg, options.base, state), None
+    elif has_args:
+        a, base = arguments.TABLE.architecture(cfg, vocab_size=1), options.base
+        if releases.is_slime(cfg) and a.max_position_embeddings == _SLIME_LENGTH:
+            uncertain = UncertainLength("the placeholder of slime and miles", trained=0)
+        if RUN_CONFIG in state.configs:
+            bridge = model_config.config_in(state.configs[RUN_CONFIG], options, findings)
+            _require_agreement(a, cfg, bridge)
+        elif not ours:
+            source_limits.require_one_reading(a, cfg, legacy_model=legacy_model)
+    else:
+        model_config.object_to_custom_code(cfg)
+        a, base = model_config.TABLE.architecture(cfg, vocab_size=1), options.base
+        if a.positions == "rope":  # training replaces the model's length with its own
+            uncertain = UncertainLength("the run's seq_length", a.max_position_embeddings)
+
+    layout = arguments.layout(cfg)
+    run = Run(
+        parallelism=layout.sizes(experts=a.num_experts > 0),
+        padding=(arguments if has_args else model_config).padding(cfg, layout.tp),
+        trained_length=cfg.get("seq_length", Size, 0),
+        uncertain_length=uncertain,
+    )
+    return (from_base.unstated(a, base, cfg) if base and not ours else a), run
+
+
+def layout_of(state: StateDict, options: ReadOptions) -> Layout:
+    """For a format that must know which ranks there are."""
+    return arguments.layout(_leading_config(state, options, Findings(), legacy_model=False))
+
+
+def _leading_config(
+    state: StateDict, options: ReadOptions, findings: Findings, *, legacy_model: bool
+) -> TypedConfig:
+    if ARGS not in state.configs and RUN_CONFIG in state.configs:
+        return model_config.config_in(state.configs[RUN_CONFIG], options, findings)
+    saved, where = state.configs.get(ARGS, ConfigFile({}, state.where))
+    values = forks.without_placeholders(saved)
+    if not legacy_model:  # megatron-core's model never looks at this flag
+        values["openai_gelu"] = False
+    return TypedConfig(values, f"args in {where}", findings, options.corrections)
+
+
+def _from_base_alone(cfg: TypedConfig, base: Architecture | None, state: StateDict) -> Architecture:
+    if base is None:
+        raise DamagedError(
+            state.where,
+            f"it has neither args with the model's sizes nor a {RUN_CONFIG}, which describe it",
+            "ms-swift 4 and verl save none: pass --base with the model that the run started from. "
+            "Otherwise restore common.pt or that file.",
+        )
+    # A run may have left out the base's prediction layers.
+    parsed = map(names.Name.parse, state.tensors or state.shards)
+    layers = {name.layer for name in parsed if name.stack == names.PREDICTION}
+    return from_base.whole(base, cfg).replace(num_nextn_predict_layers=len(layers))
+
+
+def _require_agreement(ours: Architecture, args: TypedConfig, run_config: TypedConfig) -> None:
+    """We write both descriptions, for Megatron-LM and for Bridge. A user may edit only one."""
+    if run_config.raw("_target_") != model_config.provider(ours):
+        return
+    theirs = model_config.TABLE.architecture(run_config, vocab_size=1)
+    if ours.num_labels:  # Bridge's config has no field for a score head
+        ours = ours.replace(num_labels=0, has_head=theirs.has_head)
+        theirs = theirs.replace(num_labels=0)
+    for name in real_differences(ours, theirs):
+        args.findings.refusals.append(
+            f"{name} is {show(getattr(ours, name))} by the {args.where} but "
+            f"{show(getattr(theirs, name))} by {run_config.where}. "
+            f"Say which with --set {name}=VALUE."
+        )

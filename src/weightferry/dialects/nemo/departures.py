@@ -1,0 +1,67 @@
+"""Where NeMo's classes compute something else than the model that they were imported from.
+
+An import still has the original's weights, so the original is its one right reading. Weights that
+NeMo has trained have learnt NeMo's function, and there the user has to choose.
+"""
+
+from collections.abc import Callable
+
+from weightferry.dialects.nemo import classes
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model import Architecture
+from weightferry.model.features import Size
+
+
+def report(
+    cls: classes.NemoClass, a: Architecture, cfg: TypedConfig, was_trained: Callable[[], bool]
+) -> None:
+    if cls is classes.LLAMA4:
+        _of_llama4(a, cfg, trained=was_trained())
+    elif cls is classes.GEMMA2:
+        _of_gemma2(a, cfg, trained=was_trained())
+
+
+def _of_llama4(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
+    findings = cfg.findings
+    if a.rope_scaling and trained and "rope_scaling" not in cfg.corrections.values:
+        findings.object_to(
+            "rope_scaling",
+            "NeMo's Llama 4 records RoPE scaling but never applies it, so this run trained without "
+            "it. To export what was trained, pass --set rope_scaling=null. Otherwise the output "
+            "has the original model's scaling.",
+        )
+    elif a.rope_scaling:
+        findings.note(
+            "NeMo records this model's RoPE scaling but never applies it. The output has the "
+            "recorded factor; for the others NeMo has no field, so they are 1, 4 and 8192 unless "
+            "weightferry.json or --base has them."
+        )
+    if trained and a.attention_chunk_size:
+        _object_beyond(a.attention_chunk_size, "attention_chunk_size", "chunks", a, cfg)
+    findings.note(
+        "The output has the original Llama 4's attention chunks and temperature. NeMo computes "
+        "otherwise from about position 8192 on."
+    )
+
+
+def _of_gemma2(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
+    if not a.sliding_window:
+        return
+    if trained:
+        _object_beyond(a.sliding_window, "sliding_window", "windows", a, cfg)
+    cfg.findings.note(
+        f"The output has the original Gemma 2's attention windows. NeMo has them in the other "
+        f"half of the layers, and so computes otherwise beyond {a.sliding_window:,} tokens."
+    )
+
+
+def _object_beyond(limit: int, setting: str, what: str, a: Architecture, cfg: TypedConfig) -> None:
+    """NeMo and the original agree on a text of up to `limit` tokens."""
+    length = cfg.get("seq_length", Size, 0)
+    if min(length, a.max_position_embeddings) > limit:
+        cfg.findings.object_to(
+            setting,
+            f"The run may have trained on {length:,} tokens, and beyond {limit:,} NeMo's attention "
+            f"{what} are not the original model's, which the output would have. To export the "
+            f"length at which the two agree, pass --set max_position_embeddings={limit}.",
+        )

@@ -1,0 +1,112 @@
+"""Softmax attention with RoPE, grouped queries and windows."""
+
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Self
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from weightferry.model.blocks.base import Residual
+from weightferry.model.blocks.embedding import Positions
+from weightferry.model.features import ByLayer, HasBias, Positive, Size
+from weightferry.model.params import QKV, Fusion, Param, RopeRows
+from weightferry.model.rope import RopeScaling, YarnScaling
+
+_ROPE = "rope_theta", "rope_scaling", "partial_rotary_factor", "rope_interleaved", "has_rope"
+
+
+class AnyAttention(Residual, frozen=True, kw_only=True):
+    """What ordinary and latent attention share: heads, positions, and which tokens are seen."""
+
+    norm_roles: ClassVar = "attention_norm", "attention_out_norm"
+    layer_lists: ClassVar = {
+        "full_attention_layers": {"sliding_window": None},
+        "qk_l2_norm_layers": {"qk_l2_norm": True},
+        "layers_without_rope": {"has_rope": False},
+    }
+
+    num_attention_heads: Size
+    num_key_value_heads: Size
+    head_dim: Size
+    qkv_bias: HasBias = False
+    attention_out_bias: HasBias = False
+    qk_norm: bool = False  # a learned norm on each head's query and key
+    qk_l2_norm: ByLayer = False  # the same without weights
+    attention_scale: Positive | None = None  # multiplies the logits; None is head_dim ** -0.5
+    attn_logit_softcapping: Positive | None = None
+    sliding_window: Size | None = None  # tokens seen, the current one included
+    attention_chunk_size: Size | None = None  # with RoPE, a token sees only its own chunk
+    attn_temperature_floor: Size | None = None  # without RoPE, queries grow from this position on
+    attn_temperature_scale: float = 0.1
+
+    positions: Positions = "rope"
+    has_rope: ByLayer = True
+    rope_theta: Positive = 10000.0
+    rope_scaling: RopeScaling | None = None
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    rope_interleaved: bool = False  # rotates neighbouring rows, not the two halves of a head
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) is no multiple of "
+                f"num_key_value_heads ({self.num_key_value_heads})"
+            )
+        if self.positions == "rope" and self.rotary_dim % 2:
+            raise ValueError(f"RoPE cannot rotate {self.rotary_dim} rows of a head, an odd number")
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    def multiplier(self, name: str) -> float:
+        return float(getattr(self, name) or self.head_dim**-0.5)
+
+    def in_effect(self, length: int) -> Self:
+        idle = list(_ROPE) if self.positions != "rope" else []
+        if (self.sliding_window or length) >= length:
+            idle.append("sliding_window")
+        if (self.attention_chunk_size or length) >= length or not self.has_rope:
+            idle.append("attention_chunk_size")
+        if (self.attn_temperature_floor or length + 1) > length or self.has_rope:
+            idle += "attn_temperature_floor", "attn_temperature_scale"
+        plain = replace(
+            self,
+            attention_scale=self.multiplier("attention_scale"),
+            rope_scaling=self._scaling_in_effect(),
+        )
+        return plain._with_defaults(*idle)
+
+    def _scaling_in_effect(self) -> RopeScaling | None:
+        if isinstance(scaling := self.rope_scaling, YarnScaling):
+            amplitude = float(f"{scaling.amplitude:.9g}")  # its formulas differ in the last digits
+            return replace(scaling, attention_factor=amplitude, mscale=None, mscale_all_dim=None)
+        return scaling if scaling and scaling.factor != 1 else None
+
+
+class Attention(AnyAttention, frozen=True, kw_only=True):
+    """Projects its input to queries, keys and values. Several queries may share a key."""
+
+    title: ClassVar = "attention"
+
+    def _branch(self) -> Iterator[Param]:
+        queries = self.num_attention_heads * self.head_dim
+        keys = self.num_key_value_heads * self.head_dim
+        rope = RopeRows(self.head_dim, 0, self.rotary_dim)
+        # A norm on the keys would cancel a scale in them.
+        absorbs = None if self.qk_norm or self.qk_l2_norm else "attention_scale"
+
+        def projection(role: str, rows: int) -> Param:
+            shape = rows, self.hidden_size
+            return Param(role, shape, "matrix", self.qkv_bias, fusion=Fusion(QKV))
+
+        yield projection("q", queries)._replace(rope=rope)
+        yield projection("k", keys)._replace(rope=rope, absorbs=absorbs)
+        yield projection("v", keys)
+        if self.qk_norm:
+            yield self._norm("q_norm", self.head_dim)._replace(rope=rope)
+            yield self._norm("k_norm", self.head_dim)._replace(rope=rope)
+        yield self._output("attention_out", queries, bias=self.attention_out_bias)
+
+
+MIXERS = [Attention]

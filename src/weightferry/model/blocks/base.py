@@ -1,0 +1,114 @@
+"""What every kind of block has in common."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache, lru_cache
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from msgspec import Meta, Struct
+from msgspec.structs import fields, replace
+
+from weightferry.model.features import Feature, Positive, Size
+from weightferry.model.params import Param
+
+
+class Block(Struct, frozen=True, kw_only=True):
+    """One part of a model: its settings, and the weights that follow from them.
+
+    Each field is a feature, and has transformers' name where there is one, because users type it
+    after `--set` and `--accept`. The defaults describe Llama. `__post_init__` raises `ValueError`
+    for settings that contradict each other.
+    """
+
+    title: ClassVar[str]  # what a message calls it, as in "it has no place for ..."
+    # The features that decide whether a model or a layer has this block. `is_in` reads them.
+    placed_by: ClassVar[Mapping[str, Feature]] = {}
+    # Features that list layers, and the fields that the block has otherwise in those layers.
+    layer_lists: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    hidden_size: Size
+
+    @classmethod
+    def is_in(cls, features: Any, layer: int | None) -> bool:
+        return True
+
+    def slot(self) -> object:
+        """Equal for kinds that take each other's place, as experts take that of an MLP."""
+        return type(self)
+
+    def params(self) -> Iterator[Param]:
+        """The block's weights, in the order in which its forward pass uses them."""
+        raise NotImplementedError
+
+    def in_effect(self, length: int) -> Self:
+        """The block in a form that is equal for all blocks that compute the same.
+
+        A field that changes nothing on up to `length` tokens gets its default. Any field that this
+        leaves alone counts as a real difference, so forgetting one here is safe.
+        """
+        return self
+
+    def multiplier(self, name: str) -> float:
+        """The value of a field that a `Param` absorbs."""
+        return float(getattr(self, name))
+
+    def roles_absorbing(self, multiplier: str) -> set[str]:
+        return {param.role for param in params_of(self) if param.absorbs == multiplier}
+
+    @classmethod
+    @cache
+    def defaults(cls) -> Mapping[str, Any]:
+        """Every field, with `msgspec.NODEFAULT` for one that must be given."""
+        return {field.name: field.default for field in fields(cls)}
+
+    def _with_defaults(self, *names: str) -> Self:
+        return replace(self, **{name: self.defaults()[name] for name in names})
+
+
+class Normed(Block, frozen=True, kw_only=True):
+    """A block that has norms."""
+
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: Annotated[float, Meta(ge=0)]
+    zero_centered_norms: bool = False  # the gain is one plus the weight
+
+    def _norm(self, role: str, size: int | None = None) -> Param:
+        return Param(
+            role,
+            (size or self.hidden_size,),
+            "plain",
+            bias=self.norm == "layer",
+            gain="zero_centered" if self.zero_centered_norms else "plain",
+        )
+
+
+class Residual(Normed, frozen=True, kw_only=True):
+    """One residual branch of a layer: a norm, and something whose output is added to its input."""
+
+    norm_roles: ClassVar[tuple[str, str]]  # of the norms before and after the branch
+
+    post_norms: bool = False  # the output is normed too
+    residual_scale: Positive = 1.0  # multiplies the output
+
+    def slot(self) -> object:
+        return self.norm_roles
+
+    def params(self) -> Iterator[Param]:
+        before, after = self.norm_roles
+        yield self._norm(before)
+        yield from self._branch()
+        if self.post_norms:
+            yield self._norm(after)
+
+    def _branch(self) -> Iterator[Param]:
+        raise NotImplementedError
+
+    def _output(self, role: str, width: int, *, bias: bool) -> Param:
+        """The branch's last matrix. A norm after it would cancel a scale in it."""
+        absorbs = None if self.post_norms else "residual_scale"
+        return Param(role, (self.hidden_size, width), "matrix", bias, absorbs=absorbs)
+
+
+@lru_cache(maxsize=64)
+def params_of(block: Block) -> tuple[Param, ...]:
+    """`block.params()`, worked out once for all the layers that have this block."""
+    return tuple(block.params())

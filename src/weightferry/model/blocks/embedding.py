@@ -1,0 +1,43 @@
+"""The embedding of tokens and of learned positions, and the norm after the last layer."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Literal, Self
+
+from msgspec.structs import replace
+
+from weightferry.model.blocks.base import Block, Normed
+from weightferry.model.features import Positive, Size
+from weightferry.model.params import Param
+
+Positions = Literal["rope", "learned"]
+
+
+class Embedding(Block, frozen=True, kw_only=True):
+    """Looks up a vector for each token, and for each position if those are learned."""
+
+    title: ClassVar = "an embedding"
+
+    vocab_size: Size
+    max_position_embeddings: Size
+    tie_word_embeddings: bool = False
+    positions: Positions = "rope"
+    embedding_scale: Positive = 1.0
+
+    def params(self) -> Iterator[Param]:
+        absorbs = None if self.tie_word_embeddings else "embedding_scale"
+        yield Param("embedding", (self.vocab_size, self.hidden_size), "vocabulary", absorbs=absorbs)
+        if self.positions == "learned":
+            shape = self.max_position_embeddings, self.hidden_size
+            yield Param("positions", shape, "plain", absorbs=absorbs)
+
+    def in_effect(self, length: int) -> Self:
+        return self if self.positions == "learned" else replace(self, max_position_embeddings=1)
+
+
+class FinalNorm(Normed, frozen=True, kw_only=True):
+    """The norm between the last layer and the heads."""
+
+    title: ClassVar = "a final norm"
+
+    def params(self) -> Iterator[Param]:
+        yield self._norm("final_norm")

@@ -1,0 +1,61 @@
+"""The mixture of experts."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, Self
+
+from weightferry.model.blocks.mlp import FeedForward
+from weightferry.model.features import Count, Feature, Layers, Positive, Size
+from weightferry.model.params import Param
+
+
+class Experts(FeedForward, frozen=True, kw_only=True):
+    """A router sends each token through a few of many MLPs, and perhaps through a shared one."""
+
+    title: ClassVar = "experts"
+    placed_by: ClassVar = {
+        "num_experts": Feature(Count, 0),
+        "dense_layers": Feature(Layers, ()),  # those that have a dense MLP instead
+    }
+
+    num_experts: Size
+    moe_intermediate_size: Size
+    shared_expert_intermediate_size: Size | None = None
+    shared_expert_gate: bool = False
+    num_experts_per_tok: Count = 0
+    router_score: Literal["softmax", "sigmoid"] = "softmax"
+    norm_topk_prob: bool = True  # the chosen experts' scores sum to one
+    routed_scaling_factor: Positive = 1.0
+    router_bias: bool = False  # is added to the scores, but only to choose the experts
+    router_scales_input: bool = False  # the score multiplies an expert's input, not its output
+    n_group: Size = 1  # experts are chosen from the best `topk_group` of these groups,
+    topk_group: Size = 1
+    experts_scored_per_group: Count = 2  # which are ranked by the sum of this many scores
+
+    def __post_init__(self) -> None:
+        if not 0 < self.num_experts_per_tok <= self.num_experts:
+            raise ValueError("num_experts_per_tok must be between 1 and num_experts")
+
+    @classmethod
+    def is_in(cls, features: Any, layer: int | None) -> bool:
+        return bool(features.num_experts) and layer not in features.dense_layers
+
+    def _branch(self) -> Iterator[Param]:
+        yield Param("router", (self.num_experts, self.hidden_size), "plain")
+        if self.router_bias:  # its values differ by less than 16 bits can tell apart
+            yield Param("router_bias", (self.num_experts,), "exact")
+        each = self._mlp("expert_", self.moe_intermediate_size)
+        for expert in range(self.num_experts):
+            yield from (param._replace(expert=expert) for param in each)
+        if self.shared_expert_intermediate_size:
+            yield from self._mlp("shared_", self.shared_expert_intermediate_size)
+            if self.shared_expert_gate:
+                yield Param("shared_router", (1, self.hidden_size), "plain")
+
+    def in_effect(self, length: int) -> Self:
+        idle = [] if self.shared_expert_intermediate_size else ["shared_expert_gate"]
+        if self.topk_group >= self.n_group:
+            idle += "n_group", "topk_group", "experts_scored_per_group"
+        return self._with_defaults(*idle)
+
+
+FEED_FORWARDS = [Experts]

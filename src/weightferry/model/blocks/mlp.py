@@ -1,0 +1,40 @@
+"""The feed-forward block, gated or not."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from weightferry.model.blocks.base import Residual
+from weightferry.model.features import Activation, HasBias, Size
+from weightferry.model.params import GATE_UP, Fusion, Param
+
+
+class FeedForward(Residual, frozen=True, kw_only=True):
+    """What a dense MLP and a mixture of experts share."""
+
+    norm_roles: ClassVar = "mlp_norm", "mlp_out_norm"
+
+    hidden_act: Activation = "silu"
+    gated_mlp: bool = True
+    mlp_bias: HasBias = False
+
+    def _mlp(self, prefix: str, width: int) -> list[Param]:
+        fusion = Fusion(GATE_UP if self.gated_mlp else GATE_UP[1:], prefix)
+        shape = width, self.hidden_size
+        return [
+            *(Param(role, shape, "matrix", self.mlp_bias, fusion=fusion) for role in fusion.roles),
+            self._output(prefix + "down", width, bias=self.mlp_bias),
+        ]
+
+
+class Mlp(FeedForward, frozen=True, kw_only=True):
+    """One MLP that every token passes through."""
+
+    title: ClassVar = "a dense MLP"
+
+    intermediate_size: Size
+
+    def _branch(self) -> Iterator[Param]:
+        yield from self._mlp("", self.intermediate_size)
+
+
+FEED_FORWARDS = [Mlp]

@@ -1,0 +1,93 @@
+"""What the stages hand on to each other about the source."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from weightferry.codecs import Quantisation
+from weightferry.errors import RefusedError, show
+from weightferry.findings import Findings
+from weightferry.formats.interface import Source
+from weightferry.mapping.typed_config import Corrections
+from weightferry.model import Model, parameters_by_dtype
+from weightferry.model.adapter import Adapter
+from weightferry.options import SourceOptions
+from weightferry.side_files import sidecar
+from weightferry.storage import Location
+from weightferry.tensors import DType
+
+
+class Base(NamedTuple):
+    """The model that a training run started from."""
+
+    location: Location
+    model: Model  # without weights
+    from_config: bool  # whether it is a Hugging Face folder, which peft can name as a base
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The user's options for the source, with their addresses looked up."""
+
+    options: SourceOptions
+    corrections: Corrections
+    vocab_size: int | None
+    config: Location | None
+    base: Base | None
+    tokenizer: Location | None
+    lora: Location | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    """A source on its way through the stages."""
+
+    source: Source
+    request: Request
+    findings: Findings
+    locations: list[Location]  # everything that it was read from
+    # None if no family describes the source. It then stays the state dict in `source`.
+    known_model: Model | None = None
+    why_unknown: str = ""
+    as_read: Model | None = None  # before any stage changed it
+    quantisation: Quantisation | None = None
+    adapter: Adapter | None = None  # if that is all that the source holds
+    # For each setting that only weightferry.json has, what the checkpoint itself says.
+    stored_features: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def model(self) -> Model:
+        assert self.known_model
+        return self.known_model
+
+    def with_model(self, model: Model) -> "Input":
+        return replace(self, known_model=model)
+
+    def require_family(self, what: str) -> Model:
+        """The model, for something that cannot be done with names that we do not understand."""
+        if self.known_model is None:
+            raise RefusedError(
+                f"{what} needs a family. {self.why_unknown} Without one, a checkpoint can be "
+                "inspected, compared by name, cast, resharded and copied within its own format. "
+                "`weightferry formats` lists the families."
+            )
+        return self.known_model
+
+    def parameters_by_dtype(self) -> dict[DType, int]:
+        tensors = self.model.weights if self.known_model else self.source.state.tensors
+        return parameters_by_dtype(tensors.values())
+
+    def as_run(self, label: str, accepted: Collection[str], notes: list[str]) -> Model:
+        """The model that its own framework computes, which knows nothing of weightferry.json."""
+        stored = {name: v for name, v in self.stored_features.items() if name not in accepted}
+        for name, value in self.stored_features.items():
+            taken = (
+                f"That is taken here too, unless you pass --accept {name}."
+                if name in stored
+                else "As accepted, the original is taken here."
+            )
+            notes.append(
+                f"{label} has its original {name} only in {sidecar.NAME}, so its framework takes "
+                f"{show(value)}. {taken}"
+            )
+        return replace(self.model, architecture=self.model.architecture.replace(**stored))

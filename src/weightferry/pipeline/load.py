@@ -1,0 +1,50 @@
+"""Takes a source through the stages that do not depend on a target."""
+
+from dataclasses import replace
+
+from weightferry import formats
+from weightferry.errors import RefusedError
+from weightferry.findings import Findings
+from weightferry.mapping.typed_config import Corrections
+from weightferry.options import SourceOptions, settings_in, several
+from weightferry.pipeline.complete import base_model, complete
+from weightferry.pipeline.input import Base, Input, Request
+from weightferry.pipeline.read import read
+from weightferry.pipeline.transform import transform
+from weightferry.storage import Address, Location, is_address, locate
+
+
+def load(source: object, options: SourceOptions, *, or_adapter: bool = False) -> Input:
+    """Refusals are left in the findings: `inspect` lists them where `convert` stops."""
+    findings = Findings(several(options.get("drop")), settings_in(options.get("accept")))
+    place = locate(source) if is_address(source) else source
+    config, base, tokenizer, lora = places = [
+        locate(given) if is_address(given := options.get(name)) else None
+        for name in ("config", "base", "tokenizer", "lora")
+    ]
+    request = Request(
+        options=options,
+        corrections=Corrections(options.get("set") or {}),
+        vocab_size=options.get("vocab_size"),
+        config=config,
+        base=_load_base(options.get("base") or "", base, findings) if base else None,
+        tokenizer=tokenizer,
+        lora=lora,
+    )
+    locations = [each for each in (place, *places) if isinstance(each, Location)]
+    found = read(place, request, locations, findings, or_adapter=or_adapter)
+    return transform(complete(found))
+
+
+def _load_base(address: Address, location: Location, findings: Findings) -> Base:
+    """Only its settings and side files are used, so its weights are never read."""
+    if base := base_model.from_config(formats.detect(location).load(), location, findings):
+        return base
+    loaded = load(address, {"accept": findings.accept})
+    if loaded.findings.refusals:
+        raise RefusedError(
+            f"--base {location} needs a decision of its own. Convert it to hf first, and name the "
+            "result as the base. That conversion says:\n" + "\n".join(loaded.findings.refusals)
+        )
+    model = loaded.require_family("--base")
+    return Base(location, replace(model, weights={}), from_config=False)

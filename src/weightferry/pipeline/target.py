@@ -1,0 +1,45 @@
+"""The target of a conversion: a format with the user's options for it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from weightferry import formats
+from weightferry.formats.interface import Format
+from weightferry.options import TargetOptions
+from weightferry.pipeline.transform import dtype
+from weightferry.tensors import DType
+from weightferry.units import parse_size
+
+HEADLESS = "-headless"  # the end of a --model that asks for no head
+
+_FOR_EVERY_FORMAT = ("dtype", "init_head")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to write."""
+
+    name: str  # as `--to` names it
+    format: Format
+    dtype: DType | None = None
+    family: str | None = None  # as `--model` names it
+    headless: bool = False
+    init_head: bool = False
+
+    @classmethod
+    def of(cls, to: str, options: TargetOptions) -> "Target":
+        entry = formats.named(to)
+        own: dict[str, Any] = {
+            name: value
+            for name in TargetOptions.__annotations__
+            if name not in _FOR_EVERY_FORMAT and (value := options.get(name)) is not None
+        }
+        entry.require_options("to", own)
+        if "max_shard_size" in own:
+            own["max_shard_size"] = parse_size(own["max_shard_size"], "--max-shard-size")
+        if headless := own.get("model", "").lower().endswith(HEADLESS):
+            own["model"] = own["model"][: -len(HEADLESS)]
+        writer = replace(entry.load(), **own)
+        wanted = dtype.named(options.get("dtype"), entry.name, writer)
+        init_head = options.get("init_head", False)
+        return cls(entry.name, writer, wanted, own.get("model"), headless, init_head)

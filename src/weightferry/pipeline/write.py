@@ -1,0 +1,124 @@
+"""The fifth stage: a dialect names the tensors, a codec encodes them, a format lays them out."""
+
+import shlex
+from dataclasses import replace
+from typing import NamedTuple
+
+from weightferry import codecs, side_files
+from weightferry.errors import RefusedError, UsageError, some
+from weightferry.findings import Findings
+from weightferry.model import Model
+from weightferry.pipeline.fit import fit, with_heads_for
+from weightferry.pipeline.input import Input
+from weightferry.pipeline.target import Target
+from weightferry.pipeline.transform import dtype
+from weightferry.plan import OutputFile, Plan
+from weightferry.side_files.sidecar import Sidecar
+from weightferry.side_files.tokenizer import Tokenizer
+from weightferry.state_dict import StateDict
+
+
+class Written(NamedTuple):
+    """The state dict of an output, and the model that it stands for if it has a family."""
+
+    state: StateDict
+    model: Model | None = None  # as it was fitted
+    original: Model | None = None  # before it was fitted
+
+
+class Planned(NamedTuple):
+    """An output, ready to be delivered."""
+
+    plan: Plan
+    written: Written
+    how_to_load: str
+
+
+def to_state_dict(found: Input, target: Target, findings: Findings) -> Written:
+    if found.known_model is None:
+        return Written(_by_name(found, target, findings))
+    original = with_heads_for(found.model, target, findings)
+    model = fit(original, found.quantisation, target, findings)
+    files = side_files.without_unused_code(model.files, model.hf_config, findings)
+    state = target.format.dialect.write(replace(model, files=files), findings)
+    if target.dtype is dtype.FP8:
+        _require_stored_alone(model, state)
+        state = codecs.encode(state)
+    elif found.quantisation and not target.dtype:
+        _require_unchanged(found, model, state)
+        state = found.quantisation.restore(state, findings)
+    return Written(state, model, original)
+
+
+def write(found: Input, target: Target, destination: str) -> Planned:
+    findings, writer = found.findings, target.format
+    if found.adapter:
+        return _write_adapter(found, target, destination)
+    state, model, original = written = to_state_dict(found, target, findings)
+    findings.stop_if_refused()
+    Tokenizer(model.files if model else state.files).require_whole()
+    for glob in findings.idle_drops():
+        findings.note(
+            f"--drop {shlex.quote(glob)} left nothing out. It is for tensors that the settings "
+            "have no place for, so to leave out a part of the model, also change those with --set."
+        )
+    output = writer.lay_out(state)
+    if model and original and found.as_read:
+        is_export = not found.as_read.has_hf_config
+        writer.dialect.note_what_is_missing(model, is_export=is_export, findings=findings)
+        if output.sidecar_path:
+            record = Sidecar.of(replace(original, hf_config=model.hf_config), model.architecture)
+            output.files.insert(-1, OutputFile(output.sidecar_path, record.to_bytes()))
+    how_to_load = writer.how_to_load(state, model, destination, findings)
+    return Planned(Plan(output.files, findings.checks), written, how_to_load)
+
+
+def _by_name(found: Input, target: Target, findings: Findings) -> StateDict:
+    if target.format.dialect.name != found.source.dialect.name:
+        found.require_family(f"A move to {target.name}")
+    needs_roles = {
+        "--model": target.family,
+        "--init-head": target.init_head,
+        "--dtype fp8": target.dtype is dtype.FP8,
+    }
+    for option in filter(needs_roles.get, needs_roles):
+        found.require_family(option)
+    state = found.source.state
+    return dtype.cast_by_name(state, target.dtype, findings) if target.dtype else state
+
+
+def _write_adapter(found: Input, target: Target, destination: str) -> Planned:
+    adapter, findings = found.adapter, found.findings
+    assert adapter
+    if target.dtype is dtype.FP8:
+        raise UsageError(
+            f"{adapter.where} holds only an adapter, which cannot be FP8. To merge it, convert its "
+            f"base model with --lora {shlex.quote(str(adapter.where))}."
+        )
+    state, output, how_to_load = target.format.lay_out_adapter(
+        adapter, found.model, target.dtype, destination, findings
+    )
+    findings.stop_if_refused()
+    if target.dtype:
+        dtype.announce(adapter.tensors().values(), None, target.dtype, findings)
+    return Planned(Plan(output.files, findings.checks), Written(state), how_to_load)
+
+
+def _require_stored_alone(model: Model, state: StateDict) -> None:
+    stored = set(map(id, state.tensors.values()))
+    if fused := [w for w, t in model.weights_used_as("matrix").items() if id(t) not in stored]:
+        raise RefusedError(
+            f"--dtype fp8 cannot hold {some(fused, 1)}: this family stores them fused "
+            "or transposed, which FP8 loaders do not read. Choose --dtype bfloat16."
+        )
+
+
+def _require_unchanged(found: Input, model: Model, state: StateDict) -> None:
+    """The source's own codes and scales are kept only if they still stand for this model."""
+    assert found.as_read
+    types = {config.values.get("model_type") for config in state.configs.values()}
+    if model.weights != found.as_read.weights or types != {model.family}:
+        raise RefusedError(
+            "The source is FP8, and its codes and scales can be kept only if nothing changes its "
+            "weights or their names. Pass --dtype bfloat16, or --dtype fp8 to quantise the result."
+        )
