@@ -11,7 +11,8 @@ def read_scaling(cfg: TypedConfig, given: Values, original_length: object) -> Ro
     """`given` is the value of `rope_scaling`. A kind that we cannot carry stops the run."""
     values = {key: value for key, value in given.items() if value is not None}
     kind = str(values.get("rope_type", values.get("type", "default"))).lower()
-    if kind == "default" or "rope_scaling" in cfg.corrections.features:
+    # Qwen2-VL's releases call the unscaled kind "mrope".
+    if kind in ("default", "mrope") or "rope_scaling" in cfg.corrections.features:
         return None
     if kind not in ("linear", "llama3", "yarn"):
         cfg.object_to("rope_scaling", given)

@@ -53,6 +53,7 @@ class Fusion(NamedTuple):
 
 
 QKV, GATE_UP = ("q", "k", "v"), ("gate", "up")
+GATED_QKV = "q", "q_gate", "k", "v"
 
 
 class Param(NamedTuple):

@@ -106,11 +106,17 @@ DECODER_RULES = [
     *under(
         LAYER,
         Rule("input_layernorm.*", "attention_norm"),
+        Rule(
+            "self_attn.q_proj.*", "q", "q_gate", via=[Fuse(lambda block: block.num_attention_heads)]
+        ),
         Rule("self_attn.q_proj.*", "q"),
         Rule("self_attn.k_proj.*", "k"),
         Rule("self_attn.v_proj.*", "v"),
         Rule("self_attn.q_norm.*", "q_norm"),
         Rule("self_attn.k_norm.*", "k_norm"),
+        Rule("self_attn.q_norm.*", "q_all_norm"),
+        Rule("self_attn.k_norm.*", "k_all_norm"),
+        Rule("self_attn.sinks", "sinks"),
         Rule("self_attn.o_proj.*", "attention_out"),
         Rule("post_attention_layernorm.*", "mlp_norm"),
     ),

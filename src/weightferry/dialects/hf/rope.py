@@ -7,6 +7,7 @@ from weightferry.mapping.rope_settings import ORIGINAL_LENGTH, read_scaling
 from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
+from weightferry.model.features import Count
 from weightferry.model.rope import RopeScaling
 
 
@@ -36,6 +37,31 @@ def rope(default_theta: float = 10000.0, default_fraction: float | None = None) 
         if default_fraction:
             values["partial_rotary_factor"] = a.partial_rotary_factor
         return values
+
+    return Derived(read, write)
+
+
+def multimodal_rope(plain: Derived, section: tuple[int, ...], *, interleaved: bool) -> Derived:
+    """`plain` with multimodal sections. The class decides whether those are interleaved."""
+
+    def read(cfg: TypedConfig, features: Features) -> Values:
+        given = cfg.get("rope_scaling", Values) or cfg.get("rope_parameters", Values, {})
+        stated = cfg.typed(
+            "mrope_section", given.get("mrope_section") or section, tuple[Count, ...]
+        )
+        return {
+            **plain.read(cfg, features),
+            "mrope_section": stated,
+            "mrope_interleaved": interleaved,
+        }
+
+    def write(a: Architecture) -> Values:
+        values = plain.write(a)
+        scaling = values["rope_scaling"] or {"rope_type": "default"}
+        scaling["mrope_section"] = list(a.mrope_section or section)
+        if interleaved:
+            scaling["mrope_interleaved"] = True
+        return values | {"rope_scaling": scaling}
 
     return Derived(read, write)
 

@@ -8,13 +8,20 @@ from msgspec.structs import replace
 from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.features import Positive, Size
+from weightferry.model.features import Count, Positive, Size
 from weightferry.model.rope import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
 
 STOCK_BASE = 10000
 STOCK_LLAMA3_FACTOR = 8.0
 
 _KIND = "position_embedding_type"
+_POSITIONS = {
+    "rope": "rope",
+    "yarn": "rope",
+    "mrope": "rope",
+    "learned_absolute": "learned",
+    "none": "none",
+}
 _TRUNCATE = "yarn_correction_range_round_to_int"
 
 
@@ -37,18 +44,25 @@ def positions(keys: RopeKeys) -> Derived:
     def read(cfg: TypedConfig, features: Features) -> Values:
         before_kinds = "rope" if cfg.raw("use_rotary_position_embeddings") else "learned_absolute"
         kind = cfg.get(_KIND, str, before_kinds).lower()
-        if kind not in ("rope", "yarn", "learned_absolute"):
+        if kind not in _POSITIONS:
             cfg.object_to(_KIND, kind)
         scalings = _read_scalings(cfg, keys, kind)
         if len(scalings) > 1:
             cfg.object_to("rope_scaling", [type(scaling).__name__ for scaling in scalings])
-        return {
-            "positions": "learned" if kind == "learned_absolute" else "rope",
+        values: Values = {
+            "positions": _POSITIONS.get(kind, "rope"),
             "rope_scaling": next(iter(scalings), None),
         }
+        if kind == "mrope":
+            values["mrope_section"] = cfg.get("mrope_section", tuple[Count, ...])
+        return values
 
     def write(a: Architecture) -> Values:
-        values: Values = {_KIND: "rope" if a.positions == "rope" else "learned_absolute"}
+        values: Values = {
+            _KIND: next(kind for kind in _POSITIONS if _POSITIONS[kind] == a.positions)
+        }
+        if a.positions == "rope" and a.mrope_section and a.has_tower:
+            values |= {_KIND: "mrope", "mrope_section": list(a.mrope_section)}
         match None if a.latent_attention else a.rope_scaling:
             case LinearScaling(factor):
                 values[keys.linear_factor] = int(factor) if factor.is_integer() else factor

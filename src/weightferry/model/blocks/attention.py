@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from weightferry.model.blocks.base import Residual
 from weightferry.model.blocks.embedding import Positions
-from weightferry.model.features import ByLayer, HasBias, Positive, Size
-from weightferry.model.params import QKV, Fusion, Param, RopeRows
+from weightferry.model.features import ByLayer, Count, HasBias, Positive, Size
+from weightferry.model.params import GATED_QKV, QKV, Fusion, Param, RopeRows
 from weightferry.model.rope import RopeScaling, YarnScaling
 
 _ROPE = "rope_theta", "rope_scaling", "partial_rotary_factor", "rope_interleaved", "has_rope"
@@ -89,23 +89,44 @@ class Attention(AnyAttention, frozen=True, kw_only=True):
 
     title: ClassVar = "attention"
 
+    attention_output_gate: bool = False  # the sigmoid of one more projection multiplies each head
+    attention_sinks: bool = False  # each head has a learned logit that only takes attention away
+    qk_norm_across_heads: bool = False  # `qk_norm` takes all the heads as one vector
+    # The fields of `MultimodalRope`. They are here so that a model without a tower can state them.
+    mrope_section: tuple[Count, ...] | None = None
+    mrope_interleaved: bool = False
+
+    def in_effect(self, length: int) -> Self:
+        idle = ["mrope_section", "mrope_interleaved"]  # a tower answers for these
+        if not self.qk_norm:
+            idle.append("qk_norm_across_heads")
+        return super().in_effect(length)._with_defaults(*idle)
+
     def _branch(self) -> Iterator[Param]:
         queries = self.num_attention_heads * self.head_dim
         keys = self.num_key_value_heads * self.head_dim
         rope = RopeRows(self.head_dim, 0, self.rotary_dim)
         # A norm on the keys would cancel a scale in them.
         absorbs = None if self.qk_norm or self.qk_l2_norm else "attention_scale"
+        fusion = Fusion(GATED_QKV if self.attention_output_gate else QKV)
 
         def projection(role: str, rows: int) -> Param:
             shape = rows, self.hidden_size
-            return Param(role, shape, "matrix", self.qkv_bias, fusion=Fusion(QKV))
+            return Param(role, shape, "matrix", self.qkv_bias, fusion=fusion)
 
         yield projection("q", queries)._replace(rope=rope)
+        if self.attention_output_gate:
+            yield projection("q_gate", queries)
         yield projection("k", keys)._replace(rope=rope, absorbs=absorbs)
         yield projection("v", keys)
-        if self.qk_norm:
+        if self.qk_norm and self.qk_norm_across_heads:
+            yield self._norm("q_all_norm", queries)._replace(rope=rope)
+            yield self._norm("k_all_norm", keys)._replace(rope=rope)
+        elif self.qk_norm:
             yield self._norm("q_norm", self.head_dim)._replace(rope=rope)
             yield self._norm("k_norm", self.head_dim)._replace(rope=rope)
+        if self.attention_sinks:
+            yield Param("sinks", (self.num_attention_heads,), "plain")
         yield self._output("attention_out", queries, bias=self.attention_out_bias)
 
 

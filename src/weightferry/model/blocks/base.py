@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from msgspec import Meta, Struct
 from msgspec.structs import fields, replace
 
-from weightferry.model.features import Feature, Positive, Size
+from weightferry.model.features import Count, Feature, Positive, Size
 from weightferry.model.params import Param
 
 
@@ -81,11 +81,22 @@ class Normed(Block, frozen=True, kw_only=True):
         )
 
 
+class MultimodalRope(Block, frozen=True, kw_only=True):
+    """A block that knows how RoPE divides its frequencies among time, height and width.
+
+    A token of text has the same position on all three axes, so only a tower makes this matter.
+    """
+
+    mrope_section: tuple[Count, ...] | None = None  # the number of frequencies of each axis
+    mrope_interleaved: bool = False  # the axes take turns, where otherwise each has one run
+
+
 class Residual(Normed, frozen=True, kw_only=True):
     """One residual branch of a layer: a norm, and something whose output is added to its input."""
 
     norm_roles: ClassVar[tuple[str, str]]  # of the norms before and after the branch
 
+    pre_norms: bool = True  # the input is normed
     post_norms: bool = False  # the output is normed too
     residual_scale: Positive = 1.0  # multiplies the output
 
@@ -94,7 +105,8 @@ class Residual(Normed, frozen=True, kw_only=True):
 
     def params(self) -> Iterator[Param]:
         before, after = self.norm_roles
-        yield self._norm(before)
+        if self.pre_norms:
+            yield self._norm(before)
         yield from self._branch()
         if self.post_norms:
             yield self._norm(after)

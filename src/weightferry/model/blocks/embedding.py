@@ -9,7 +9,7 @@ from weightferry.model.blocks.base import Block, Normed
 from weightferry.model.features import Positive, Size
 from weightferry.model.params import Param
 
-Positions = Literal["rope", "learned"]
+Positions = Literal["rope", "learned", "none"]
 
 
 class Embedding(Block, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from weightferry.model.blocks.base import Residual
-from weightferry.model.features import Activation, HasBias, Size
+from weightferry.model.features import Activation, HasBias, Positive, Size
 from weightferry.model.params import GATE_UP, Fusion, Param
 
 
@@ -16,6 +16,9 @@ class FeedForward(Residual, frozen=True, kw_only=True):
     hidden_act: Activation = "silu"
     gated_mlp: bool = True
     mlp_bias: HasBias = False
+    # Before the activation, the gate is clamped from above, and the linear half on both sides.
+    swiglu_limit: Positive | None = None
+    glu_linear_offset: float = 0.0  # is added to the linear half, after that
 
     def _mlp(self, prefix: str, width: int) -> list[Param]:
         fusion = Fusion(GATE_UP if self.gated_mlp else GATE_UP[1:], prefix)

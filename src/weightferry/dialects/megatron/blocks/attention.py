@@ -2,10 +2,12 @@
 
 from weightferry.dialects.megatron.settings import layers_marked, pattern_of
 from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, ROWS, ShardedRule
+from weightferry.mapping.optional import CarryIfSet
 from weightferry.mapping.rules import Fuse, key_value_heads, under
-from weightferry.mapping.settings import Carry, Derived, Features, Table, Values
+from weightferry.mapping.settings import Carry, Derived, Features, Spelling, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
+from weightferry.model.params import GATED_QKV
 
 
 def _read_window(cfg: TypedConfig, features: Features) -> Values:
@@ -33,8 +35,12 @@ def _read_l2_norm(cfg: TypedConfig, features: Features) -> Values:
     return {"qk_l2_norm_layers": features.layers(lambda _: any(flags))}
 
 
+_SOFTMAX_TYPES = Spelling(str, {"vanilla": False, "learnable": True})
+
 SETTINGS = Table(
     Carry("qk_layernorm", "qk_norm"),
+    CarryIfSet("attention_output_gate"),
+    CarryIfSet("softmax_type", "attention_sinks", spelling=_SOFTMAX_TYPES),
     Derived(_read_l2_norm, lambda a: {"qk_l2_norm": bool(a.qk_l2_norm_layers)}),
     Carry("rotary_interleaved", "rope_interleaved"),
     Derived(_read_window, _write_window),
@@ -55,12 +61,15 @@ LAYER_RULES = [
     ShardedRule("input_layernorm.*", "attention_norm", tp=COPIED),
     *under(
         "self_attention.",
-        ShardedRule("linear_qkv.*", "q", "k", "v", via=[Fuse(key_value_heads)], tp=ROWS),
+        ShardedRule("linear_qkv.*", *GATED_QKV, via=[Fuse(key_value_heads)], tp=ROWS),
         # Latent attention has this query too. Some forks of the legacy model keep it apart.
         ShardedRule("linear_q_proj.*", "q", tp=ROWS),
         ShardedRule("linear_kv.*", "k", "v", via=[Fuse(key_value_heads)], tp=ROWS),
         ShardedRule("q_layernorm.*", "q_norm", tp=COPIED),
         ShardedRule("k_layernorm.*", "k_norm", tp=COPIED),
+        ShardedRule("q_layernorm.*", "q_all_norm", tp=ROWS),
+        ShardedRule("k_layernorm.*", "k_all_norm", tp=ROWS),
+        ShardedRule("core_attention.softmax_offset", "sinks", tp=ROWS),
         ShardedRule("linear_proj.*", "attention_out", tp=COLUMNS),
     ),
 ]
