@@ -53,6 +53,7 @@ def architectures(draw):
         qkv_bias=biases or draw(st.booleans()),
         attention_out_bias=biases,
         mlp_bias=biases,
+        router_logit_bias=biases and experts > 0,
         qk_norm=draw(st.booleans()),
         rope_scaling=draw(scalings),
         rope_interleaved=draw(st.booleans()),

@@ -2,7 +2,8 @@
 
     Rule("layers.{layer}.linear_qkv.*", "q", "k", "v", via=[Fuse(groups=key_value_heads)])
 
-`*` stands for `weight` and for `bias`. Expert weights under a name without `{expert}` are stacked.
+`*` stands for `weight` and for `bias`. A name without it holds the weight, or else the `part` that
+its rule gives. Expert weights under a name without `{expert}` are stacked.
 Where several rules have a role, the first is written, and the first that is present is read.
 """
 
@@ -19,6 +20,7 @@ from weightferry.mapping.inventory import Inventory
 from weightferry.model.architecture import Architecture
 from weightferry.model.blocks.attention import Attention
 from weightferry.model.blocks.base import Block
+from weightferry.model.blocks.experts import Experts
 from weightferry.model.params import Weight
 from weightferry.tensors import DType, Shape, Tensor, Zeros, concat, stack
 from weightferry.tensors.dtypes import FLOATS
@@ -71,6 +73,11 @@ class AddAxes(Step):
         return [tensor.reshape(shape) for tensor, shape in zip(tensors, before, strict=True)]
 
 
+def expert_rows(experts: Experts) -> int:
+    """As the `groups` of `Fuse`, this makes the rows of an expert's gate and up alternate."""
+    return experts.moe_intermediate_size
+
+
 def key_value_heads(attention: Attention) -> int:
     return attention.num_key_value_heads
 
@@ -109,8 +116,14 @@ class Rule:
     """One stored name, the roles of the weights that it holds, and the steps that join them."""
 
     def __init__(
-        self, name: str, *roles: str, via: Sequence[Step] = (), expert_axis: int = 0
+        self,
+        name: str,
+        *roles: str,
+        via: Sequence[Step] = (),
+        expert_axis: int = 0,
+        part: str = "weight",
     ) -> None:
+        self.part = part
         self.name = name
         self.roles = roles
         self.steps = via
@@ -166,7 +179,7 @@ def bind(
         *leading, last_role = rule.roles  # only the last is sure to exist: an MLP may have no gate
         for last in by_role[last_role]:
             _, part, layer, expert = last
-            if part == "weight" or "*" in rule.name:
+            if part == rule.part or "*" in rule.name:
                 name = rule.name.format(layer=layer, expert=expert).replace("*", part)
                 member = [last]
                 if leading:

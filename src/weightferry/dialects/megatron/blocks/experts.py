@@ -16,7 +16,7 @@ from weightferry.mapping.settings import (
 )
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.features import Size
+from weightferry.model.features import Count, Size
 
 # The kinds of load balancing that leave the choice of experts to the scores. The last two are
 # MindSpeed's.
@@ -36,6 +36,12 @@ def _read_router(cfg: TypedConfig, features: Features) -> Values:
     if features["router_score"] == "sigmoid":  # which moe_router_pre_softmax does not affect
         return {"norm_topk_prob": features["num_experts_per_tok"] > 1}
     return {}
+
+
+def _read_router_bias(cfg: TypedConfig, features: Features) -> Values:
+    """`add_bias_linear` has given the router a bias since the release that added GPT-OSS."""
+    is_earlier = releases.is_from_training(cfg) and not cfg.has_key("softmax_type")
+    return {"router_logit_bias": features["mlp_bias"] and not is_earlier}
 
 
 def _check_routing(cfg: TypedConfig, features: Features) -> Values:
@@ -85,7 +91,6 @@ SWITCHES = Table(
     Switch("moe_router_topk_limited_devices"),
     Switch("moe_router_force_load_balancing", False),
     Switch("moe_router_force_biased"),
-    Switch("moe_latent_size"),
     Switch("moe_num_hash_layers", 0),
     Switch("moe_shortcut_connection", False),
     Switch("moe_extended_tp", False),
@@ -98,6 +103,11 @@ SETTINGS = Table(
         lambda a: {"moe_layer_freq": pattern_of(a, a.dense_layers, 0) if a.dense_layers else 1},
     ),
     Carry("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size"),
+    Derived(
+        lambda cfg, _: {"moe_latent_size": cfg.get("moe_latent_size", Count) or None},
+        # Older releases lack this one.
+        lambda a: {"moe_latent_size": a.moe_latent_size} if a.moe_latent_size else {},
+    ),
     Carry("moe_shared_expert_gate", "shared_expert_gate"),
     Carry("moe_router_topk", "num_experts_per_tok", default=lambda f: 2),
     Carry(
@@ -107,6 +117,7 @@ SETTINGS = Table(
     ),
     Carry("moe_router_pre_softmax", "norm_topk_prob", spelling=NEGATED),
     Derived(_read_router),
+    Derived(_read_router_bias),
     Carry("moe_router_topk_scaling_factor", "routed_scaling_factor"),
     Carry("moe_router_enable_expert_bias", "router_bias"),
     Carry("moe_apply_probs_on_input", "router_scales_input"),
@@ -126,6 +137,14 @@ LAYER_RULES = [
     ShardedRule("mlp.router.*", "router", tp=COPIED),
     ShardedRule("mlp.router.expert_bias", "router_bias", tp=COPIED),
     *mlp.rules("mlp.experts.{expert}.", "expert_"),
+    ShardedRule("mlp.fc1_latent_proj.*", "latent_down", tp=COPIED),
+    ShardedRule("mlp.fc2_latent_proj.*", "latent_up", tp=COPIED),
     *mlp.rules("mlp.shared_experts.", "shared_"),
     ShardedRule("mlp.shared_experts.gate_weight", "shared_router", tp=COPIED),
+    # Only Megatron-Bridge's layers for Gemma 4 have these.
+    ShardedRule("mlp.router.scale", "router_input_scale", tp=COPIED),
+    ShardedRule("mlp.router.per_expert_scale", "router_expert_scale", tp=COPIED),
+    ShardedRule("mlp.post_moe_layernorm.*", "routed_out_norm", tp=COPIED),
+    ShardedRule("pre_shared_expert_layernorm.*", "shared_norm", tp=COPIED),
+    ShardedRule("mlp.post_shared_expert_layernorm.*", "shared_out_norm", tp=COPIED),
 ]
