@@ -24,12 +24,24 @@ class Block(Struct, frozen=True, kw_only=True):
     placed_by: ClassVar[Mapping[str, Feature]] = {}
     # Features that list layers, and the fields that the block has otherwise in those layers.
     layer_lists: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # Fields that `in_layer` may set, and the features that it takes their values from.
+    also_set_by: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     hidden_size: Size
 
     @classmethod
     def is_in(cls, features: Any, layer: int | None) -> bool:
         return True
+
+    @classmethod
+    def in_layer(
+        cls, values: dict[str, Any], lists: tuple[str, ...], features: Any
+    ) -> dict[str, Any]:
+        """The fields of the block in a layer that is on these `layer_lists`.
+
+        This is for a field whose value in some layers is that of another feature.
+        """
+        return values
 
     def slot(self) -> object:
         """Equal for kinds that take each other's place, as experts take that of an MLP."""
