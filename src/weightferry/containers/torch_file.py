@@ -53,8 +53,7 @@ class TorchFile:
     def __init__(self, region: Region) -> None:
         self.file = region.file
         self._archive = zips.Archive(region)
-        self._folder = next(iter(self._archive.members), "").partition("/")[0]
-        data = self._archive.read(f"{self._folder}/data.pkl", MOST_PICKLE_BYTES)
+        self._folder, data = _pickle_of(self._archive)
         self.content = (_unpickle_small if len(data) < KIB else unpickle)(data, self.file)
         order = f"{self._folder}/byteorder"
         if order in self._archive.members and self._archive.members[order].size != len("little"):
@@ -113,6 +112,18 @@ class TorchFile:
                     stack += [(prefix, items), (f"{prefix}{key}.", iter(value.items()))]
                     break
                 yield f"{prefix}{key}", value
+
+
+def pickle_in(file: Location) -> bytes:
+    """The pickle of a torch.save file, unread."""
+    file.refuse_lfs_pointer()
+    return _pickle_of(zips.Archive(Region(file, 0, file.size)))[1]
+
+
+def _pickle_of(archive: zips.Archive) -> tuple[str, bytes]:
+    """The archive's one folder, and the pickle in it."""
+    folder = next(iter(archive.members), "").partition("/")[0]
+    return folder, archive.read(f"{folder}/data.pkl", MOST_PICKLE_BYTES)
 
 
 def _stored(

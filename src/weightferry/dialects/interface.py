@@ -20,6 +20,8 @@ class ReadOptions:
     iteration: int | str | None = None
     config: Location | None = None  # in place of the one that the source has
     base: Architecture | None = None  # supplies the settings that the source cannot state
+    base_folder: Location | None = None  # what --base names, if that is a Hugging Face folder
+    wants_masters: bool = False  # whether to take an optimizer's float32 copies of the weights
     merges_adapter: bool = False  # whether --lora was given
     wants_adapter: bool = False  # whether this is the location that --lora names
 

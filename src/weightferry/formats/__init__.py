@@ -3,47 +3,15 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from importlib import import_module
-from typing import Literal, NamedTuple
 
 from weightferry.dialects.cerebras import releases
-from weightferry.errors import StorageError, UsageError, some, suggestion
-from weightferry.formats.interface import Format
+from weightferry.errors import UsageError, WeightferryError, some, suggestion
+from weightferry.formats import native, runs, trainers
+from weightferry.formats.entry import Entry
 from weightferry.storage import Location
 
-
-class Entry(NamedTuple):
-    """What is known of a format without importing it."""
-
-    name: str
-    summary: str
-    implementation: str  # module:attribute, within this package
-    markers: tuple[str, ...] = ()  # a folder with such an entry, or such a file, is in this format
-    other_names: tuple[str, ...] = ()  # of its variants, such as releases
-    configs: tuple[str, ...] = ()  # the names of its config files, for `convert_config`
-
-    def load(self) -> Format:
-        module, _, attribute = self.implementation.partition(":")
-        found: Format = getattr(import_module(f"{__name__}.{module}"), attribute)
-        return found.named(self.name)
-
-    def require_options(self, side: Literal["from", "to"], given: Mapping[str, object]) -> None:
-        """Refuse an option that only other formats have as a source, or as a target."""
-
-        def has(entry: Entry, name: str) -> bool:
-            found = entry.load()
-            return name in found.read_options if side == "from" else hasattr(found, name)
-
-        for name, value in given.items():
-            if value is not None and not has(self, name):
-                takers = ", ".join(entry.name for entry in ENTRIES if has(entry, name))
-                place = f"a source in {self.name}" if side == "from" else f"--to {self.name}"
-                raise UsageError(
-                    f"--{name.replace('_', '-')} does not apply to {place}. It is for {takers}."
-                )
-
-
-# In the order of detection: a training run's folder may also hold a config.json.
+# The formats that are read and written, in the order of detection.
+# A training run's folder may also hold a config.json.
 ENTRIES = (
     Entry(
         "megatron",
@@ -96,13 +64,41 @@ ENTRIES = (
     ),
 )
 
+# The formats that are only read. They are detected first, because they look more closely.
+SOURCES = (*native.SOURCES, *trainers.SOURCES)
+
 
 def named(name: str) -> Entry:
-    entries = {n: e._replace(name=n) for e in ENTRIES for n in (e.name, *e.other_names)}
+    """The format that `--to` names."""
+    if any(name.lower() == entry.name for entry in SOURCES):
+        targets = ", ".join(sorted(entry.name for entry in ENTRIES))
+        raise UsageError(f"The format {name.lower()} is only read. Those written are {targets}.")
+    return _named(name, ENTRIES)
+
+
+def source_named(name: str) -> Entry:
+    """The format that `--from` names."""
+    return _named(name, (*ENTRIES, *SOURCES))
+
+
+def require_read_options(entry: Entry, given: Mapping[str, object]) -> None:
+    """Refuse an option that only other formats have as a source."""
+    for name, value in given.items():
+        if value is not None and name not in entry.reader().read_options:
+            takers = (e.name for e in (*ENTRIES, *SOURCES) if name in e.reader().read_options)
+            also = " and the folder of a training run" if name == "iteration" else ""
+            raise UsageError(
+                f"--{name} does not apply to a source in {entry.name}. "
+                f"It is for {', '.join(takers)}{also}."
+            )
+
+
+def _named(name: str, among: tuple[Entry, ...]) -> Entry:
+    entries = {n: e._replace(name=n) for e in among for n in (e.name, *e.other_names)}
     if name.lower() not in entries:
         raise UsageError(
             f"There is no format {name!r}.{suggestion(name.lower(), entries)} The formats are "
-            f"{', '.join(sorted(entry.name for entry in ENTRIES))}, and {releases.OLDEST} to "
+            f"{', '.join(sorted(entry.name for entry in among))}, and {releases.OLDEST} to "
             f"{releases.NEWEST}."
         )
     return entries[name.lower()]
@@ -138,10 +134,7 @@ def detect(location: Location) -> Entry:
 
 def _marked(location: Location) -> Entry | None:
     names = location.names() if location.is_dir() else [location.name]
-    for entry in ENTRIES:
-        if any(fnmatchcase(name, marker) for marker in entry.markers for name in names):
-            return entry
-    return None
+    return next((entry for entry in (*SOURCES, *ENTRIES) if entry.claims(location, names)), None)
 
 
 def _checkpoints_near(location: Location) -> list[Location]:
@@ -149,7 +142,11 @@ def _checkpoints_near(location: Location) -> list[Location]:
     folder = location if location.is_dir() else location.parent
     below = [location / name for name in location.names()[:20]] if folder is location else []
     for places in (below, [folder], [folder.parent]):
-        with suppress(StorageError):  # a neighbour may be closed to us
-            if found := [place for place in places if place.is_dir() and _marked(place)]:
+        with suppress(WeightferryError):  # a neighbour may be damaged, or closed to us
+            if found := [place for place in places if place.is_dir() and _is_source(place)]:
                 return found
     return []
+
+
+def _is_source(folder: Location) -> bool:
+    return bool(_marked(folder) or runs.steps(folder).whole)

@@ -50,17 +50,12 @@ class Steps(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Format(ABC):
-    """Turns files into a `StateDict`, and a `StateDict` into a plan of files.
-
-    A format's fields are its options as a target. Each is None unless the user gave it.
-    """
+class SourceFormat(ABC):
+    """Turns files into a `StateDict`."""
 
     read_options: ClassVar[frozenset[str]] = frozenset()  # `config` and `iteration`, if they apply
-    config_name: ClassVar[str]  # of the output file that has the settings
-    holds_quantised: ClassVar[bool] = False  # whether it has a place for codes and scales
 
-    def named(self, name: str) -> "Format":
+    def named(self, name: str) -> "SourceFormat":
         """The variant that one of the format's names stands for."""
         return self
 
@@ -78,12 +73,24 @@ class Format(ABC):
         """The settings and side files, if they are enough to describe the model."""
         return None
 
+    def steps(self, run: Location) -> Steps:
+        """For a format whose runs `formats.runs` does not know."""
+        return Steps({}, [])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format(SourceFormat):
+    """Also turns a `StateDict` into a plan of files.
+
+    A format's fields are its options as a target. Each is None unless the user gave it.
+    """
+
+    config_name: ClassVar[str]  # of the output file that has the settings
+    holds_quantised: ClassVar[bool] = False  # whether it has a place for codes and scales
+
     @abstractmethod
     def read_config(self, file: Location) -> Source:
         """A config file on its own."""
-
-    def steps(self, run: Location) -> Steps:
-        return Steps({}, [])
 
     @property
     @abstractmethod

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 from weightferry import formats
 from weightferry.errors import DamagedError, UsageError, some
+from weightferry.findings import Findings
+from weightferry.formats import runs
 from weightferry.options import ConvertOptions
 from weightferry.pipeline.deliver import Delivery
 from weightferry.pipeline.deliver.up_to_date import UpToDateError
@@ -35,11 +37,15 @@ def convert_all(
     entry, run, destination = formats.named(to), locate(source), destination_named(destination)
     dry_run = options.get("dry_run", False)
     named = options.get("source_format")
-    source_entry = formats.named(named) if named else formats.detect(run)
-    steps, unfinished = source_entry.load().steps(run)
+    steps, unfinished = runs.steps(run)
+    first = runs.find(run, next(iter(steps)), Findings()).location if steps else run
+    source_entry = formats.source_named(named) if named else formats.detect(first)
+    if not steps:
+        steps, unfinished = source_entry.reader().steps(run)
     if not steps:
         raise UsageError(
-            f"{run} has no iter_* folder. With --iteration all, name the folder of a Megatron run."
+            f"{run} has no iter_* folder, and none such as checkpoint-500 or global_step_500. With "
+            "--iteration all, name the folder of a training run."
         )
     if destination == str(run) or os.path.realpath(destination) == os.path.realpath(str(run)):
         raise UsageError(f"{destination} is the run itself. Name another destination.")

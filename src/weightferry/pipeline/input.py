@@ -36,6 +36,7 @@ class Request:
     base: Base | None
     tokenizer: Location | None
     lora: Location | None
+    wants_masters: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from weightferry import formats
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
+from weightferry.formats import runs
 from weightferry.mapping.typed_config import Corrections
 from weightferry.options import SourceOptions, settings_in, several
 from weightferry.pipeline.complete import base_model, complete
@@ -12,10 +13,16 @@ from weightferry.pipeline.input import Base, Input, Request
 from weightferry.pipeline.read import read
 from weightferry.pipeline.transform import transform
 from weightferry.storage import Address, Location, is_address, locate
+from weightferry.tensors import DType
 
 
-def load(source: object, options: SourceOptions, *, or_adapter: bool = False) -> Input:
-    """Refusals are left in the findings: `inspect` lists them where `convert` stops."""
+def load(
+    source: object, options: SourceOptions, *, or_adapter: bool = False, dtype: DType | None = None
+) -> Input:
+    """Refusals are left in the findings: `inspect` lists them where `convert` stops.
+
+    `dtype` is that of the output. For float32, a trainer's master weights are taken.
+    """
     findings = Findings(several(options.get("drop")), settings_in(options.get("accept")))
     place = locate(source) if is_address(source) else source
     config, base, tokenizer, lora = places = [
@@ -30,6 +37,7 @@ def load(source: object, options: SourceOptions, *, or_adapter: bool = False) ->
         base=_load_base(options.get("base") or "", base, findings) if base else None,
         tokenizer=tokenizer,
         lora=lora,
+        wants_masters=dtype is DType.float32,
     )
     locations = [each for each in (place, *places) if isinstance(each, Location)]
     found = read(place, request, locations, findings, or_adapter=or_adapter)
@@ -38,7 +46,8 @@ def load(source: object, options: SourceOptions, *, or_adapter: bool = False) ->
 
 def _load_base(address: Address, location: Location, findings: Findings) -> Base:
     """Only its settings and side files are used, so its weights are never read."""
-    if base := base_model.from_config(formats.detect(location).load(), location, findings):
+    step = runs.find(location, None, Findings()).location
+    if base := base_model.from_config(formats.detect(step).reader(), step, findings):
         return base
     loaded = load(address, {"accept": findings.accept})
     if loaded.findings.refusals:

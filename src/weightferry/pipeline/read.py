@@ -7,6 +7,7 @@ from weightferry import codecs, formats
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import UsageError, some
 from weightferry.findings import Findings
+from weightferry.formats import runs
 from weightferry.formats.interface import Source
 from weightferry.mapping.typed_config import Corrections
 from weightferry.model import Model
@@ -31,6 +32,8 @@ def read(
         corrections=request.corrections,
         iteration=request.options.get("iteration"),
         config=request.config,
+        base_folder=request.base.location if request.base and request.base.from_config else None,
+        wants_masters=request.wants_masters,
         merges_adapter=request.lora is not None,
     )
     source = _source_at(place, request, options, findings)
@@ -67,9 +70,11 @@ def _source_at(place: object, request: Request, options: ReadOptions, findings: 
     if request.options.get("config") is not None and not request.config:
         raise UsageError("config names a file here. To change a setting, pass it in `set`.")
     named = request.options.get("source_format")
-    entry = formats.named(named) if named else formats.detect(place)
-    entry.require_options("from", {"config": options.config, "iteration": options.iteration})
-    reader = entry.load()
+    place, iteration = runs.find(place, options.iteration, findings)
+    options = replace(options, iteration=iteration)
+    entry = formats.source_named(named) if named else formats.detect(place)
+    formats.require_read_options(entry, {"config": options.config, "iteration": iteration})
+    reader = entry.reader()
     return reader.read_adapter(place, options, findings) or reader.read(place, options, findings)
 
 

@@ -6,7 +6,7 @@ from weightferry import codecs
 from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.errors import RefusedError, show
 from weightferry.findings import Findings
-from weightferry.formats.interface import Format
+from weightferry.formats.interface import SourceFormat
 from weightferry.model import Architecture, Model
 from weightferry.model.compare import real_differences
 from weightferry.pipeline.input import Base
@@ -29,7 +29,7 @@ _TUNABLE = (
 _LAYOUT = ("vocab_size", "rope_interleaved", "zero_centered_norms")
 
 
-def from_config(reader: Format, location: Location, findings: Findings) -> Base | None:
+def from_config(reader: SourceFormat, location: Location, findings: Findings) -> Base | None:
     """A Hugging Face base needs only its config, so it may have been downloaded without weights."""
     if not (source := reader.read_without_weights(location, findings)) or not source.folder:
         return None

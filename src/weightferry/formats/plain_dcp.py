@@ -1,0 +1,26 @@
+"""The weights in a torch.distributed.checkpoint folder that also holds a trainer's other state."""
+
+from weightferry.containers.dcp import DistributedCheckpoint
+from weightferry.errors import some
+from weightferry.findings import Findings
+from weightferry.tensors import Tensor
+
+# The first parts of the keys under which trainers save what is not the model.
+_TRAINING_STATE = frozenset(
+    """optimizer optimizers optim sched scheduler lr_scheduler train_state dataloader extra_state
+    rng_state""".split()  # noqa: SIM905
+)
+
+
+def read_weights(checkpoint: DistributedCheckpoint, findings: Findings) -> dict[str, Tensor]:
+    """Every tensor that is not known to be training state, under its key."""
+    weights, others = {}, {}
+    for key in checkpoint.keys:
+        first = key.partition(".")[0]
+        if first in _TRAINING_STATE or not checkpoint.is_tensor(key):
+            others[first] = None
+        else:
+            weights[key] = checkpoint.tensor(key)
+    if others:
+        findings.leave_behind(f"training state: {some(others)}")
+    return weights
