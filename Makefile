@@ -8,7 +8,7 @@ SERVERS := $(if $(shell command -v micromamba),.envs/seaweedfs/bin/weed)
 CONDA := $(if $(shell command -v micromamba),.envs/conda/.ready)
 DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint bench support clean
+.PHONY: demo test quick lint bench support clean
 
 demo: .venv/.product
 	$(BIN)/weightferry convert $(DEMO_MODEL) out/megatron --to megatron --overwrite
@@ -16,6 +16,9 @@ demo: .venv/.product
 
 test: lint .envs/nemo/.ready $(SERVERS) $(CONDA)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+quick: .venv/.judges
+	$(BIN)/pytest --quick --quiet
 
 lint: .venv/.judges
 	$(BIN)/ruff check
