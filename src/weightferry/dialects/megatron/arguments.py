@@ -5,6 +5,7 @@ from typing import Any
 from weightferry.containers.unpickling import Record
 from weightferry.dialects.megatron import forks, model_config, no_effect, settings
 from weightferry.dialects.megatron.blocks import (
+    LATER_IN_ARGUMENTS,
     attention,
     experts,
     heads,
@@ -87,9 +88,10 @@ TABLE = Table(
     heads.SETTINGS,
     Carry("num_experts"),
     experts.SETTINGS,
+    LATER_IN_ARGUMENTS,
     settings.UNSUPPORTED,
-    Switch("quick_geglu", False),
-    Switch("softmax_scale"),
+    settings.UnlessCarried("quick_geglu", False),
+    settings.UnlessCarried("softmax_scale"),
     # Any other spec names code that builds the layers its own way.
     Switch("spec", ["local"], forks.PLAIN_SPEC),
     Switch("hybrid_layer_pattern"),

@@ -1,8 +1,8 @@
 """The model config that we write for Megatron-Bridge and NeMo."""
 
 from weightferry.dialects.megatron import padding
-from weightferry.dialects.megatron.model_config import TABLE, named, provider
-from weightferry.mapping.settings import Values
+from weightferry.dialects.megatron.model_config import BRIDGE_TABLE, TABLE, named, provider
+from weightferry.mapping.settings import Table, Values
 from weightferry.model import Architecture, Model
 from weightferry.model.rope import YarnScaling
 from weightferry.tensors import DType
@@ -16,7 +16,7 @@ def for_bridge(model: Model) -> Values:
     a = model.architecture
     config = {
         "_target_": provider(a),
-        **written(a, model.dtype),
+        **written(a, model.dtype, BRIDGE_TABLE),
         "vocab_size": padding.true_size(model),  # Bridge skips the stored rows beyond it
     }
     if a.latent_attention or a.dense_layers:
@@ -30,9 +30,9 @@ def for_bridge(model: Model) -> Values:
     return config
 
 
-def written(a: Architecture, dtype: DType) -> Values:
+def written(a: Architecture, dtype: DType, table: Table = TABLE) -> Values:
     """None is written too, since a class may have another default."""
-    return TABLE.write(a) | {
+    return table.write(a) | {
         "num_moe_experts": a.num_experts or None,
         "vocab_size": a.vocab_size,
         "params_dtype": named(f"torch.{dtype}"),

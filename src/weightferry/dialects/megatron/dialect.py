@@ -14,6 +14,8 @@ from weightferry.dialects.megatron import (
     names,
     output_limits,
     padding,
+    provided,
+    providers,
     run_settings,
     source_limits,
     tensors,
@@ -23,6 +25,7 @@ from weightferry.dialects.megatron.blocks import heads
 from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.settings import within_plain_length
+from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -53,6 +56,9 @@ class Megatron(Dialect):
         )
         for note in source_limits.notes(architecture):
             findings.note(note)
+        if found := run_settings.provider_of(state, options, findings):
+            provider, cfg = found
+            return replace(provided.read(provider, state, architecture, cfg, findings), run=run)
         version = self.checkpoint_version
         return replace(
             tensors.read(state, architecture, findings, checkpoint_version=version), run=run
@@ -60,9 +66,9 @@ class Megatron(Dialect):
 
     def read_config(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:
         cfg = model_config.config_in(state.configs[RUN_CONFIG], options, findings)
-        model_config.object_to_custom_code(cfg)
-        size = model_config.vocabulary_size(cfg)
-        return Model(model_config.TABLE.architecture(cfg, vocab_size=size), {})
+        model = Model(run_settings.of_bridge(cfg, model_config.vocabulary_size(cfg)), {})
+        provider = providers.named_in(cfg)
+        return provided.with_origin(provider, model, cfg) if provider else model
 
     def read_adapter(
         self, state: StateDict, base: Model | None, options: ReadOptions, findings: Findings
@@ -71,6 +77,8 @@ class Megatron(Dialect):
 
     def read_back(self, model: Model) -> Architecture:
         a = model.architecture
+        if provider := providers.chosen_for(a):
+            return provided.read_back(provider, within_plain_length(a), self._vocabulary_rows(a))
         written = self._model_arguments(within_plain_length(a)) | self._head_arguments(a)
         held = arguments.TABLE.architecture(
             TypedConfig(written, "the output"), vocab_size=self._vocabulary_rows(a)
@@ -82,6 +90,16 @@ class Megatron(Dialect):
 
     def write(self, model: Model, findings: Findings) -> StateDict:
         a = model.architecture
+        if provider := providers.chosen_for(a):
+            self.layout.require_fit(a, legacy_model=False)
+            config = ConfigFile({"model": provided.config(provider, model)})
+            return StateDict(
+                # Without sizes in `args`, pretrain_gpt.py cannot take it for a plain model.
+                configs={ARGS: ConfigFile({}), RUN_CONFIG: config},
+                tensors=provided.write(provider, model),
+                unstacked=provided.unstacked(provider, a),
+                files=_side_files(model, findings),
+            )
         bridge = ConfigFile({"model": config_writer.for_bridge(model)})
         return StateDict(
             configs={ARGS: self._saved_arguments(model), RUN_CONFIG: bridge},
@@ -94,6 +112,8 @@ class Megatron(Dialect):
         a = model.architecture
         if a.num_labels:
             return command_line.bridge_call_with_score_head(a, paths)
+        if providers.chosen_for(a):
+            return command_line.bridge_call(paths)
         command = self._command(model, paths, findings, rank_files=False)
         if not (obstacles := list(output_limits.script_obstacles(a))):
             return command
@@ -157,6 +177,14 @@ class MegatronRanks(Megatron):
     """Writes the shards of each rank, which load at this layout alone."""
 
     engine: bool = True  # whether the run will use Transformer Engine's layers
+
+    def read_back(self, model: Model) -> Architecture:
+        if provider := providers.chosen_for(model.architecture):
+            raise RefusedError(
+                f"Only Megatron-Bridge can build this model, as its {provider.title}, and it loads "
+                "no rank files, so use --to megatron."
+            )
+        return super().read_back(model)
 
     def raise_objections(self, model: Model, findings: Findings) -> None:
         super().raise_objections(model, findings)

@@ -6,6 +6,7 @@ from typing import Any
 from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.megatron import no_effect, settings
 from weightferry.dialects.megatron.blocks import (
+    LATER_IN_CONFIG,
     attention,
     experts,
     heads,
@@ -87,7 +88,7 @@ def _is_early(cfg: TypedConfig) -> bool:
     return cfg.has_key(name) and not cfg.has_key(f"original_{name}")
 
 
-TABLE = Table(
+_COMMON = Table(
     settings.SHAPE,
     Carry("num_query_groups", "num_key_value_heads", default=lambda f: f["num_attention_heads"]),
     Carry("gated_linear_unit", "gated_mlp", default=lambda f: False),
@@ -96,7 +97,6 @@ TABLE = Table(
     attention.SETTINGS,
     Carry("num_moe_experts", "num_experts"),
     experts.SETTINGS,
-    settings.UNSUPPORTED,
     Carry("seq_length", "max_position_embeddings"),
     Carry("share_embeddings_and_output_weights", "tie_word_embeddings", default=lambda f: True),
     positions(
@@ -109,9 +109,12 @@ TABLE = Table(
     latent_attention.settings(is_early=_is_early),
     prediction.SETTINGS,
     heads.SETTINGS,
-    Switch("transformations", []),
-    no_effect.ALL_OTHERS_STOP,
 )
+CARRIED = Table(_COMMON, LATER_IN_CONFIG)
+NOT_CARRIED = Table(settings.UNSUPPORTED, Switch("transformations", []), no_effect.ALL_OTHERS_STOP)
+
+TABLE = Table(_COMMON, NOT_CARRIED)  # NeMo's
+BRIDGE_TABLE = Table(CARRIED, NOT_CARRIED)
 
 
 def provider(a: Architecture) -> str:

@@ -23,7 +23,8 @@ def is_known(name: str) -> bool:
 
 
 _NUMBERED = re.compile(
-    r"(.*?(?:decoder|mtp)\.layers\.)(?:(\d+)\.)?(?:(mlp\.experts\.)(?:(\d+)\.)?)?(.+)"
+    r"(.*?(?:decoder|mtp(?:\.layers\.\d+\.mtp_model_layer)?)\.layers\.)(?:(\d+)\.)?"
+    r"(?:(inner_layer\.)?(mlp\.experts\.)(?:(\d+)\.)?)?(.+)"
 )
 
 
@@ -35,18 +36,21 @@ class Name(NamedTuple):
     in_experts: bool
     expert: int | None
     rest: str
+    wrapper: str = ""  # between the layer and its experts
 
     @classmethod
     def parse(cls, text: str) -> "Name":
         if not (match := _NUMBERED.fullmatch(text)):
             return cls("", None, False, None, text)
-        stack, layer, experts, expert, rest = match.groups()
-        return cls(stack, layer and int(layer), bool(experts), expert and int(expert), rest)  # type: ignore[arg-type]
+        stack, layer, wrapper, experts, expert, rest = match.groups()
+        layer, expert = (number and int(number) for number in (layer, expert))
+        return cls(stack, layer, bool(experts), expert, rest, wrapper or "")  # type: ignore[arg-type]
 
     def __str__(self) -> str:
         layer = "" if self.layer is None else f"{self.layer}."
         expert = "" if self.expert is None else f"{self.expert}."
-        return f"{self.stack}{layer}{'mlp.experts.' * self.in_experts}{expert}{self.rest}"
+        experts = f"{self.wrapper}mlp.experts." * self.in_experts
+        return f"{self.stack}{layer}{experts}{expert}{self.rest}"
 
 
 def as_stored(text: str, a: Architecture) -> str:

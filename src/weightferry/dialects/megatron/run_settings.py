@@ -7,12 +7,15 @@ from weightferry.dialects.megatron import (
     from_base,
     model_config,
     names,
+    provided,
+    providers,
     releases,
     source_limits,
 )
 from weightferry.dialects.megatron.arguments import ARGS
 from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.provider import Provider
 from weightferry.errors import DamagedError, show
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig
@@ -30,7 +33,7 @@ def read(
 ) -> tuple[Architecture, Run]:
     """The architecture has no `vocab_size` yet, since only the tensors give that reliably."""
     cfg = _leading_config(state, options, findings, legacy_model=legacy_model)
-    has_args, uncertain = ARGS in state.configs or RUN_CONFIG not in state.configs, None
+    has_args, uncertain = not _bridge_leads(state, options), None
     if has_args and not cfg.has_key("hidden_size"):
         a, base = _from_base_alone(cfg, options.base, state), None
     elif has_args:
@@ -43,8 +46,9 @@ def read(
         elif not ours:
             source_limits.require_one_reading(a, cfg, legacy_model=legacy_model)
     else:
-        model_config.object_to_custom_code(cfg)
-        a, base = model_config.TABLE.architecture(cfg, vocab_size=1), options.base
+        a = of_bridge(cfg, vocab_size=1)
+        # Such a class implies features for which its config has no key.
+        base = None if providers.named_in(cfg) else options.base
         if a.positions == "rope":  # training replaces the model's length with its own
             uncertain = UncertainLength("the run's seq_length", a.max_position_embeddings)
 
@@ -58,6 +62,29 @@ def read(
     return (from_base.unstated(a, base, cfg) if base and not ours else a), run
 
 
+def of_bridge(cfg: TypedConfig, vocab_size: int) -> Architecture:
+    if provider := providers.named_in(cfg):
+        return provided.architecture(provider, cfg, vocab_size)
+    model_config.object_to_custom_code(cfg)
+    return model_config.BRIDGE_TABLE.architecture(cfg, vocab_size=vocab_size)
+
+
+def provider_of(
+    state: StateDict, options: ReadOptions, findings: Findings
+) -> tuple[Provider, TypedConfig] | None:
+    """Bridge's class and its config, unless the model is a plain one."""
+    if RUN_CONFIG not in state.configs:
+        return None
+    cfg = model_config.config_in(state.configs[RUN_CONFIG], options, findings)
+    provider = providers.named_in(cfg)
+    return (provider, cfg) if provider else None
+
+
+def _bridge_leads(state: StateDict, options: ReadOptions) -> bool:
+    alone = RUN_CONFIG in state.configs and ARGS not in state.configs
+    return alone or provider_of(state, options, Findings()) is not None
+
+
 def layout_of(state: StateDict, options: ReadOptions) -> Layout:
     """For a format that must know which ranks there are."""
     return arguments.layout(_leading_config(state, options, Findings(), legacy_model=False))
@@ -66,7 +93,7 @@ def layout_of(state: StateDict, options: ReadOptions) -> Layout:
 def _leading_config(
     state: StateDict, options: ReadOptions, findings: Findings, *, legacy_model: bool
 ) -> TypedConfig:
-    if ARGS not in state.configs and RUN_CONFIG in state.configs:
+    if _bridge_leads(state, options):
         return model_config.config_in(state.configs[RUN_CONFIG], options, findings)
     saved, where = state.configs.get(ARGS, ConfigFile({}, state.where))
     values = forks.without_placeholders(saved)
@@ -93,7 +120,7 @@ def _require_agreement(ours: Architecture, args: TypedConfig, run_config: TypedC
     """We write both descriptions, for Megatron-LM and for Bridge. A user may edit only one."""
     if run_config.raw("_target_") != model_config.provider(ours):
         return
-    theirs = model_config.TABLE.architecture(run_config, vocab_size=1)
+    theirs = model_config.BRIDGE_TABLE.architecture(run_config, vocab_size=1)
     if ours.num_labels:  # Bridge's config has no field for a score head
         ours = ours.replace(num_labels=0, has_head=theirs.has_head)
         theirs = theirs.replace(num_labels=0)

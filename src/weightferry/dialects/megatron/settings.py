@@ -72,26 +72,40 @@ SHAPE = Table(
     Carry("rotary_percent", "partial_rotary_factor"),
 )
 
+
+class UnlessCarried(Switch):
+    """A switch that leaves its key to any setting that has read it before."""
+
+    def __init__(self, key: str, *harmless: object) -> None:
+        super().__init__(key, *harmless)
+        self.key = key
+
+    def read(self, cfg: TypedConfig, features: Features) -> Values:
+        is_unread = self.key not in cfg.corrections.known or self.key in cfg.unread()
+        return super().read(cfg, features) if is_unread else {}
+
+
+# It goes after every table that may carry one of these.
 UNSUPPORTED = Table(
-    Switch("mtp_use_repeated_layer", False),
-    Switch("mtp_shared_weights", False),  # ms-swift's name for it
-    Switch("mtp_hybrid_override_pattern"),
-    Switch("attention_output_gate", False),
-    Switch("attn_logit_softcapping"),
-    Switch("softmax_type", "vanilla"),
-    Switch("experimental_attention_variant"),
-    Switch("linear_attention_freq"),
-    Switch("linear_attention_type"),
-    Switch("apply_residual_connection_post_layernorm", False),
-    Switch("glu_linear_offset", 0),
-    Switch("activation_func_clamp_value"),
-    Switch("activation_func_tanh_clamp_scale"),
-    Switch("activation_func_tanh_clamp_scale_linear"),
-    Switch("heterogeneous_layers_config_encoded_json"),
-    Switch("enable_gpt_oss", False),
-    Switch("use_mup", False),
-    Switch("enable_mhc_connections", False),
-    Switch("wide_residual"),
-    Switch("is_hybrid_model", False),
-    Switch("heterogeneous_block_specs", False),
+    UnlessCarried("mtp_use_repeated_layer", False),
+    UnlessCarried("mtp_shared_weights", False),  # ms-swift's name for it
+    UnlessCarried("mtp_hybrid_override_pattern"),
+    UnlessCarried("attention_output_gate", False),
+    UnlessCarried("attn_logit_softcapping"),
+    UnlessCarried("softmax_type", "vanilla"),
+    UnlessCarried("experimental_attention_variant"),
+    UnlessCarried("linear_attention_freq"),
+    UnlessCarried("linear_attention_type"),
+    UnlessCarried("apply_residual_connection_post_layernorm", False),
+    UnlessCarried("glu_linear_offset", 0),
+    UnlessCarried("activation_func_clamp_value"),
+    UnlessCarried("activation_func_tanh_clamp_scale"),
+    UnlessCarried("activation_func_tanh_clamp_scale_linear"),
+    UnlessCarried("heterogeneous_layers_config_encoded_json"),
+    UnlessCarried("enable_gpt_oss", False),
+    UnlessCarried("use_mup", False),
+    UnlessCarried("enable_mhc_connections", False),
+    UnlessCarried("wide_residual"),
+    UnlessCarried("is_hybrid_model", False),
+    UnlessCarried("heterogeneous_block_specs", False),
 )

@@ -41,6 +41,15 @@ def read(
     """`a` is what the settings say. The tensors add the rows of the vocabulary."""
     if state.shards:
         state = replace(state, tensors=dict(_joined(state, a, findings, checkpoint_version)))
+    model, inventory = take(state, a, findings, rules)
+    inventory.close()
+    return model
+
+
+def take(
+    state: StateDict, a: Architecture, findings: Findings, rules: Sequence[Rule]
+) -> tuple[Model, Inventory]:
+    """The model, and the tensors that no rule has taken."""
     a = _with_what_only_tensors_say(a, state)
     names = {as_in_rules(name, a): name for name in state.tensors}
     inventory = Inventory(
@@ -52,8 +61,7 @@ def read(
     weights = read_weights(rules, inventory, a)
     if a.tie_word_embeddings:
         inventory.take_tied_head(HEAD, weights[params.EMBEDDING])
-    inventory.close()
-    return Model(a, weights, state.files)
+    return Model(a, weights, state.files), inventory
 
 
 def write(model: Model, rules: Sequence[Rule] = RULES) -> dict[str, Tensor]:

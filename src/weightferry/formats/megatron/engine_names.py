@@ -13,12 +13,13 @@ _FUSED_NORMS = (
     ("kv_layernorm.", "linear_kv_up_proj."),
 )
 _TO_LOCAL = [(f".{linear}layer_norm_", f".{norm}") for norm, linear in _FUSED_NORMS]
+_PREDICTION_WRAPPER = re.compile(r"\.(transformer_layer|mtp_model_layer(\.layers\.\d+)?)\.")
 
 
 def from_engine(name: str) -> str:
     """A stored name as that of megatron-core's own layers, whichever implementation saved it."""
     if PREDICTION in name:
-        name = respell(name, [(".transformer_layer.", "."), (".mtp_model_layer.", ".")])
+        name = _PREDICTION_WRAPPER.sub(".", name)
     return respell(name, _TO_LOCAL) if "layer_norm_" in name else name
 
 

@@ -136,9 +136,7 @@ def _unstacked(tensors: Mapping[str, Tensor], where: Location, strip: Rename) ->
             if name.in_experts and name.expert is None:
                 experts = _unstack(of_layer, key, where, len(layers))
             for expert, part in experts.items():
-                state.add(
-                    str(Name(name.stack, layer, name.in_experts, expert, name.rest)), part, key
-                )
+                state.add(str(name._replace(layer=layer, expert=expert)), part, key)
     return state
 
 
@@ -162,15 +160,20 @@ def lay_out(
         Name.parse(engine_names.to_engine(text, tensors)): tensor
         for text, tensor in tensors.items()
     }
-    depth = {name.stack: (name.layer or 0) + 1 for name in parsed}
+    depth: dict[tuple[str, str], int] = {}  # Gemma 4 stacks each kind of attention by itself
+    for name in parsed:
+        stack = name.stack, name.rest
+        depth[stack] = max(depth.get(stack, 0), (name.layer or 0) + 1)
     experts = 1 + max(name.expert or 0 for name in parsed)
 
     pieces, objects, by_key = [], {}, dict[str, Tensor]()
     for name, tensor in parsed.items():
         index: Shape = ()
         sizes: Shape = ()
-        if name.layer is not None and not name.stack.endswith((*state.unstacked, names.PREDICTION)):
-            index, sizes, name = (name.layer,), (depth[name.stack],), name._replace(layer=None)
+        keeps_number = name.stack.endswith(state.unstacked) or names.PREDICTION in name.stack
+        if name.layer is not None and not keeps_number:
+            index, sizes = (name.layer,), (depth[name.stack, name.rest],)
+            name = name._replace(layer=None)
         if name.expert is not None:
             index, sizes = (*index, name.expert), (*sizes, experts)
             name = name._replace(expert=None)

@@ -1,0 +1,72 @@
+"""Describes a model class of Megatron-Bridge that computes more than its common settings say."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from weightferry.dialects.megatron.sharding import ShardedRule
+from weightferry.mapping.inventory import Inventory
+from weightferry.mapping.settings import Setting, Values
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model import Architecture, Model, Weight
+from weightferry.tensors import Tensor
+
+Rename = Callable[[str, Architecture], str]
+
+
+class Nesting(NamedTuple):
+    """Bridge's `ModelConfig` classes keep most settings in an inner config, `transformer`."""
+
+    builder: str
+    transformer: str = "megatron.bridge.models.transformer_config.TransformerConfig"
+    outer_keys: Sequence[str] = ()  # the class's own keys that stay outside
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provider:
+    """A provider or model config class. Only Bridge can build it, from `run_config.yaml`."""
+
+    # The first is written, so it has its whole path. The last part of any selects this on reading.
+    classes: Sequence[str]
+    # Whether a model is written as this class. It must be false for what the plain classes hold.
+    chosen_for: Callable[[Architecture], bool] = lambda a: False
+    # For a class that several families share: whether this config is of this one.
+    recognises: Callable[[TypedConfig], bool] = lambda cfg: True
+    # The Hugging Face `model_type` that the class implies.
+    family: Callable[[Architecture], str | None] = lambda a: None
+
+    # These are read after the common settings and written over them.
+    settings: Sequence[Setting] = ()
+    # Keys that the common settings neither read nor write, since the class has its own meaning.
+    own_keys: Sequence[str] = ()
+    # The last parts of the names of the layer specs that it may have, beside the stock ones.
+    layer_specs: Sequence[str] = ()
+    nesting: Nesting | None = None  # if the class that is written has an inner config
+    # For keys that are no features, such as a layer spec, token ids or a tower's config.
+    more_config: Callable[[Model], Values] = lambda model: {}
+    hf_config: Callable[[TypedConfig, Architecture], Values] = lambda cfg, a: {}
+
+    # For a class that makes two layers of each, 2N and 2N+1: the letter of layer N's mixer in
+    # `hybrid_layer_pattern`. Settings and rules see the plain numbers.
+    mixer_letter: Callable[[Architecture, int], str] | None = None
+    # The common settings that the letters of the mixers imply, when such a pattern is read.
+    of_letters: Callable[[str], Values] = lambda letters: {}
+
+    rules: Sequence[ShardedRule] = ()  # ahead of the common rules
+    # Last changes to a name before it is stored, and their inverse. Neither sees `prefix`.
+    to_stored: Rename = lambda name, a: name
+    from_stored: Rename = lambda name, a: name
+    # Whether torch_dist stacks the layers. A pattern or a mix of MLPs and experts never does.
+    stacks_layers: Callable[[Architecture], bool] = lambda a: True
+
+    prefix: str = ""  # of the language model's tensors
+    tower: tuple[str, ...] = ()  # the prefixes of all other tensors, in the rules and as stored
+    # For the weights of an opaque tower, which no rule names.
+    read_tower: Callable[[Inventory, Sequence[str], Model], Mapping[Weight, Tensor]] = field(
+        default=lambda inventory, names, model: {}
+    )
+    write_tower: Callable[[Model], Mapping[str, Tensor]] = lambda model: {}
+
+    @property
+    def title(self) -> str:
+        return self.classes[0].rpartition(".")[2]
