@@ -40,6 +40,8 @@ def _write_groups(a: Architecture) -> Values:
 def _read_activation(cfg: TypedConfig, features: Features) -> Values:
     if cfg.get("swiglu", bool):
         return {"hidden_act": "silu", "gated_mlp": True}
+    if cfg.get("quick_geglu", bool):
+        return {"hidden_act": "quick_gelu", "gated_mlp": True}
     if cfg.get("squared_relu", bool):
         return {"hidden_act": "relu2", "gated_mlp": False}
     # The fused kernel and Transformer Engine both compute the tanh approximation.
@@ -51,6 +53,8 @@ def _read_activation(cfg: TypedConfig, features: Features) -> Values:
 
 
 def _write_activation(a: Architecture) -> Values:
+    if a.gated_mlp and a.hidden_act == "quick_gelu":
+        return {"swiglu": False, "quick_geglu": True}
     if a.gated_mlp:
         return {"swiglu": True}
     if a.hidden_act == "relu2":
@@ -108,8 +112,10 @@ def for_legacy_model(a: Architecture) -> Values:
     values = _COMMON.write(a)
     if a.norm == "rms":  # only its LayerNorm can be centred on zero
         values["layernorm_zero_centered_gamma"] = False
-    if values["position_embedding_type"] == "yarn":
+    if values["position_embedding_type"] in ("yarn", "none", "mrope"):
         values["position_embedding_type"] = "rope"
+    if values.pop("quick_geglu", False):
+        values["swiglu"] = True
     later = ("yarn_", "mscale", "rotary_scaling_factor", "use_rope_scaling", "rope_scaling_factor")
     return {key: value for key, value in values.items() if not key.startswith(later)}
 

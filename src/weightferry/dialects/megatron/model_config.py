@@ -45,6 +45,7 @@ _FUNCTIONS = {
     "gelu": "torch.nn.functional.gelu",
     "relu": "torch.nn.functional.relu",
     "relu2": "megatron.core.activations.squared_relu",
+    "quick_gelu": "megatron.core.fusions.fused_bias_geglu.quick_gelu",
 }
 _ACTIVATIONS = {path.rpartition(".")[2]: name for name, path in _FUNCTIONS.items()} | {
     "openai_gelu": "gelu_tanh",

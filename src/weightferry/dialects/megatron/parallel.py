@@ -70,14 +70,17 @@ class Layout:
         groups, layers = a.num_key_value_heads, a.num_hidden_layers
         dense = not a.num_experts or a.dense_layers
         widths = [a.intermediate_size if dense else 0, a.shared_expert_intermediate_size or 0]
-        rows = [(a.num_attention_heads + 2 * groups) * a.head_dim]
+        queries = a.num_attention_heads * (2 if a.attention_output_gate else 1)
+        rows = [(queries + 2 * groups) * a.head_dim]
         if a.kv_lora_rank:
             rows = [a.q_lora_rank or 0, a.kv_lora_rank + a.rotary_dim]
         if a.num_nextn_predict_layers:
             rows.append(a.hidden_size)
 
+        splits_groups = not (legacy_model or a.qk_norm_across_heads)
+
         def tp_fits(tp: int) -> bool:
-            groups_fit = groups % tp == 0 or (tp % groups == 0 and not legacy_model)
+            groups_fit = groups % tp == 0 or (tp % groups == 0 and splits_groups)
             sizes = a.num_attention_heads, *rows, *widths
             return groups_fit and all(size % tp == 0 for size in sizes)
 

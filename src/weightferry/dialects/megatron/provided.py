@@ -27,6 +27,8 @@ def table(provider: Provider) -> Table:
     hidden = dict.fromkeys(provider.own_keys)
 
     def read_common(cfg: TypedConfig, features: Features) -> Values:
+        for key in hidden:
+            cfg.raw(key)  # so that no switch objects to it
         return model_config.CARRIED.read(Overlay(cfg, hidden), features)
 
     def write_common(a: Architecture) -> Values:

@@ -49,7 +49,7 @@ def read(
         a = of_bridge(cfg, vocab_size=1)
         # Such a class implies features for which its config has no key.
         base = None if providers.named_in(cfg) else options.base
-        if a.positions == "rope":  # training replaces the model's length with its own
+        if a.positions != "learned":  # training replaces the model's length with its own
             uncertain = UncertainLength("the run's seq_length", a.max_position_embeddings)
 
     layout = arguments.layout(cfg)

@@ -8,6 +8,7 @@ the others, from `args` and from Bridge's config. `LATER_ARGUMENTS` and `LATER_C
 those that only one of the two has.
 """
 
+from weightferry.dialects.megatron.blocks import mlp
 from weightferry.dialects.megatron.sharding import ShardedRule
 from weightferry.mapping.rules import under
 from weightferry.mapping.settings import Table
@@ -18,6 +19,6 @@ RULES: list[ShardedRule] = [
     *under("decoder.layers.{layer}.", *declared(__name__, "LAYER_RULES")),
 ]
 
-_LATER = declared(__name__, "LATER_SETTINGS")
+_LATER = [mlp.SETTINGS, *declared(__name__, "LATER_SETTINGS")]
 LATER_IN_ARGUMENTS = Table(*_LATER, *declared(__name__, "LATER_ARGUMENTS"))
 LATER_IN_CONFIG = Table(*_LATER, *declared(__name__, "LATER_CONFIG"))
