@@ -183,6 +183,7 @@ class _Builder:
             values = {name: getattr(self._features, name) for name in defaults if name in TYPES}
             for name in lists:
                 values |= kind.layer_lists[name]
+            values = kind.in_layer(values, lists, self._features)
             if absent := [n for n, v in values.items() if v is None and defaults[n] is _REQUIRED]:
                 raise ValueError(f"it has {kind.title} but no {' or '.join(absent)}")
             self._built[kind, lists] = kind(**values)

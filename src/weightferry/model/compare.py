@@ -64,6 +64,7 @@ def _causes(ours: Block, theirs: Block) -> Iterator[str]:
     for field in ours.defaults().keys() & theirs.defaults().keys():
         if not _equal(getattr(ours, field), getattr(theirs, field)):
             yield field
+            yield from ours.also_set_by.get(field, ())
             yield from (name for name, fields in ours.layer_lists.items() if field in fields)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import arguments, model_config, names
+from weightferry.dialects.megatron import arguments, model_config, names, run_settings
 from weightferry.dialects.megatron.blocks import RULES, heads
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.errors import DamagedError, RefusedError, show
@@ -46,7 +46,7 @@ def read(state: StateDict, base: Model | None, options: ReadOptions, findings: F
     cfg = model_config.config_in(file, options, Findings())
     run = AdapterRun(
         settings_of(file.values["peft"], file.where),
-        model_config.TABLE.architecture(cfg, vocab_size=1),
+        run_settings.of_bridge(cfg, vocab_size=1),
         cfg.get("vocab_size", int),
         arguments.layout(cfg),
     )

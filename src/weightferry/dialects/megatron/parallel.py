@@ -94,6 +94,9 @@ class Layout:
             subject = f"the expert width of {width} and --tp {self.tp}"
             _require("etp", self.etp, lambda etp: width % etp == self.tp % etp == 0, subject)
 
+        if a.num_experts and a.mlp_bias and self.etp > 1:
+            raise UsageError("Megatron cannot divide experts that have biases. Pass --etp 1.")
+
         if self.vp > 1 and self.pp == 1:
             raise UsageError("--vp needs --pp 2 or more: virtual stages interleave real ones.")
         ends = self.first_stage_layers, self.last_stage_layers
