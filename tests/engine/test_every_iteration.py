@@ -75,7 +75,7 @@ def test_a_dry_run_adds_up_the_steps_and_overwrite_redoes_them(save_step, out):
 
 
 def test_a_model_that_is_no_run_is_refused(llama, out):
-    with pytest.raises(weightferry.UsageError, match="folder of a Megatron run"):
+    with pytest.raises(weightferry.UsageError, match="folder of a training run"):
         weightferry.convert(llama, out, iteration="all")
 
 
