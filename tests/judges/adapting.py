@@ -27,9 +27,14 @@ def randomise_adapters(model):
             parameter.copy_(torch.randn(parameter.shape, generator=random) * 0.1)
 
 
+def skip_prediction_layers(model):
+    """They only add to the loss, and need labels."""
+    for module in model.modules():
+        if hasattr(module, "mtp_process"):
+            module.mtp_process, module.config.mtp_num_layers = False, None
+
+
 @torch.no_grad()
 def logits(model, ids):
-    for module in model.modules():  # prediction layers only add to the loss, and need labels
-        if hasattr(module, "mtp_process"):
-            module.mtp_process = False
+    skip_prediction_layers(model)
     return model(torch.tensor([ids]), torch.arange(len(ids))[None], None)[0].tolist()

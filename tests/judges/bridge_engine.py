@@ -3,47 +3,94 @@
 from judges import serving  # isort: skip
 from judges import on_cpu  # isort: skip
 
+# Gemma 4 uses FlexAttention, whose compiler must find Triton absent.
+import torch._inductor.compile_fx  # isort: skip
+
 on_cpu.without_triton()
 
-from judges import engine_stand_in  # noqa: E402
+from judges import engine_stand_in, recurrent_stand_in  # noqa: E402
 
-engine_stand_in.install()
-on_cpu.stand_in_for(*on_cpu.NEEDED_BY_BRIDGE, "transformer_engine_torch")
+engine_stand_in.install("2.12.0")  # Megatron asks for 2.8 before it builds attention sinks
+on_cpu.stand_in_for(*on_cpu.NEEDED_BY_BRIDGE, "transformer_engine_torch", "mamba_ssm")
+recurrent_stand_in.install()
 on_cpu.patch_megatron()
 
 import functools  # noqa: E402
+import inspect  # noqa: E402
+import sys  # noqa: E402
 
 import megatron.training  # noqa: E402
 from megatron.bridge.training import model_load_save  # noqa: E402
 from megatron.core import parallel_state  # noqa: E402
-from megatron.core.transformer import TransformerConfig, attention  # noqa: E402
-from megatron.core.transformer.moe import moe_utils  # noqa: E402
+from megatron.core.transformer import TransformerConfig  # noqa: E402
+from megatron.core.utils import unwrap_model  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
 
 from judges import adapting  # noqa: E402
 
-# Only placeholders here. Without them Megatron uses torch.
-attention.SplitAlongDim = moe_utils.te_general_gemm = None
+_WITHOUT_A_GPU = {
+    # Only placeholders here. Without them Megatron uses torch.
+    "SplitAlongDim": None,
+    "te_general_gemm": None,
+    # The indexer's Hadamard kernel turns both sides of a dot product, which changes nothing.
+    "rotate_activation": lambda x: x,
+}
+for _name, _module in list(sys.modules.items()):
+    if _name.startswith("megatron."):
+        vars(_module).update({k: v for k, v in _WITHOUT_A_GPU.items() if k in vars(_module)})
+        if _name.endswith(".minimax_m2_bridge"):
+            _module.torch = on_cpu.TorchWithoutCuda()
 
 
 def _without_kernels(config, finish=TransformerConfig.__post_init__):
     for name in vars(config):
-        if name.endswith("_fusion") or name == "persist_layer_norm":
+        if name.endswith("_fusion") or name in ("persist_layer_norm", "moe_shared_expert_overlap"):
             setattr(config, name, False)
+    # The indexer rounds to 16 and 8 bits for speed, which makes near ties fall the other way.
+    config.dsa_indexer_weights_proj_output_dtype = "fp32"
+    config.dsa_indexer_weights_proj_use_quantization = False
+    config.dsa_indexer_kpool_use_quantization = False
     finish(config)
 
 
 TransformerConfig.__post_init__ = _without_kernels
 
 
-def logits(call, ids):
-    """`call` is the Python expression that the report prints."""
+def _load(call):
     on_cpu.join_process_group()
     parallel_state.initialize_model_parallel()
-    model_load_save.load_megatron_model = functools.partial(
-        model_load_save.load_megatron_model, skip_temp_dist_context=True, use_cpu_init=True
+    # The process group exists, and the weights belong on the CPU.
+    on_this_cpu = {"skip_temp_dist_context": True, "use_cpu_init": True}
+    names = {"megatron": megatron}
+    is_program = "; model = " in call
+    loader = "build_and_load_model" if is_program else "load_megatron_model"
+    setattr(
+        model_load_save, loader, functools.partial(getattr(model_load_save, loader), **on_this_cpu)
     )
-    (model,) = eval(call, {"megatron": megatron})
-    return adapting.logits(model.eval(), ids)
+    exec(call if is_program else f"model = {call}", names)
+    (model,) = names["model"]
+    return model.eval()
 
 
-serving.serve(logits)
+def logits(call, ids):
+    """`call` is what the report prints: an expression, or statements that set `model`."""
+    return adapting.logits(_load(call), ids)
+
+
+@torch.no_grad()
+def logits_for(call, inputs):
+    """`inputs` is a safetensors file with transformers' arguments, which may include an image."""
+    model, given = _load(call), load_file(inputs)
+    adapting.skip_prediction_layers(model)
+    taken = inspect.signature(unwrap_model(model).forward).parameters
+    # A model that is told the grid of an image works out the positions by itself.
+    positions = (
+        None if "image_grid_thw" in given else torch.arange(given["input_ids"].shape[1])[None]
+    )
+    given = {name: value for name, value in given.items() if name in taken}
+    found = model(**given, position_ids=positions, attention_mask=None)
+    return (found[0] if isinstance(found, tuple) else found)[0].tolist()
+
+
+if __name__ == "__main__":
+    serving.serve(logits, logits_for)

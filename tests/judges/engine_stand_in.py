@@ -98,17 +98,22 @@ class LayerNormLinear(Linear):
 
 class GroupedLinear(Linear):
     def _make_parameters(self, options):
-        assert not self.use_bias, "biases of experts are beyond this stand-in"
         self.num_gemms = options["num_gemms"]
         for expert in range(self.num_gemms):
             weight = _parameter((self.out_features, self.in_features), options)
             setattr(self, f"weight{expert}", weight)
+            if self.use_bias:
+                setattr(self, f"bias{expert}", _parameter(self.out_features, options))
 
     def forward(self, x, m_splits, **options):
-        parts = enumerate(x.split([int(count) for count in m_splits]))
-        return torch.cat(
-            [functional.linear(part, getattr(self, f"weight{e}")) for e, part in parts]
-        )
+        biases = [getattr(self, f"bias{e}", None) for e in range(self.num_gemms)]
+        outputs = [
+            functional.linear(
+                part, getattr(self, f"weight{e}"), None if self.return_bias else biases[e]
+            )
+            for e, part in enumerate(x.split([int(count) for count in m_splits]))
+        ]
+        return (torch.cat(outputs), biases) if self.return_bias else torch.cat(outputs)
 
 
 class RMSNorm(_Module):
@@ -128,23 +133,48 @@ class LayerNorm(RMSNorm):
 
 
 class DotProductAttention(_Module):
+    cp_group = cp_global_ranks = None
+
     def __init__(self, attn_mask_type="causal", softmax_scale=None, window_size=None, **options):
         super().__init__()
-        self.mask_type, self.scale, self.window = attn_mask_type, softmax_scale, window_size
+        self.mask_type, self.scale, self.window_size = attn_mask_type, softmax_scale, window_size
+        self.has_sinks = options.get("softmax_type") == "learnable"
+        if self.has_sinks:  # always float32
+            heads = options["num_attention_heads"] // options["tp_size"]
+            self.softmax_offset = _parameter(heads, {})
+
+    def _allowed(self, queries, keys, mask_type, starts):
+        """`starts` divides packed tokens into sequences, which do not see each other."""
+        allowed = torch.ones(queries, keys, dtype=torch.bool)
+        if "causal" in mask_type:
+            allowed = allowed.tril()
+        if self.window_size and self.window_size[0] >= 0:
+            allowed = allowed.triu(-self.window_size[0])
+        if starts is not None:
+            sequence = (torch.arange(queries)[:, None] >= starts).sum(1)
+            allowed &= sequence[:, None] == sequence
+        return allowed
 
     def forward(self, query, key, value, attention_mask=None, attn_mask_type=None, **options):
-        q, k, v = (
-            t.permute(1, 2, 0, 3) for t in (query, key, value)
-        )  # from [seq, batch, head, dim]
-        allowed = None
-        if "causal" in (attn_mask_type or self.mask_type):
-            allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
-            if self.window and self.window[0] >= 0:
-                allowed = allowed.triu(-self.window[0])
-        out = functional.scaled_dot_product_attention(
-            q, k, v, allowed, scale=self.scale, enable_gqa=True
-        )
-        return out.permute(2, 0, 1, 3).flatten(2)
+        if query.ndim == 3:  # packed, without an axis for the batch
+            unpacked = (each.unsqueeze(1) for each in (query, key, value))
+            return self._attend(*unpacked, attn_mask_type, options["cu_seqlens_q"]).squeeze(1)
+        bias = options.get("core_attention_bias")
+        return self._attend(query, key, value, attn_mask_type, bias=bias)
+
+    def _attend(self, query, key, value, mask_type, starts=None, bias=None):
+        """The tensors are [sequence, batch, head, dimension]."""
+        q, k, v = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+        scores = (q @ k.mT).float() * (self.scale or q.shape[-1] ** -0.5)
+        if bias is not None:
+            scores = scores + bias
+        allowed = self._allowed(len(query), len(key), mask_type or self.mask_type, starts)
+        scores = scores.masked_fill(~allowed, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if self.has_sinks:  # a sink takes a share of the attention, and has no value
+            total = torch.logaddexp(total, self.softmax_offset.view(-1, 1, 1))
+        return ((scores - total).exp().to(v.dtype) @ v).permute(2, 0, 1, 3).flatten(2)
 
 
 def _add_module(suffix, kind=types.ModuleType, **members):
@@ -168,6 +198,7 @@ def install(version="2.7.0"):
         *("tensor", "float8_tensor", "tensor.float8_tensor"),
     ):
         _add_module(f".pytorch.{name}", Placeholder)
+    sys.modules["transformer_engine.pytorch.ops"].BatchedLinear = None
     no_offload = contextlib.nullcontext(), None
     _add_module(".pytorch.cpu_offload", get_cpu_offload_context=lambda *args, **kwargs: no_offload)
     _add_module(".pytorch.attention", apply_rotary_pos_emb=None)

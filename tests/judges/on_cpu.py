@@ -110,6 +110,7 @@ def _on_cpu(factory):
 
 torch.cuda.current_device = lambda: "cpu"
 torch.cuda.synchronize = torch.cuda.set_device = lambda *args, **kwargs: None
+torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *args: None
 torch.cuda.get_rng_state = lambda *args, **kwargs: torch.get_rng_state()
 torch.cuda.set_rng_state = torch.Tensor.record_stream = lambda *args, **kwargs: None
 torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(major=9, minor=0)
@@ -117,7 +118,7 @@ torch.cuda.is_current_stream_capturing = lambda: False
 torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = _Stream
 torch.cuda.stream = lambda stream: contextlib.nullcontext()
 torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
-for _name in ("tensor", "ones", "zeros"):
+for _name in ("tensor", "ones", "zeros", "empty", "arange"):
     setattr(torch, _name, _on_cpu(getattr(torch, _name)))
 
 _init_process_group, _all_to_all = dist.init_process_group, dist.all_to_all_single
@@ -163,16 +164,19 @@ dist.all_gather, dist.reduce_scatter = _all_gather_unevenly, _reduce_scatter_une
 dist.init_process_group, dist.all_to_all_single = join_process_group, _all_to_all_with_lists
 
 
+class TorchWithoutCuda:
+    """Takes the place of `torch` in a module that calls `torch.device("cuda", ...)`."""
+
+    device = staticmethod(lambda *args: torch.device("cpu"))
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
 def patch_megatron():
     """Call once any stand-ins are in place."""
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-
-    class TorchWithoutCuda:
-        device = staticmethod(lambda *args: torch.device("cpu"))
-
-        def __getattr__(self, name):
-            return getattr(torch, name)
 
     rotary_pos_embedding.torch = TorchWithoutCuda()
     CudaRNGStatesTracker.fork = lambda self, *args, **kwargs: contextlib.nullcontext()

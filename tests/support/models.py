@@ -10,135 +10,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from support.recipes import ALL_RECIPES, BRIDGE_RECIPES, MORE_RECIPES, RECIPES  # noqa: F401
+from support.sizes import LLAMA3, LLAMA4_VISION, SIZES, YARN  # noqa: F401
+
 IDS = [3, 41, 7, 90, 12, 12, 65, 8, 77, 30, 5, 99, 18, 54, 2, 61]
-
-# No two sizes are equal, so that a swapped pair cannot pass.
-SIZES = {
-    "vocab_size": 101,
-    "hidden_size": 48,
-    "intermediate_size": 88,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 10,
-    "max_position_embeddings": 256,
-    "rms_norm_eps": 3e-4,
-    "rope_theta": 5000.0,
-    "bos_token_id": 1,
-    "eos_token_id": [2, 5],
-    "pad_token_id": None,
-}
-# More than ten experts, so that sorting their names as text cannot pass.
-_EXPERTS = {"num_experts": 12, "moe_intermediate_size": 20, "num_experts_per_tok": 3}
-_LLAMA4 = {
-    "num_local_experts": 12,
-    "intermediate_size": 20,
-    "intermediate_size_mlp": 88,
-    "max_position_embeddings": 16384,
-    "rope_theta": 5e5,
-}
-_ROUTED = {
-    "n_routed_experts": 12,
-    "moe_intermediate_size": 20,
-    "num_experts_per_tok": 4,
-    "n_group": 3,
-    "topk_group": 2,
-    "n_shared_experts": 2,
-    "first_k_dense_replace": 1,
-    "routed_scaling_factor": 2.5,
-    "num_nextn_predict_layers": 0,
-}
-_LATENT = _ROUTED | {
-    "num_key_value_heads": 8,
-    "q_lora_rank": 28,
-    "kv_lora_rank": 18,
-    "qk_nope_head_dim": 10,
-    "qk_rope_head_dim": 6,
-    "v_head_dim": 14,
-    "head_dim": 6,
-    "rms_norm_eps": 1e-6,
-}
-_VISION = {
-    "hidden_size": 32,
-    "intermediate_size": 128,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "image_size": 24,
-    "patch_size": 6,
-    **dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 56),
-}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-
-RECIPES = {
-    "llama": ("llama", {}),
-    "llama_square": ("llama", {"num_key_value_heads": 8, "head_dim": 6, "intermediate_size": 48}),
-    "llama_tied": ("llama", {"tie_word_embeddings": True}),
-    "llama_biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama_attention_bias": ("llama", {"attention_bias": True}),
-    "llama_linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
-    "llama_3": (
-        "llama",
-        {"rope_scaling": LLAMA3, "rope_theta": 5e5, "max_position_embeddings": 16384},
-    ),
-    "llama_yarn": ("llama", {"rope_scaling": YARN}),
-    "llama_yarn_tuned": (
-        "llama",
-        {"rope_scaling": YARN | {"attention_factor": 1.3, "beta_fast": 8.0, "beta_slow": 2.0}},
-    ),
-    "mistral": ("mistral", {"sliding_window": 5}),
-    "mixtral": ("mixtral", {"num_local_experts": 12, "num_experts_per_tok": 3}),
-    "gpt2": ("gpt2", {"n_inner": 88, "layer_norm_epsilon": 3e-4}),
-    # Powers of two, which go into bfloat16 weights without rounding.
-    "granite": (
-        "granite",
-        {"embedding_multiplier": 4.0, "residual_multiplier": 0.25, "logits_scaling": 8.0}
-        | {"attention_multiplier": 0.5, "head_dim": 16, "tie_word_embeddings": True},
-    ),
-    "phi3": ("phi3", {"partial_rotary_factor": 0.6}),
-    "qwen2": ("qwen2", {}),
-    "qwen2_windows": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
-    ),
-    "qwen2_moe": ("qwen2_moe", _EXPERTS | {"shared_expert_intermediate_size": 28, "head_dim": 6}),
-    "qwen3": ("qwen3", {}),
-    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
-    "maverick_text": (
-        "llama4_text",
-        _LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False},
-    ),
-    "deepseek_v3": (
-        "deepseek_v3",
-        _LATENT | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
-    ),
-    "glm4_moe": (
-        "glm4_moe",
-        _ROUTED | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
-    ),
-    "qwen3_moe_mixed": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0, 3]}),
-}
-# Megatron-LM 0.21's stock model does not compute these.
-MORE_RECIPES = {
-    "deepseek_v3_direct": (
-        "deepseek_v3",
-        _LATENT | {"q_lora_rank": None, "rope_interleave": False},
-    ),
-    "gemma": ("gemma", {}),
-    "gemma2": ("gemma2", {"sliding_window": 5, "query_pre_attn_scalar": 16}),
-    "scout_text": ("llama4_text", _LLAMA4),
-    "scout": (
-        "llama4",
-        _LLAMA4 | {"rope_scaling": LLAMA3 | {"factor": 16.0, "high_freq_factor": 1.0}},
-    ),
-    "maverick": ("llama4", RECIPES["maverick_text"][1]),
-}
 
 
 def accept_for(target, *more):
@@ -151,9 +26,13 @@ def build(model_type, dtype=torch.bfloat16, **settings):
     if model_type == "llama4":
         images = {"boi_token_index": 97, "eoi_token_index": 98, "image_token_index": 100}
         config = transformers.Llama4Config(
-            text_config=settings, vision_config=dict(_VISION), **images
+            text_config=settings, vision_config=dict(LLAMA4_VISION), **images
         )
         model = transformers.Llama4ForConditionalGeneration(config)
+    elif "vision_config" in settings:
+        text = {key: settings.pop(key) for key in SIZES} | settings.pop("text_config")
+        config = transformers.AutoConfig.for_model(model_type, text_config=text, **settings)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         config = transformers.AutoConfig.for_model(model_type, **settings)
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -171,7 +50,7 @@ def build(model_type, dtype=torch.bfloat16, **settings):
 
 
 def save(folder, recipe="llama", *, dtype=torch.bfloat16, **settings):
-    model_type, base = (RECIPES | MORE_RECIPES).get(recipe, (recipe, {}))
+    model_type, base = ALL_RECIPES.get(recipe, (recipe, {}))
     build(model_type, dtype, **base | settings).save_pretrained(folder)
     save_tokenizer(folder)
     return Path(folder)
@@ -200,8 +79,18 @@ def load(folder):
         else transformers.AutoModelForCausalLM
     )
     model, info = cls.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
+    # transformers builds no prediction layers.
+    depth = model.config.get_text_config().num_hidden_layers
+    prediction = ("mtp.", f"layers.{depth}.")
+    info["unexpected_keys"] = [
+        name for name in info["unexpected_keys"] if not any(part in name for part in prediction)
+    ]
     assert not any(info.values()), info
     return model.eval()
 
@@ -209,6 +98,13 @@ def load(folder):
 @torch.no_grad()
 def logits(folder, ids=IDS):
     return load(folder)(torch.as_tensor(ids).reshape(1, -1)).logits[0].numpy()
+
+
+@torch.no_grad()
+def logits_for(folder, inputs):
+    """`inputs` is a safetensors file with the model's arguments, such as a sample's logits file."""
+    given = {name: value for name, value in load_file(inputs).items() if name != "logits"}
+    return load(folder)(**given, use_cache=False).logits[0].numpy()
 
 
 def pixels(size=24):

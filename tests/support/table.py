@@ -9,9 +9,11 @@ import tempfile
 from pathlib import Path
 
 import weightferry
-from support import models
+from support import family_samples, models
+from support.recipes import ALL_RECIPES, BRIDGE_RECIPES, RECIPES
 from weightferry import formats
 from weightferry.dialects.hf.families import by_model_type
+from weightferry.model.architecture import FEATURES
 
 PAGE = Path(__file__).parents[2] / "docs/support.md"
 
@@ -34,19 +36,23 @@ NEMO_CLASSES = {
     "deepseek_v3_direct": "DeepSeekV3Config",
 }
 
-_RECIPES = models.RECIPES | models.MORE_RECIPES
-# The first recipe of each family stands for it.
-FAMILIES = {kind: recipe for recipe, (kind, _) in reversed(_RECIPES.items())} | {
+# The first recipe of each family stands for it. A family without one has a sample instead.
+FAMILIES = {kind: recipe for recipe, (kind, _) in reversed(ALL_RECIPES.items())} | {
     "llama4": "maverick"
 }
-IN_RANK_FILES = [recipe for recipe in FAMILIES.values() if recipe in models.RECIPES]
+IN_RANK_FILES = [recipe for recipe in FAMILIES.values() if recipe in RECIPES]
 
-_JUDGED = {
-    "hf": _RECIPES,
-    "megatron": models.RECIPES,
-    "megatron-torch": IN_RANK_FILES,
-    "nemo": [*NEMO_CLASSES, "maverick"],
-}
+
+def _judged_families(to):
+    recipes = {
+        "hf": ALL_RECIPES,
+        "megatron": RECIPES | BRIDGE_RECIPES,
+        "megatron-torch": IN_RANK_FILES,
+        "nemo": [*NEMO_CLASSES, "maverick"],
+    }
+    sampled = family_samples.by_model_type() if to in ("hf", "megatron") else ()
+    return {*(ALL_RECIPES[recipe][0] for recipe in recipes.get(to, ())), *sampled}
+
 
 _INTRODUCTION = """\
 # Support
@@ -58,6 +64,7 @@ one tiny model for each family, and a test keeps it true.
 - **round trip**: it converts there and back to the same logits. The format's own page says what has
   been checked outside `make test`.
 - A feature's name: the format cannot hold that feature of this model, and the run stops.
+- **no**: the format has no place for one of the model's blocks, and the run stops.
 
 `kimi_k2` has the class of `deepseek_v3`, and goes wherever that does. `megatron-legacy` needs
 `--accept rope_theta` for a RoPE base other than 10,000, which only forks of that model apply.
@@ -65,28 +72,41 @@ one tiny model for each family, and a test keeps it true.
 """
 
 
-def _cell(source, kind, to, scratch):
+def _source(kind, folder):
+    """A model of the family in float32, in which a scale that goes into a weight barely rounds."""
+    if kind in FAMILIES:
+        return models.save(folder, FAMILIES[kind], dtype=models.torch.float32)
+    assert kind in family_samples.by_model_type(), f"{kind} has neither a recipe nor a sample"
+    weightferry.convert(
+        family_samples.by_model_type()[kind] / "expected_hf", folder, dtype="float32"
+    )
+    return folder
+
+
+def _cell(source, logits, kind, to, scratch):
     try:
         weightferry.convert(
             source, scratch / "there", to, accept=models.accept_for(to), overwrite=True
         )
     except weightferry.RefusedError as refusal:
+        if "--text-only" in str(refusal):
+            return "`vision`"
         setting = re.search(r"(?:The model has|--accept) (\w+)", str(refusal))
-        return "`vision`" if "--text-only" in str(refusal) else f"`{setting[1]}`"
+        return f"`{setting[1]}`" if setting and setting[1] in FEATURES else "no"
     weightferry.convert(scratch / "there", scratch / "back", overwrite=True)
-    assert models.error(models.logits(scratch / "back"), models.logits(source)) < 1e-5, (kind, to)
-    judged = any(_RECIPES[recipe][0] == kind for recipe in _JUDGED.get(to, ()))
-    return "judged" if judged else "round trip"
+    assert models.error(models.logits(scratch / "back"), logits) < 1e-5, (kind, to)
+    return "judged" if kind in _judged_families(to) else "round trip"
 
 
 def page():
-    assert FAMILIES.keys() | {"kimi_k2", "mistral3"} == by_model_type().keys(), "no recipe"
     names = sorted((entry.name for entry in formats.ENTRIES), key=lambda n: (n == "cerebras", n))
     rows = [["Family", *(f"`{name}`" for name in names)], ["---"] * (len(names) + 1)]
     with tempfile.TemporaryDirectory() as scratch:
-        for kind, recipe in sorted(FAMILIES.items()):
-            source = models.save(Path(scratch, kind), recipe, dtype=models.torch.float32)
-            rows.append([f"`{kind}`", *(_cell(source, kind, to, Path(scratch)) for to in names)])
+        for kind in sorted(by_model_type().keys() - {"kimi_k2"}):
+            source = _source(kind, Path(scratch, kind))
+            logits = models.logits(source)
+            cells = (_cell(source, logits, kind, to, Path(scratch)) for to in names)
+            rows.append([f"`{kind}`", *cells])
     return _INTRODUCTION + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -1,0 +1,20 @@
+"""Recipes of models with a vision tower."""
+
+PIXTRAL = {
+    "model_type": "pixtral",
+    "hidden_size": 32,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "head_dim": 16,
+    "image_size": 24,
+    "patch_size": 6,
+}
+
+MORE_RECIPES = {
+    "mistral3": (
+        "mistral3",
+        {"text_config": {"model_type": "mistral", "sliding_window": None}}
+        | {"vision_config": PIXTRAL, "image_token_index": 100, "tie_word_embeddings": False},
+    ),
+}
