@@ -21,7 +21,7 @@ from weightferry.pipeline.write import to_state_dict
 from weightferry.proof.passes import Pass
 from weightferry.state_dict import StateDict
 from weightferry.storage import Address
-from weightferry.tensors import Tensor
+from weightferry.tensors import DType, Tensor
 from weightferry.tensors.dtypes import Bits
 
 
@@ -115,11 +115,17 @@ AnySource = (
 )
 
 
-def loaded(source: AnySource, options: SourceOptions, *, or_adapter: bool = False) -> Input:
+def loaded(
+    source: AnySource,
+    options: SourceOptions,
+    *,
+    or_adapter: bool = False,
+    dtype: DType | None = None,
+) -> Input:
     """Its refusals are not raised yet. A checkpoint that is open has options of its own."""
     reject_unknown(options, SourceOptions)
     if not isinstance(source, Checkpoint):
-        return load(source, options, or_adapter=or_adapter)
+        return load(source, options, or_adapter=or_adapter, dtype=dtype)
     # `accept` is also for what a target would lose, which was not known when it was opened.
     if given := [name for name, value in options.items() if value and name != "accept"]:
         raise UsageError(f"{source.path} is already open. Give {some(given)} to `open`.")

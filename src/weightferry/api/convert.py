@@ -37,7 +37,7 @@ def _convert(source: AnySource, delivery: Delivery, to: str, options: ConvertOpt
     started, target = time.perf_counter(), Target.of(to, options)
     verifies, dry_run = options.get("verify", False), options.get("dry_run", False)
 
-    found = loaded(source, source_options_in(options), or_adapter=True)
+    found = loaded(source, source_options_in(options), or_adapter=True, dtype=target.dtype)
     accepted_names.reject_unknown(found.findings)
     unfinished_downloads.refuse(found.locations, found.findings, dry_run=dry_run)
     planned = write(found, target, delivery.address)

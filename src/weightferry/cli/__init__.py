@@ -87,3 +87,4 @@ def main() -> NoReturn:
     finally:  # the outcome is told, and a late signal would only add a traceback to it
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
+        gc.freeze()  # spares the exit its last search for garbage, a tenth of a short run

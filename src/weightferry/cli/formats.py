@@ -4,7 +4,7 @@ import click
 
 from weightferry.cli.options import json_option
 from weightferry.cli.output import say, say_json, say_table
-from weightferry.formats import ENTRIES
+from weightferry.formats import ENTRIES, SOURCES
 
 
 @click.command("formats")
@@ -14,9 +14,12 @@ def command(as_json: bool) -> None:
     from weightferry.dialects.hf.families import by_model_type
 
     summaries = dict(sorted((entry.name, entry.summary) for entry in ENTRIES))
+    sources = {entry.name: entry.summary for entry in SOURCES}
     if as_json:
-        say_json({"formats": summaries, "families": list(by_model_type())})
+        say_json({"formats": summaries, "sources": sources, "families": list(by_model_type())})
     else:
         say("Each format is read and written:")
         say_table(summaries.items(), indent="  ")
+        say("\nThese are only read:")
+        say_table(sources.items(), indent="  ")
         say(f"\nFamilies: {', '.join(by_model_type())}")
