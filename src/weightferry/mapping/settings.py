@@ -47,7 +47,7 @@ class Features(Values):
     def layers(self, chosen: Callable[[int], object]) -> Layers:
         return tuple(filter(chosen, range(self["num_hidden_layers"])))
 
-    def per_layer(self, key: str, kind: type) -> list[Any] | None:
+    def per_layer(self, key: str, kind: object) -> list[Any] | None:
         """A stated list with an entry for each layer."""
         values: list[Any] | None = self._cfg.get(key, list[kind])  # type: ignore[valid-type]
         if values and len(values) != self["num_hidden_layers"]:

@@ -1,4 +1,4 @@
-"""DeepSeek's multi-head latent attention."""
+"""DeepSeek's multi-head latent attention, over all tokens or those that an indexer chooses."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from weightferry.model.blocks.attention import AnyAttention
-from weightferry.model.features import Feature, Size
+from weightferry.model.features import ByLayer, Feature, Layers, Positive, Size
 from weightferry.model.params import Param, RopeRows
 from weightferry.model.rope import RopeScaling, YarnScaling
 
@@ -31,7 +31,7 @@ class LatentAttention(AnyAttention, frozen=True, kw_only=True):
 
     @classmethod
     def is_in(cls, features: Any, layer: int | None) -> bool:
-        return bool(features.latent_attention)
+        return bool(features.latent_attention) and not features.indexed_attention
 
     @property
     def rotary_dim(self) -> int:
@@ -62,4 +62,54 @@ class LatentAttention(AnyAttention, frozen=True, kw_only=True):
         return scaling
 
 
-MIXERS = [LatentAttention]
+class IndexedAttention(LatentAttention, frozen=True, kw_only=True):
+    """Each query sees only the tokens that a small second attention, the indexer, ranks highest."""
+
+    title: ClassVar = "an indexer in attention"
+    placed_by: ClassVar = {"indexed_attention": Feature(bool, False)}
+    layer_lists: ClassVar = {
+        **LatentAttention.layer_lists,
+        "shared_index_layers": {"has_indexer": False},
+    }
+    decoder_only_lists: ClassVar = ("shared_index_layers",)
+
+    index_topk: Size
+    index_n_heads: Size
+    index_head_dim: Size
+    index_norm_eps: Positive = 1e-6
+    index_rope_interleaved: bool = False
+    has_indexer: ByLayer = True  # a layer without one uses the choice of the layer before it
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.index_head_dim < self.qk_rope_head_dim:
+            raise ValueError("index_head_dim must be at least qk_rope_head_dim")
+
+    @classmethod
+    def is_in(cls, features: Any, layer: int | None) -> bool:
+        return bool(features.indexed_attention)
+
+    def _branch(self) -> Iterator[Param]:
+        yield from super()._branch()
+        if self.has_indexer:
+            heads, size = self.index_n_heads, self.index_head_dim
+            yield Param("index_q", (heads * size, self.q_lora_rank or self.hidden_size), "matrix")
+            yield Param("index_k", (size, self.hidden_size), "matrix")
+            yield self._norm("index_k_norm", size)._replace(bias=True)  # always a LayerNorm
+            yield Param("index_weights", (heads, self.hidden_size), "plain")
+
+
+def shares_index(layer: int, period: int, offset: int) -> bool:
+    """Whether a layer has no indexer, where the first `offset` and then every `period`th have."""
+    return max(layer + 1 - offset, 0) % max(period, 1) != 0
+
+
+def sharing_period(shared: Layers) -> tuple[int, int]:
+    """The period and offset that give these layers, if any do."""
+    if not shared:
+        return 1, 0
+    run = sum(layer == shared[0] + place for place, layer in enumerate(shared))
+    return run + 1, shared[0]
+
+
+MIXERS = [LatentAttention, IndexedAttention]

@@ -1,36 +1,28 @@
-"""DeepSeek-V3 and R1, Kimi K2, which has their class, and GLM-4.5, which has their experts."""
+"""DeepSeek-V3, R1 and V3.2, Kimi K2, which has V3's class, and GLM-4.5, which has its experts."""
 
 from dataclasses import replace
 
 from weightferry.dialects.hf import blocks
 from weightferry.dialects.hf.blocks import DECODER_RULES, EXPERT_RULES, LAYER
+from weightferry.dialects.hf.experts import first_dense, mlp_layer_types, shared_experts
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
 from weightferry.mapping.rules import Rule, under
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
-from weightferry.model import Architecture
-from weightferry.model.features import Count, Size
+from weightferry.model.features import Size
 
 
-def _read_layout(cfg: TypedConfig, features: Features) -> Values:
-    dense, shared = (cfg.get(k, Count, 0) for k in ("first_k_dense_replace", "n_shared_experts"))
-    return {
-        "dense_layers": features.layers(lambda i: i < dense),
-        "shared_expert_intermediate_size": shared * (features["moe_intermediate_size"] or 0)
-        or None,
-    }
-
-
-def _write_layout(a: Architecture) -> Values:
-    shared = (a.shared_expert_intermediate_size or 0) // (a.moe_intermediate_size or 1)
-    return {"first_k_dense_replace": len(a.dense_layers), "n_shared_experts": max(1, shared)}
+def _read_dense_layers(cfg: TypedConfig, features: Features) -> Values:
+    count = first_dense(cfg)
+    return {"dense_layers": features.layers(lambda i: i < count)}
 
 
 _EXPERTS = Table(
     Carry("n_routed_experts", "num_experts", also=["num_local_experts"]),
     Carry("moe_intermediate_size"),
-    Derived(_read_layout, _write_layout),
+    Derived(_read_dense_layers, lambda a: {"first_k_dense_replace": len(a.dense_layers)}),
+    shared_experts("n_shared_experts"),
     Carry("num_experts_per_tok"),
     Carry("norm_topk_prob"),
     Carry("routed_scaling_factor"),
@@ -67,7 +59,7 @@ _LATENT = Table(
     Switch("attention_bias", False),
 )
 
-_RULES = [
+RULES = [
     *DECODER_RULES,
     *EXPERT_RULES,
     *blocks.mlp("mlp.shared_experts.", "shared_"),
@@ -80,6 +72,10 @@ _RULES = [
         Rule("self_attn.kv_a_proj_with_mqa.*", "kv_down"),
         Rule("self_attn.kv_a_layernorm.*", "kv_latent_norm"),
         Rule("self_attn.kv_b_proj.*", "kv_up"),
+        Rule("self_attn.indexer.wq_b.*", "index_q"),
+        Rule("self_attn.indexer.wk.*", "index_k"),
+        Rule("self_attn.indexer.k_norm.*", "index_k_norm"),
+        Rule("self_attn.indexer.weights_proj.*", "index_weights"),
         Rule("enorm.*", "next_embedding_norm"),
         Rule("hnorm.*", "next_hidden_norm"),
         Rule("eh_proj.*", "next_projection"),
@@ -106,9 +102,31 @@ DEEPSEEK_V3 = Family(
         _LATENT,
         _EXPERTS,
     ],
-    rules=_RULES,
+    rules=RULES,
     prediction_copies=_COPIES,
     admits=lambda a: a.latent_attention and a.num_experts > 0,
+)
+
+DEEPSEEK_V32 = replace(
+    DEEPSEEK_V3,
+    model_type="deepseek_v32",
+    causal_class="DeepseekV32ForCausalLM",
+    bare_class="DeepseekV32Model",
+    classifiers={},
+    released_module=None,
+    defaults={**DEEPSEEK_V3.defaults, "max_position_embeddings": 163840}
+    | {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128},
+    settings=[
+        *DEEPSEEK_V3.settings,
+        mlp_layer_types(first_dense),
+        Carry("index_topk"),
+        Carry("index_n_heads"),
+        Carry("index_head_dim"),
+        Fixed(indexed_attention=True, rope_interleaved=True),
+        Switch("rope_interleave", True),
+        Switch("mlp_bias", False),
+    ],
+    admits=lambda a: a.indexed_attention and a.num_experts > 0 and bool(a.q_lora_rank),
 )
 
 GLM4_MOE = Family(
@@ -126,7 +144,7 @@ GLM4_MOE = Family(
         Carry("attention_bias", "qkv_bias"),
         Carry("use_qk_norm", "qk_norm"),
     ],
-    rules=_RULES,
+    rules=RULES,
     prediction_copies=_COPIES,
     admits=lambda a: a.num_experts > 0,
 )
