@@ -1,9 +1,13 @@
 """The state dict: where formats, which know files, meet dialects, which know names."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from weightferry.errors import DamagedError
+from weightferry.findings import Findings
+from weightferry.model import Model
+from weightferry.model.training import Slot, TrainingSettings
 from weightferry.tensors import Tensor
 
 _OUTPUT = "the output"
@@ -27,6 +31,32 @@ class Shard(NamedTuple):
     file: object = None
 
 
+class SavedTraining(ABC):
+    """The optimizer state in a source. Nothing of it is looked at unless it is asked for.
+
+    Both methods raise `RefusedError` for state that cannot be mapped with certainty.
+    """
+
+    @abstractmethod
+    def settings(self) -> TrainingSettings: ...
+
+    @abstractmethod
+    def slots(self, model: Model | None, findings: Findings) -> dict[Slot, "StateDict"]:
+        """Each has `tensors` or `shards` under the names, and in the shapes, of the weights.
+
+        Buffers and frozen parameters are left out, and so is a master that is the weight itself.
+        `model` is what the dialect made of the weights, if they have a family.
+        """
+
+
+class Training(NamedTuple):
+    """The optimizer state of an output. Each slot has the names and shapes of its weights."""
+
+    settings: TrainingSettings
+    slots: dict[Slot, dict[str, Tensor]]  # in float32
+    untrained: frozenset[str]  # buffers and frozen parameters, whose moments are zeros here
+
+
 @dataclass(frozen=True, kw_only=True)
 class StateDict:
     """All that a checkpoint holds, under the names of its dialect. No tensor has been read yet."""
@@ -43,6 +73,8 @@ class StateDict:
     # The prefixes of layers that keep their numbers, for a format that would stack them.
     unstacked: tuple[str, ...] = ()
     files: dict[str, Tensor] = field(default_factory=dict)  # side files, as their bytes
+    saved_training: SavedTraining | None = None  # of a source that has optimizer state
+    training: Training | None = None  # of an output that keeps it
 
     def add(self, name: str, tensor: Tensor, key: str) -> None:
         """Add the tensor that a file holds under `key`."""

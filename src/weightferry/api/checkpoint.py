@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Protocol, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Unpack
 
 from weightferry import formats
 from weightferry.api.lazy_weight import LazyWeight
@@ -17,12 +17,15 @@ from weightferry.pipeline import accepted_names, unfinished_downloads
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.load import load
 from weightferry.pipeline.target import Target
-from weightferry.pipeline.write import to_state_dict
+from weightferry.pipeline.write import Written, to_state_dict
 from weightferry.proof.passes import Pass
-from weightferry.state_dict import StateDict
+from weightferry.state_dict import Training
 from weightferry.storage import Address
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.dtypes import Bits
+
+if TYPE_CHECKING:
+    from weightferry.api.training_state import TrainingState
 
 
 class Checkpoint:
@@ -59,19 +62,30 @@ class Checkpoint:
     @property
     def config(self) -> dict[str, Any]:
         """The `config.json` that converting to `hf` would write."""
-        (config,) = self._as_hf.configs.values()
+        (config,) = self._as_hf.state.configs.values()
         return config.values
 
     @cached_property
     def weights(self) -> Mapping[str, LazyWeight]:
         """The tensors that converting to `hf` would write, by their names there."""
+        return {name: self._lazy(tensor) for name, tensor in self._as_hf.state.tensors.items()}
 
-        def read_alone(tensor: Tensor) -> Bits:
-            return Pass(self._found.locations).read(tensor)
+    @cached_property
+    def training_state(self) -> "TrainingState | None":
+        """The optimizer state, or None if the checkpoint has only weights."""
+        if (saved := self._found.source.state.saved_training) is None:
+            return None
+        from weightferry.api.training_state import TrainingState
+        from weightferry.pipeline import training
 
-        return {
-            name: LazyWeight(tensor, read_alone) for name, tensor in self._as_hf.tensors.items()
-        }
+        def as_hf() -> Training:
+            dialect, findings = formats.HUB.load().dialect, self._found.findings.copy()
+            return training.for_output(self._found, self._as_hf.model, dialect, findings)
+
+        return TrainingState(saved.settings(), as_hf, self._lazy)
+
+    def _lazy(self, tensor: Tensor) -> LazyWeight:
+        return LazyWeight(tensor, lambda part: Pass(self._found.locations).read(part))
 
     @contextmanager
     def checked_weights(self) -> Iterator[Mapping[str, LazyWeight]]:
@@ -85,7 +99,8 @@ class Checkpoint:
         unfinished_downloads.refuse(self._found.locations, self._found.findings)
         reading.enforce(self._found.findings.checks)
         yield {
-            name: LazyWeight(tensor, read_in_turn) for name, tensor in self._as_hf.tensors.items()
+            name: LazyWeight(tensor, read_in_turn)
+            for name, tensor in self._as_hf.state.tensors.items()
         }
         reading.finish()
 
@@ -98,10 +113,10 @@ class Checkpoint:
                 yield name, weight.torch() if framework == "torch" else weight.numpy()
 
     @cached_property
-    def _as_hf(self) -> StateDict:
+    def _as_hf(self) -> Written:
         findings = self._found.findings.copy()
         findings.refusals.clear()  # `inspect` lists the tensors of a source that has some
-        return to_state_dict(self._found, Target.of(formats.HUB.name, {}), findings).state
+        return to_state_dict(self._found, Target.of(formats.HUB.name, {}), findings)
 
 
 class TransformersModel(Protocol):
