@@ -2,15 +2,25 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import msgspec
 
-from weightferry.model.blocks import FEED_FORWARDS, HEADS, KINDS, MIXERS, TOWERS
+from weightferry.model.blocks import (
+    ADDITIONS,
+    FEED_FORWARDS,
+    HEADS,
+    KINDS,
+    MIXERS,
+    PREDICTION_INPUTS,
+    TOWERS,
+)
+from weightferry.model.blocks.attention import AnyAttention
 from weightferry.model.blocks.base import Block, params_of
 from weightferry.model.blocks.embedding import Embedding, FinalNorm
 from weightferry.model.blocks.experts import Experts
-from weightferry.model.blocks.prediction import PredictionInput, PredictionNorm
+from weightferry.model.blocks.prediction import PredictionNorm
 from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.model.features import MOST_EXPERTS, ByLayer, Depth, Feature, HasBias, Layers
 from weightferry.model.params import Param, Use, Weight
@@ -30,7 +40,11 @@ def _features_of(kind: type[Block]) -> Iterator[tuple[str, Feature]]:
     yield from ((name, Feature(Layers, ())) for name in kind.layer_lists)
 
 
-_FEATURES = {"num_hidden_layers": Feature(Depth, _REQUIRED)}
+_FEATURES = {
+    "num_hidden_layers": Feature(Depth, _REQUIRED),
+    "mixer_only_layers": Feature(Layers, ()),
+    "feed_forward_only_layers": Feature(Layers, ()),
+}
 for _name, _feature in (pair for kind in KINDS for pair in _features_of(kind)):
     _FEATURES.setdefault(_name, _feature)
 
@@ -85,8 +99,7 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
         placed += [Placed(n, block) for n, layer in enumerate(layers) for block in layer]
         placed += [Placed(None, block) for block in build.those_present([FinalNorm, *HEADS])]
         for number in self.prediction_layers:
-            layer = build.block(PredictionInput), *layers[-1], build.block(PredictionNorm)
-            placed += [Placed(number, block) for block in layer]
+            placed += [Placed(number, block) for block in build.prediction_layer()]
         return (*placed, *(Placed(None, block) for block in build.those_present(TOWERS)))
 
     @cached_property
@@ -95,7 +108,7 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
 
     @property
     def prediction_layers(self) -> range:
-        """Their numbers follow that of the last layer, and they have that layer's blocks."""
+        """Their numbers follow that of the last layer."""
         return range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
 
     @property
@@ -138,7 +151,19 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
         return owners
 
     def has_experts(self, layer: int) -> bool:
-        return Experts.is_in(self, min(layer, self.num_hidden_layers - 1))
+        layer = min(layer, self.num_hidden_layers - 1)
+        return layer not in self.mixer_only_layers and Experts.is_in(self, layer)
+
+    @property
+    def has_single_blocks(self) -> bool:
+        """Whether each layer is a mixer or a feed-forward block, and not both."""
+        single = len(self.mixer_only_layers) + len(self.feed_forward_only_layers)
+        return single == self.num_hidden_layers
+
+    @property
+    def has_unlike_layers(self) -> bool:
+        """Whether its layers have different kinds of block."""
+        return bool(self.dense_layers or self.linear_attention_layers or self.has_single_blocks)
 
     def multiplier(self, name: str) -> float:
         """The value of a feature that weights can absorb, in the first block that has it."""
@@ -166,12 +191,35 @@ class _Builder:
         self._built: dict[tuple[type[Block], tuple[str, ...]], Block] = {}
 
     def layer(self, number: int) -> list[Block]:
-        blocks = []
-        for kinds in (MIXERS, FEED_FORWARDS):
-            if kind := next((k for k in kinds if k.is_in(self._features, number)), None):
-                lists = (n for n in kind.layer_lists if number in getattr(self._features, n))
-                blocks.append(self.block(kind, tuple(lists)))
-        return blocks
+        return [self.block(kind, self._lists(kind, number)) for kind in self._kinds(number)]
+
+    def prediction_layer(self) -> list[Block]:
+        """It has the decoder's last attention and last feed-forward block, and its additions."""
+        last = self._features.num_hidden_layers - 1
+        placed = [(kind, n) for n in range(last, -1, -1) for kind in self._kinds(n)]
+        mixers = [(kind, n) for kind, n in placed if kind in MIXERS]
+        attention = [(kind, n) for kind, n in mixers if issubclass(kind, AnyAttention)]
+        feed_forwards = [(kind, n) for kind, n in placed if kind in FEED_FORWARDS]
+        additions = [(kind, n) for kind, n in placed if kind in ADDITIONS and n == last]
+        blocks = self.those_present(PREDICTION_INPUTS)[:1]
+        for kind, number in (*(attention or mixers)[:1], *feed_forwards[:1], *additions):
+            skipped = getattr(kind, "decoder_only_lists", ())
+            lists = tuple(name for name in self._lists(kind, number) if name not in skipped)
+            blocks.append(self.block(kind, lists))
+        return [*blocks, self.block(PredictionNorm)]
+
+    def _kinds(self, number: int) -> Iterator[type[Block]]:
+        features = self._features
+        for kinds, without in (
+            (MIXERS, features.feed_forward_only_layers),
+            (FEED_FORWARDS, features.mixer_only_layers),
+        ):
+            if number not in without:
+                yield from islice((kind for kind in kinds if kind.is_in(features, number)), 1)
+        yield from (kind for kind in ADDITIONS if kind.is_in(features, number))
+
+    def _lists(self, kind: type[Block], number: int) -> tuple[str, ...]:
+        return tuple(name for name in kind.layer_lists if number in getattr(self._features, name))
 
     def those_present(self, kinds: Iterable[type[Block]]) -> list[Block]:
         return [self.block(kind) for kind in kinds if kind.is_in(self._features, None)]

@@ -8,6 +8,11 @@ from typing import Any
 from weightferry.model.architecture import FEATURES, Architecture
 from weightferry.model.blocks.base import Block
 
+_ALWAYS_REAL = (
+    *("num_hidden_layers", "num_nextn_predict_layers"),
+    *("mixer_only_layers", "feed_forward_only_layers"),
+)
+
 
 def differences(first: Architecture, second: Architecture) -> list[str]:
     """The features whose values differ, whether or not that has any effect."""
@@ -50,7 +55,7 @@ def _compare(
     differing = differences(first, second)
     if not differing:
         return []
-    found = {"num_hidden_layers", "num_nextn_predict_layers"}
+    found = {*_ALWAYS_REAL}
     for ours, theirs in paired_blocks(first, second):
         if type(ours) is not type(theirs):
             causes = (name for block in (ours, theirs) if block for name in block.placed_by)

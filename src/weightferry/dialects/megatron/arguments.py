@@ -23,6 +23,11 @@ from weightferry.model.run import Padding
 
 ARGS = "args"
 
+_HYBRID_SPECS = (
+    ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"],
+    ["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"],
+)
+
 
 def _read_groups(cfg: TypedConfig, features: Features) -> Values:
     groups = cfg.get("num_query_groups", Size)  # says 1 in a model without groups
@@ -97,9 +102,8 @@ TABLE = Table(
     settings.UnlessCarried("quick_geglu", False),
     settings.UnlessCarried("softmax_scale"),
     # Any other spec names code that builds the layers its own way.
-    Switch("spec", ["local"], forks.PLAIN_SPEC),
-    Switch("hybrid_layer_pattern"),
-    Switch("hybrid_override_pattern"),
+    Switch("spec", ["local"], forks.PLAIN_SPEC, *_HYBRID_SPECS),
+    Derived(writer=lambda a: {"spec": _HYBRID_SPECS[0]} if a.has_single_blocks else {}),
     Switch("heterogeneous_layers_config_path"),
     Switch("wide_residual_num_streams"),
     forks.TABLE,

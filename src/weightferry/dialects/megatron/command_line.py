@@ -92,6 +92,8 @@ def _flags(values: Values) -> str:
         flag = "--" + _FLAGS.get(key, key).replace("_", "-")
         if key in _FLAGS_WHEN_OFF:
             words += [] if value else [_FLAGS_WHEN_OFF[key]]
+        elif key == "spec":
+            words += [flag, *value]
         elif value is True:
             words.append(flag)
         elif value is not None and value is not False and value != _DEFAULTS.get(key):
@@ -111,7 +113,8 @@ def command(
     values: Values, more_flags: Sequence[str], files: Mapping[str, Tensor], paths: Paths
 ) -> str:
     flags = [_flags(values | _tokenizer_arguments(files, paths.tokenizer)), *more_flags]
-    return f"pretrain_gpt.py --load {shlex.quote(paths.run)} {' '.join(flags)}"
+    script = "pretrain_hybrid.py" if "hybrid_layer_pattern" in values else "pretrain_gpt.py"
+    return f"{script} --load {shlex.quote(paths.run)} {' '.join(flags)}"
 
 
 def _tokenizer_arguments(files: Mapping[str, Tensor], folder: str) -> Values:

@@ -8,6 +8,10 @@ from weightferry.model.rope import YarnScaling
 from weightferry.tensors import DType
 
 _MIXED_LAYERS = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
+_DELTA_NET_LAYERS = (
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs."
+    "get_transformer_block_with_experimental_attention_variant_spec"
+)
 _DEEPSEEK_LAYERS = "megatron.bridge.models.deepseek.attention.get_deepseek_decoder_block_spec"
 
 
@@ -19,7 +23,12 @@ def for_bridge(model: Model) -> Values:
         **written(a, model.dtype, BRIDGE_TABLE),
         "vocab_size": padding.true_size(model),  # Bridge skips the stored rows beyond it
     }
-    if a.latent_attention or a.dense_layers:
+    if a.has_single_blocks:
+        config["is_hybrid_model"] = True
+    elif a.linear_attention_layers:
+        config["transformer_layer_spec"] = named(_DELTA_NET_LAYERS)
+        config["hetereogenous_dist_checkpoint"] = True  # Megatron spells it so
+    elif a.latent_attention or a.dense_layers:
         # megatron-core's own would put a norm before a query that has no bottleneck.
         spec = _DEEPSEEK_LAYERS if a.latent_attention and not a.q_lora_rank else _MIXED_LAYERS
         config["transformer_layer_spec"] = {

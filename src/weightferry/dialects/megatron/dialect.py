@@ -1,7 +1,7 @@
 """Reads a Megatron state dict into a model, and writes one, whole or divided among ranks."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from weightferry.containers.documents import json_bytes
 from weightferry.dialects.interface import Dialect, ReadOptions
@@ -10,12 +10,15 @@ from weightferry.dialects.megatron import (
     arguments,
     command_line,
     config_writer,
+    hybrid_names,
     model_config,
     names,
     output_limits,
     padding,
+    pattern,
     provided,
     providers,
+    qwen_release,
     run_settings,
     source_limits,
     tensors,
@@ -36,6 +39,8 @@ from weightferry.side_files.tokenizer_config import portable_with_record
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import Tensor
 from weightferry.tensors.in_memory import InMemory
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,11 +63,14 @@ class Megatron(Dialect):
             findings.note(note)
         if found := run_settings.provider_of(state, options, findings):
             provider, cfg = found
-            return replace(provided.read(provider, state, architecture, cfg, findings), run=run)
-        version = self.checkpoint_version
-        return replace(
-            tensors.read(state, architecture, findings, checkpoint_version=version), run=run
-        )
+            model = provided.read(provider, state, architecture, cfg, findings)
+        else:
+            cfg = run_settings.leading_config(state, options, findings)
+            if pattern.is_stated(cfg):
+                state = hybrid_names.with_plain_names(state, pairs=pattern.has_pairs(cfg))
+            version = self.checkpoint_version
+            model = tensors.read(state, architecture, findings, checkpoint_version=version)
+        return replace(qwen_release.with_release(model, cfg), run=run)
 
     def read_config(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:
         cfg = model_config.config_in(state.configs[RUN_CONFIG], options, findings)
@@ -87,15 +95,20 @@ class Megatron(Dialect):
 
     def raise_objections(self, model: Model, findings: Findings) -> None:
         output_limits.object_to_latent_norms(model, findings)
+        if not self._is_provided(model):
+            output_limits.require_attention_last(model.architecture)
+
+    def _is_provided(self, model: Model) -> bool:
+        return providers.for_torch_dist(model) is not None
 
     def write(self, model: Model, findings: Findings) -> StateDict:
         a = model.architecture
-        if provider := providers.chosen_for(a):
+        if provider := providers.for_torch_dist(model):
             self.layout.require_fit(a, legacy_model=False)
             config = ConfigFile({"model": provided.config(provider, model)})
             return StateDict(
                 # Without sizes in `args`, pretrain_gpt.py cannot take it for a plain model.
-                configs={ARGS: ConfigFile({}), RUN_CONFIG: config},
+                configs={ARGS: ConfigFile(self._padding_arguments(model)), RUN_CONFIG: config},
                 tensors=provided.write(provider, model),
                 unstacked=provided.unstacked(provider, a),
                 files=_side_files(model, findings),
@@ -103,8 +116,8 @@ class Megatron(Dialect):
         bridge = ConfigFile({"model": config_writer.for_bridge(model)})
         return StateDict(
             configs={ARGS: self._saved_arguments(model), RUN_CONFIG: bridge},
-            tensors=tensors.write(model),
-            unstacked=(names.DECODER,) if a.dense_layers else (),
+            tensors=_as_built(tensors.write(model), a),
+            unstacked=(names.DECODER,) if a.has_unlike_layers else (),
             files=_side_files(model, findings),
         )
 
@@ -112,8 +125,8 @@ class Megatron(Dialect):
         a = model.architecture
         if a.num_labels:
             return command_line.bridge_call_with_score_head(a, paths)
-        if providers.chosen_for(a):
-            return command_line.bridge_call(paths)
+        if provider := providers.for_torch_dist(model):
+            return provided.how_to_load(provider, a, command_line.bridge_call(paths), findings)
         command = self._command(model, paths, findings, rank_files=False)
         if not (obstacles := list(output_limits.script_obstacles(a))):
             return command
@@ -188,6 +201,8 @@ class MegatronRanks(Megatron):
 
     def raise_objections(self, model: Model, findings: Findings) -> None:
         super().raise_objections(model, findings)
+        if not (self.engine or self.legacy_model):
+            output_limits.require_engine(model.architecture)
         if self.legacy_model:
             output_limits.object_to_legacy_rope_base(model.architecture, findings)
 
@@ -204,11 +219,14 @@ class MegatronRanks(Megatron):
                 f"rank files you would have to {obstacle.remedy}.",
             )
         findings.stop_if_refused()
-        shards = tensors.write_shards(model, self.layout, engine=self.engine)
+        shards = _as_built(tensors.write_shards(model, self.layout, engine=self.engine), a)
         return StateDict(configs={ARGS: args}, shards=shards, files=_side_files(model, findings))
 
     def how_to_load(self, model: Model, paths: command_line.Paths, findings: Findings) -> str:
         return self._command(model, paths, findings, rank_files=True)
+
+    def _is_provided(self, model: Model) -> bool:
+        return False
 
     def _head_arguments(self, a: Architecture) -> Values:
         return {}  # only Megatron-Bridge builds a score head, and it loads no rank files
@@ -230,6 +248,12 @@ class MegatronRanks(Megatron):
             "moe_grouped_gemm": self.engine and a.num_experts > 0,
             **self.layout.arguments(experts=a.num_experts > 0),
         }
+
+
+def _as_built(named: dict[str, T], a: Architecture) -> dict[str, T]:
+    if not a.has_single_blocks:
+        return named
+    return {hybrid_names.hybrid_name(name, pairs=False): each for name, each in named.items()}
 
 
 def _side_files(model: Model, findings: Findings) -> dict[str, Tensor]:

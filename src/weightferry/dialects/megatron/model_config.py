@@ -27,7 +27,8 @@ RUN_CONFIG = "run_config.yaml"
 
 # Other classes, such as Gemma's, change the function in code and not in settings.
 _PLAIN_CLASSES = re.compile(
-    r"(Bridge)?(GPT(?!OSS)|MLA)|DeepSeek|Kimi|GLM|(Code)?Llama(?!4)|Mistral|Mixtral|Qwen(2|3(?!Next|5|VL))"
+    r"(Bridge)?(GPT(?!OSS)|MLA|Hybrid|Mamba)|Nemotron(H|NanoModel|3Nano)|"
+    r"DeepSeek|Kimi|GLM|(Code)?Llama(?!4)|Mistral|Mixtral|Qwen(2|3(?!5|VL))"
 )
 # A plain class with another layer spec may have its own attention, norms or router.
 _STOCK_LAYERS = (
@@ -39,6 +40,11 @@ _STOCK_LAYERS = (
     "get_gpt_layer_local_spec",
     "get_gpt_layer_with_transformer_engine_spec",
     "get_deepseek_decoder_block_spec",
+    "get_transformer_block_with_experimental_attention_variant_spec",
+    "get_default_hybrid_stack_spec",
+    "get_default_mamba_stack_spec",
+    "transformer_engine_hybrid_stack_spec",
+    "transformer_engine_mamba_stack_spec",
 )
 _FUNCTIONS = {
     "silu": "torch.nn.functional.silu",
@@ -120,6 +126,7 @@ BRIDGE_TABLE = Table(CARRIED, NOT_CARRIED)
 
 def provider(a: Architecture) -> str:
     name = "mla_provider.MLA" if a.latent_attention else "gpt_provider.GPT"
+    name = "hybrid.hybrid_provider.Hybrid" if a.has_single_blocks else name
     return f"megatron.bridge.models.{name}ModelProvider"
 
 
@@ -140,9 +147,10 @@ def object_to_custom_code(cfg: TypedConfig) -> None:
 
 
 def object_to_custom_layers(cfg: TypedConfig, *also_stock: str) -> None:
-    spec = cfg.raw("transformer_layer_spec")
-    if spec is not None and name_of(spec) not in (*_STOCK_LAYERS, *also_stock):
-        cfg.object_to("transformer_layer_spec", spec)
+    for key in ("transformer_layer_spec", "hybrid_stack_spec", "mamba_stack_spec"):
+        spec = cfg.raw(key)
+        if spec is not None and name_of(spec) not in (*_STOCK_LAYERS, *also_stock):
+            cfg.object_to(key, spec)
 
 
 def vocabulary_size(cfg: TypedConfig) -> int:

@@ -15,7 +15,7 @@ _TEMPLATES = {
     re.sub(r"{\w+}", "0", rule.name).replace("*", part)
     for rule in RULES
     for part in ("weight", "bias")
-}
+} | {"decoder.final_norm.weight", "decoder.final_norm.bias"}
 
 
 def is_known(name: str) -> bool:

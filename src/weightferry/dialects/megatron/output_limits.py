@@ -6,6 +6,7 @@ A command that we print must train the same model or be rejected. It must never 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.model import Architecture, Model
 from weightferry.model.blocks.latent_attention import LATENT_NORM_EPS
@@ -101,6 +102,23 @@ def object_to_legacy_rope_base(a: Architecture, findings: Findings) -> None:
             f"The model's RoPE base is {a.rope_theta:,.10g}. Upstream's legacy model takes "
             "--rotary-base and then computes with 10,000, which is another model. Use --to "
             "megatron-torch, unless your fork of Megatron applies the base.",
+        )
+
+
+def require_engine(a: Architecture) -> None:
+    if a.linear_attention_layers or a.has_single_blocks:
+        raise RefusedError(
+            "Megatron builds this model only from Transformer Engine's layers, so leave "
+            "--transformer-impl out."
+        )
+
+
+def require_attention_last(a: Architecture) -> None:
+    """The plain model makes its prediction layers like its last layer."""
+    if a.num_nextn_predict_layers and a.num_hidden_layers - 1 in a.linear_attention_layers:
+        raise RefusedError(
+            "The model's prediction layer has attention, but Megatron would build it as a delta "
+            "net, like the last layer."
         )
 
 

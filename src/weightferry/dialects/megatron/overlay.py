@@ -7,7 +7,7 @@ from weightferry.mapping.typed_config import TypedConfig
 
 
 class Overlay(TypedConfig):
-    """Every other key is read from the original, and counts as read there."""
+    """Every other key has the value of the original. Each counts as read there too."""
 
     def __init__(self, original: TypedConfig, values: Mapping[str, Any]) -> None:
         vars(self).update(vars(original))
@@ -15,7 +15,5 @@ class Overlay(TypedConfig):
         self._shown = values
 
     def raw(self, key: str) -> Any:
-        return self._shown[key] if key in self._shown else self._original.raw(key)
-
-    def unread(self) -> list[str]:
-        return [key for key in self._original.unread() if key not in self._shown]
+        stored = self._original.raw(key)
+        return self._shown.get(key, stored)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from math import lcm
 
 from weightferry.errors import UsageError
@@ -77,6 +78,10 @@ class Layout:
         if a.num_nextn_predict_layers:
             rows.append(a.hidden_size)
 
+        if a.linear_attention_layers:
+            rows += a.linear_num_key_heads, a.linear_num_value_heads
+        if a.mamba_layers:
+            rows += a.mamba_num_groups, a.mamba_num_heads
         splits_groups = not (legacy_model or a.qk_norm_across_heads)
 
         def tp_fits(tp: int) -> bool:
@@ -85,6 +90,10 @@ class Layout:
             return groups_fit and all(size % tp == 0 for size in sizes)
 
         heads = f"{a.num_attention_heads} heads in {groups} groups"
+        if a.linear_attention_layers:
+            heads += f", the delta nets' {a.linear_num_key_heads} key heads"
+        if a.mamba_layers:
+            heads += f", Mamba's {a.mamba_num_groups} groups"
         _require("tp", self.tp, tp_fits, f"{heads} and the MLP width of {max(widths) or 'experts'}")
         if self.ep > 1 and not a.num_experts:
             raise UsageError("--ep is for a mixture of experts, and this model has none.")
@@ -99,13 +108,21 @@ class Layout:
 
         if self.vp > 1 and self.pp == 1:
             raise UsageError("--vp needs --pp 2 or more: virtual stages interleave real ones.")
+        if self.vp > 1 and a.has_single_blocks:
+            raise UsageError("Virtual stages are not written for a hybrid model. Leave --vp out.")
         ends = self.first_stage_layers, self.last_stage_layers
         if legacy_model and any(ends):
             raise UsageError("The legacy model has only even stages. Use --to megatron-torch.")
         subject = f"{layers} layers" + (", given those of the end stages" if any(ends) else "")
 
+        # Such a layer takes its choice of tokens from an earlier one, which must be in its stage.
+        if sharing := set(getattr(a, "shared_index_layers", ())):
+            subject += " into stages that each begin with an indexer"
+
         def stages_fit(pp: int, vp: int = 1) -> bool:
-            return Layout(1, pp, vp, 1, 1, *ends).layers_per_stage(layers) is not None
+            counts = Layout(1, pp, vp, 1, 1, *ends).layers_per_stage(layers)
+            starts = accumulate(count // vp for count in (counts or []) * vp)
+            return counts is not None and sharing.isdisjoint(starts)
 
         uneven = " Uneven stages take --first-stage-layers and --last-stage-layers."
         _require("pp", self.pp, stages_fit, subject, uneven)

@@ -1,21 +1,25 @@
 """`hybrid_layer_pattern`, which has a letter for each layer of megatron-core's hybrid model.
 
-Such a layer has one block. So Bridge makes layers 2N and 2N+1 of a transformer's layer N.
+Such a layer has one block, as those of Nemotron-H do. Of another model's layer N, Bridge makes the
+pair of layers 2N and 2N+1.
 """
 
+import re
 from collections.abc import Callable
 
-from weightferry.dialects.megatron.names import DECODER, PREDICTION, Name
 from weightferry.errors import DamagedError, show
-from weightferry.mapping.settings import Values
+from weightferry.mapping import layer_pattern
+from weightferry.mapping.layer_pattern import EXPERTS, MLP
+from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 
 KEY = "hybrid_layer_pattern"
-MLP, EXPERTS = "-", "E"
+
+DELTA_NET = "G"
 
 _OF_PREDICTION = "mtp_hybrid_override_pattern"
-_FINAL_NORMS = "decoder.final_layernorm.", "decoder.final_norm."
+_MOST_STEPS = 65  # past the limit of the feature, which then refuses it
 # The lists that have an entry for each layer. A feed-forward's layer has 0 in those of mixers.
 _MIXER_LISTS = ("linear_attention_freq", "csa_compress_ratios")
 
@@ -25,9 +29,11 @@ def letters(cfg: TypedConfig) -> tuple[str, list[str]]:
     text = cfg.get(KEY, str) or cfg.get("hybrid_override_pattern", str, "")
     decoder, *predictions = text.replace("|", "").split("/")  # `|` ends a pipeline stage
     predictions = list(filter(None, predictions))
-    stated, count = cfg.get(_OF_PREDICTION, str), cfg.get("mtp_num_layers", int, 0)
-    if stated and not predictions:
-        predictions = [stated] * min(count, 65)
+    stated, count = cfg.get(_OF_PREDICTION, str), cfg.get("mtp_num_layers", int)
+    if stated:
+        predictions = [stated] * min(len(predictions) if count is None else count, _MOST_STEPS)
+    if cfg.get("mtp_use_repeated_layer", bool):  # one layer then serves for every step
+        predictions = predictions[:1]
     if decoder and cfg.get("num_layers", int, len(decoder)) != len(decoder):
         raise DamagedError(
             cfg.where,
@@ -38,7 +44,42 @@ def letters(cfg: TypedConfig) -> tuple[str, list[str]]:
     return decoder, predictions
 
 
-def as_plain(cfg: TypedConfig, of_letters: Callable[[str], Values]) -> Values:
+def _read_single_blocks(cfg: TypedConfig, features: Features) -> Values:
+    if not is_stated(cfg):
+        return {}
+    decoder, predictions = letters(cfg)
+    cfg.raw("is_hybrid_model")
+    if any(each != layer_pattern.of_prediction(decoder) for each in predictions):
+        cfg.object_to(KEY, "/".join([decoder, *predictions]))
+    values = layer_pattern.features_of(decoder, cfg, KEY)
+    if EXPERTS not in decoder:
+        values["num_experts"] = 0
+    return values | {"num_nextn_predict_layers": len(predictions)}
+
+
+def _write_single_blocks(a: Architecture) -> Values:
+    if not a.has_single_blocks:
+        return {}
+    decoder = layer_pattern.letters_of(a)
+    predictions = [layer_pattern.of_prediction(decoder)] * a.num_nextn_predict_layers
+    return {KEY: "/".join([decoder, *predictions])}
+
+
+SINGLE_BLOCKS = Derived(_read_single_blocks, _write_single_blocks)
+
+
+def is_stated(cfg: TypedConfig) -> bool:
+    return any([cfg.raw(KEY), cfg.raw("hybrid_override_pattern")])
+
+
+def has_pairs(cfg: TypedConfig) -> bool:
+    """For a plain class. A model without positions is Nemotron-H, which keeps its numbers."""
+    if not is_stated(cfg) or cfg.raw("position_embedding_type") == "none":
+        return False
+    return bool(re.fullmatch(r"([G*][-E])+", letters(cfg)[0]))
+
+
+def as_plain(cfg: TypedConfig, of_letters: Callable[[str], Values] = lambda _: {}) -> Values:
     """The settings that differ in a plain model whose layers are the pairs of this pattern."""
     decoder, predictions = letters(cfg)
     mixers, feed_forwards = decoder[::2], decoder[1::2]
@@ -47,7 +88,7 @@ def as_plain(cfg: TypedConfig, of_letters: Callable[[str], Values]) -> Values:
         raise DamagedError(
             cfg.where, f"in its layer pattern {show(decoder)}, mixers and MLPs do not alternate"
         )
-    if any(each[1:] != decoder[-1] for each in predictions):
+    if any(each[1:] != decoder[-1] or each[0] == DELTA_NET for each in predictions):
         cfg.object_to(KEY, cfg.raw(KEY))
     lists = {key: cfg.get(key, list[int]) for key in _MIXER_LISTS if isinstance(cfg.raw(key), list)}
     return {
@@ -57,8 +98,16 @@ def as_plain(cfg: TypedConfig, of_letters: Callable[[str], Values]) -> Values:
         "mtp_num_layers": len(predictions),
         "is_hybrid_model": None,
         KEY: None,
+        "hybrid_override_pattern": None,
+        **_of_delta_nets(mixers),
         **of_letters(mixers),
     }
+
+
+def _of_delta_nets(mixers: str) -> Values:
+    marks = [int(letter == DELTA_NET) for letter in mixers]
+    stated = {"linear_attention_freq": marks, "experimental_attention_variant": "gdn"}
+    return stated if any(marks) else {}
 
 
 def doubled(plain: Values, a: Architecture, letter: Callable[[Architecture, int], str]) -> Values:
@@ -78,25 +127,3 @@ def doubled(plain: Values, a: Architecture, letter: Callable[[Architecture, int]
         KEY: "/".join([decoder, *predictions]),
         _OF_PREDICTION: next(iter(predictions), None),
     }
-
-
-def hybrid_name(text: str, *, pairs: bool) -> str:
-    """A plain model's name as a hybrid one has it. With `pairs`, each layer becomes two."""
-    name = Name.parse(text)
-    if name.layer is None:
-        return text.replace(*_FINAL_NORMS)
-    second = name.in_experts or name.rest.startswith(("mlp", "pre_mlp", "post_mlp"))
-    if name.stack == DECODER:
-        return str(name._replace(layer=2 * name.layer + second)) if pairs else text
-    if name.rest.startswith(("enorm.", "hnorm.", "eh_proj.", "final_layernorm.")):
-        return text
-    stack = f"{PREDICTION}{name.layer}.mtp_model_layer.layers."
-    return str(name._replace(stack=stack, layer=int(second)))
-
-
-def plain_name(text: str, *, pairs: bool) -> str:
-    """The inverse of `hybrid_name`. The format has taken the prediction layers' wrappers off."""
-    name = Name.parse(text)
-    if name.layer is None:
-        return text.replace(*reversed(_FINAL_NORMS))
-    return str(name._replace(layer=name.layer // 2)) if pairs and name.stack == DECODER else text

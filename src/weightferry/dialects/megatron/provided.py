@@ -2,17 +2,25 @@
 
 from dataclasses import replace
 
-from weightferry.dialects.megatron import config_writer, model_config, names, pattern, tensors
+from weightferry.dialects.megatron import (
+    config_writer,
+    hybrid_names,
+    model_config,
+    names,
+    pattern,
+    tensors,
+)
 from weightferry.dialects.megatron.blocks import RULES
 from weightferry.dialects.megatron.overlay import Overlay
 from weightferry.dialects.megatron.provider import Nesting, Provider
+from weightferry.errors import some
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Derived, Features, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.state_dict import StateDict
-from weightferry.tensors import Tensor
+from weightferry.tensors import Tensor, Zeros
 
 # What every `ModelConfig` keeps outside its inner config.
 _OUTER_KEYS = """
@@ -91,12 +99,18 @@ def read(
     for stored, tensor in state.tensors.items():
         name = provider.from_stored(stored.removeprefix(provider.prefix), a)
         if pairs and not name.startswith(provider.tower):
-            name = pattern.plain_name(name, pairs=True)
+            name = hybrid_names.plain_name(name, pairs=True)
         renamed.add(name, tensor, state.stored_names.get(stored, stored))
     model, inventory = tensors.take(renamed, a, findings, [*provider.rules, *RULES])
     model = with_origin(provider, model, cfg)
     left = [name for name in renamed.tensors if name.startswith(provider.tower)]
     tower = provider.read_tower(inventory, [name for name in left if name in inventory], model)
+    if unused := [name for name in provider.unused(a) if name in inventory]:
+        findings.leave_behind(f"tensors that the model never uses: {some(unused, 1)}")
+    for name in unused:
+        inventory.take(name)
+    for note in provider.notes(a, False):
+        findings.note(note)
     inventory.close()
     return replace(model, weights={**model.weights, **tower})
 
@@ -105,16 +119,24 @@ def write(provider: Provider, model: Model) -> dict[str, Tensor]:
     a = model.architecture
     ruled = {weight: t for weight, t in model.weights.items() if weight.role != OpaqueTower.role}
     named = tensors.write(replace(model, weights=ruled), [*provider.rules, *RULES])
+    named |= {name: Zeros(shape, model.dtype) for name, shape in provider.unused(a).items()}
     stored = {}
     for name, tensor in {**named, **provider.write_tower(model)}.items():
         if name.startswith(provider.tower):
             stored[provider.to_stored(name, a)] = tensor
         else:
-            numbered = pattern.hybrid_name(name, pairs=True) if provider.mixer_letter else name
+            numbered = hybrid_names.hybrid_name(name, pairs=True) if provider.mixer_letter else name
             stored[provider.prefix + provider.to_stored(numbered, a)] = tensor
     return stored
 
 
+def how_to_load(provider: Provider, a: Architecture, call: str, findings: Findings) -> str:
+    for note in provider.notes(a, True):
+        findings.note(note)
+    statement = provider.after_loading(a)
+    return f"model = {call}; {statement}" if statement else call
+
+
 def unstacked(provider: Provider, a: Architecture) -> tuple[str, ...]:
-    stacks = provider.stacks_layers(a) and not (provider.mixer_letter or a.dense_layers)
+    stacks = provider.stacks_layers(a) and not (provider.mixer_letter or a.has_unlike_layers)
     return () if stacks else (provider.prefix + names.DECODER,)

@@ -1,6 +1,6 @@
 """Describes a model class of Megatron-Bridge that computes more than its common settings say."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.settings import Setting, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model, Weight
-from weightferry.tensors import Tensor
+from weightferry.tensors import Shape, Tensor
 
 Rename = Callable[[str, Architecture], str]
 
@@ -30,6 +30,8 @@ class Provider:
     classes: Sequence[str]
     # Whether a model is written as this class. It must be false for what the plain classes hold.
     chosen_for: Callable[[Architecture], bool] = lambda a: False
+    # For a model that the plain classes hold too: whether torch_dist has this class all the same.
+    preferred_for: Callable[[Model], bool] = lambda model: False
     # For a class that several families share: whether this config is of this one.
     recognises: Callable[[TypedConfig], bool] = lambda cfg: True
     # The Hugging Face `model_type` that the class implies.
@@ -58,6 +60,14 @@ class Provider:
     from_stored: Rename = lambda name, a: name
     # Whether torch_dist stacks the layers. A pattern or a mix of MLPs and experts never does.
     stacks_layers: Callable[[Architecture], bool] = lambda a: True
+
+    # Tensors that the class stores and never uses, by their names in the rules.
+    unused: Callable[[Architecture], Mapping[str, Shape]] = lambda a: {}
+
+    # A statement that corrects `model`, the list that Bridge has loaded, where no setting can.
+    after_loading: Callable[[Architecture], str] = lambda a: ""
+    # For the report. The second argument says whether the model is being written.
+    notes: Callable[[Architecture, bool], Iterable[str]] = lambda a, writing: ()
 
     prefix: str = ""  # of the language model's tensors
     tower: tuple[str, ...] = ()  # the prefixes of all other tensors, in the rules and as stored

@@ -7,6 +7,7 @@ from weightferry.dialects.megatron import (
     from_base,
     model_config,
     names,
+    pattern,
     provided,
     providers,
     releases,
@@ -14,6 +15,7 @@ from weightferry.dialects.megatron import (
 )
 from weightferry.dialects.megatron.arguments import ARGS
 from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.overlay import Overlay
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.provider import Provider
 from weightferry.errors import DamagedError, show
@@ -32,12 +34,12 @@ def read(
     state: StateDict, options: ReadOptions, findings: Findings, *, legacy_model: bool, ours: bool
 ) -> tuple[Architecture, Run]:
     """The architecture has no `vocab_size` yet, since only the tensors give that reliably."""
-    cfg = _leading_config(state, options, findings, legacy_model=legacy_model)
+    cfg = leading_config(state, options, findings, legacy_model=legacy_model)
     has_args, uncertain = not _bridge_leads(state, options), None
     if has_args and not cfg.has_key("hidden_size"):
         a, base = _from_base_alone(cfg, options.base, state), None
     elif has_args:
-        a, base = arguments.TABLE.architecture(cfg, vocab_size=1), options.base
+        a, base = arguments.TABLE.architecture(_unpaired(cfg), vocab_size=1), options.base
         if releases.is_slime(cfg) and a.max_position_embeddings == _SLIME_LENGTH:
             uncertain = UncertainLength("the placeholder of slime and miles", trained=0)
         if RUN_CONFIG in state.configs:
@@ -53,9 +55,12 @@ def read(
             uncertain = UncertainLength("the run's seq_length", a.max_position_embeddings)
 
     layout = arguments.layout(cfg)
+    # Beside a provider's config, our own `args` say nothing but how we padded the vocabulary.
+    saved = state.configs.get(ARGS)
+    padded = TypedConfig(saved.values, saved.where) if saved and not has_args else cfg
     run = Run(
         parallelism=layout.sizes(experts=a.num_experts > 0),
-        padding=(arguments if has_args else model_config).padding(cfg, layout.tp),
+        padding=(arguments if has_args else model_config).padding(padded, layout.tp),
         trained_length=cfg.get("seq_length", Size, 0),
         uncertain_length=uncertain,
     )
@@ -66,7 +71,11 @@ def of_bridge(cfg: TypedConfig, vocab_size: int) -> Architecture:
     if provider := providers.named_in(cfg):
         return provided.architecture(provider, cfg, vocab_size)
     model_config.object_to_custom_code(cfg)
-    return model_config.BRIDGE_TABLE.architecture(cfg, vocab_size=vocab_size)
+    return model_config.BRIDGE_TABLE.architecture(_unpaired(cfg), vocab_size=vocab_size)
+
+
+def _unpaired(cfg: TypedConfig) -> TypedConfig:
+    return Overlay(cfg, pattern.as_plain(cfg)) if pattern.has_pairs(cfg) else cfg
 
 
 def provider_of(
@@ -87,11 +96,11 @@ def _bridge_leads(state: StateDict, options: ReadOptions) -> bool:
 
 def layout_of(state: StateDict, options: ReadOptions) -> Layout:
     """For a format that must know which ranks there are."""
-    return arguments.layout(_leading_config(state, options, Findings(), legacy_model=False))
+    return arguments.layout(leading_config(state, options, Findings()))
 
 
-def _leading_config(
-    state: StateDict, options: ReadOptions, findings: Findings, *, legacy_model: bool
+def leading_config(
+    state: StateDict, options: ReadOptions, findings: Findings, *, legacy_model: bool = False
 ) -> TypedConfig:
     if _bridge_leads(state, options):
         return model_config.config_in(state.configs[RUN_CONFIG], options, findings)

@@ -89,6 +89,8 @@ class UnlessCarried(Switch):
 UNSUPPORTED = Table(
     UnlessCarried("mtp_use_repeated_layer", False),
     UnlessCarried("mtp_shared_weights", False),  # ms-swift's name for it
+    UnlessCarried("hybrid_layer_pattern"),
+    UnlessCarried("hybrid_override_pattern"),
     UnlessCarried("mtp_hybrid_override_pattern"),
     UnlessCarried("attention_output_gate", False),
     UnlessCarried("attn_logit_softcapping"),

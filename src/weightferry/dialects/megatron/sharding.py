@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from weightferry.mapping.rules import Rule, Step
+from weightferry.mapping.rules import Fuse, Rule, Step
 from weightferry.tensors import Tensor, concat
 
 
@@ -47,6 +47,29 @@ ROWS_IF_LOCAL = Sharding(0, engine_copies=True)
 class ShardedRule(Rule):
     """A rule of Megatron's, which must say how ranks divide its tensor."""
 
-    def __init__(self, name: str, *roles: str, tp: Sharding, via: Sequence[Step] = ()) -> None:
-        super().__init__(name, *roles, via=via)
+    def __init__(
+        self,
+        name: str,
+        *roles: str,
+        tp: Sharding,
+        via: Sequence[Step] = (),
+        part: str = "weight",
+        in_torch_dist: bool = True,
+        in_rank_files: bool = True,
+    ) -> None:
+        super().__init__(name, *roles, via=via, part=part)
         self.tp = tp
+        self.in_torch_dist = in_torch_dist
+        self.in_rank_files = in_rank_files
+
+
+def in_sections(name: str, keys: str, roles: Sequence[str]) -> list[ShardedRule]:
+    """torch_dist has a key for each section of such a tensor. A rank holds its shares as one."""
+    sections = zip(keys.split(), roles, strict=True)
+    return [
+        *(
+            ShardedRule(f"{name}.{key}", role, tp=ROWS, in_rank_files=False)
+            for key, role in sections
+        ),
+        ShardedRule(name, *roles, via=[Fuse()], tp=SECTIONS, in_torch_dist=False),
+    ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from weightferry.dialects.megatron.blocks import RULES
+from weightferry.dialects.megatron.blocks import RANK_RULES, RULES
 from weightferry.dialects.megatron.blocks.embedding import EMBEDDING
 from weightferry.dialects.megatron.blocks.heads import HEAD, SCORE_BIAS
 from weightferry.dialects.megatron.names import Name, as_in_rules, as_stored
@@ -72,7 +72,7 @@ def write(model: Model, rules: Sequence[Rule] = RULES) -> dict[str, Tensor]:
 def write_shards(model: Model, layout: Layout, *, engine: bool) -> dict[str, list[Shard]]:
     a, shards = model.architecture, {}
     divisions = _divisions(a)
-    for name, tensor in write(model).items():
+    for name, tensor in write(model, RANK_RULES).items():
         sharding, part, rows = divisions[name]
         ranks = layout.etp if Name.parse(name).in_experts else layout.tp
         sharding = COPIED if sharding.engine_copies and engine else sharding

@@ -8,10 +8,13 @@ from weightferry.dialects.megatron.names import PREDICTION, respell
 # Transformer Engine fuses a norm into the linear layer after it.
 _FUSED_NORMS = (
     ("input_layernorm.", "self_attention.linear_qkv."),
+    ("input_layernorm.", "self_attention.in_proj."),
+    ("input_layernorm.", "mixer.in_proj."),
     ("pre_mlp_layernorm.", "mlp.linear_fc1."),
     ("q_layernorm.", "linear_q_up_proj."),
     ("kv_layernorm.", "linear_kv_up_proj."),
 )
+_MATRIX_KEYS = "weight", "weight.z"  # the second is a section of `in_proj`
 _TO_LOCAL = [(f".{linear}layer_norm_", f".{norm}") for norm, linear in _FUSED_NORMS]
 _PREDICTION_WRAPPER = re.compile(r"\.(transformer_layer|mtp_model_layer(\.layers\.\d+)?)\.")
 
@@ -23,17 +26,30 @@ def from_engine(name: str) -> str:
     return respell(name, _TO_LOCAL) if "layer_norm_" in name else name
 
 
-def to_engine(name: str, all_names: Collection[str]) -> str:
-    """Transformer Engine's name. A norm with no such linear layer after it keeps its own."""
-    for norm, linear in _FUSED_NORMS:
-        layer, found, part = name.partition(norm)
-        if found and f"{layer}{linear}weight" in all_names:
-            return f"{layer}{linear}layer_norm_{part}"
-    return name
+def to_engine(names: Collection[str]) -> dict[str, str]:
+    """Transformer Engine's names. A norm with no such linear layer after it keeps its own."""
+    fused = _FUSED_NORMS[:-2] if _has_sparse_attention(names) else _FUSED_NORMS
+
+    def renamed(name: str) -> str:
+        for norm, linear in fused if "layernorm." in name else ():
+            layer, found, part = name.partition(norm)
+            if found and any(f"{layer}{linear}{key}" in names for key in _MATRIX_KEYS):
+                return f"{layer}{linear}layer_norm_{part}"
+        return name
+
+    return {name: renamed(name) for name in names}
 
 
-_LINEAR = re.compile(r"(.*\.(?:linear_\w+|eh_proj|_linear|vision_projection\.encoder))\.weight")
-_FREE_NORM = re.compile(r"(.*(?:norm|ln_pre|ln_post))\.weight")
+def _has_sparse_attention(names: Collection[str]) -> bool:
+    """Its indexer needs the normed latents, so their norms stay apart."""
+    return any(".indexer." in name or "linear_o_group_proj" in name for name in names)
+
+
+_LINEAR = re.compile(
+    r"(.*\.(?:linear_\w+|eh_proj|_linear|vision_projection\.encoder|fc\d_latent_proj"
+    r"|(?:mixer|self_attention)\.(?:in|out)_proj))\.weight(?:\.z)?"
+)
+_FREE_NORM = re.compile(r"(.*(?:(?<!mixer\.)norm|ln_pre|ln_post))\.weight")
 
 
 def modules_with_extra_state(name: str, *, engine: bool) -> list[str]:

@@ -31,6 +31,7 @@ _BACKENDS = {
 Rename = Callable[[str], str]  # takes a framework's prefix off a key
 
 _EXPERTS = ".experts.experts."
+_HYBRID_NORM = "decoder.final_norm.weight"
 # Every Transformer Engine release accepts None, and Megatron ignores a surplus entry.
 _NO_EXTRA_STATE = [None]
 _SINGLETON_HALF = re.compile(r"(.*\.(?:weight|bias))_([wv])")
@@ -46,7 +47,7 @@ def backend_of(folder: Location) -> str:
         keys = dcp.DistributedCheckpoint(folder).keys
         if not any(key.startswith("model") for key in keys):
             raise _half_written(folder)
-        kind = "fsdp_dtensor" if any(k.startswith("model.module.") for k in keys) else "torch_dcp"
+        kind = "torch_dcp"
     else:
         raise _half_written(folder)
     raise RefusedError(
@@ -59,7 +60,7 @@ def _half_written(folder: Location) -> DamagedError:
     return DamagedError(
         folder,
         f"it has no mp_rank folders and no {BACKENDS_FILE}, which Megatron writes last, "
-        "so it may be half written (or be fsdp_dtensor, which weightferry does not read)",
+        "so it may be half written",
         "Choose another one with --iteration, or leave out --from if it is in another format.",
     )
 
@@ -157,8 +158,7 @@ def lay_out(
     """A torch_dist checkpoint with one chunk for each layer and expert."""
     tensors = state.tensors
     parsed = {
-        Name.parse(engine_names.to_engine(text, tensors)): tensor
-        for text, tensor in tensors.items()
+        Name.parse(key): tensors[text] for text, key in engine_names.to_engine(tensors).items()
     }
     depth: dict[tuple[str, str], int] = {}  # Gemma 4 stacks each kind of attention by itself
     for name in parsed:
@@ -186,6 +186,9 @@ def lay_out(
         shard = "_".join(".".join(map(str, numbers)) for numbers in (index or (0,), sizes or (1,)))
         for module in engine_names.modules_with_extra_state(key, engine=True):
             objects[f"{module}._extra_state/shard_{shard}"] = _NO_EXTRA_STATE
+        if key.endswith(_HYBRID_NORM):  # unlike the plain model, the hybrid one asks for this
+            head = key.removesuffix(_HYBRID_NORM) + "output_layer"
+            objects[f"{head}._extra_state/shard_0_1"] = _NO_EXTRA_STATE
     return [
         *dcp.lay_out(folder, pieces, objects, most_file_bytes),
         # Not the newer `common_state` object: every release reads this file.

@@ -91,12 +91,13 @@ def _core_state_dict(
     tensors: dict[str, Tensor], *, engine: bool, experts: bool
 ) -> dict[str, Tensor | None]:
     state: dict[str, Tensor | None] = {}
+    renamed = engine_names.to_engine(tensors) if engine else {}
     for text, tensor in tensors.items():
-        key, extra_states = _core_keys(
-            engine_names.to_engine(text, tensors) if engine else text, engine
-        )
+        key, extra_states = _core_keys(renamed.get(text, text), engine)
         state[key] = tensor
         state |= extra_states
+    if "decoder.final_norm.weight" in tensors:  # a hybrid model's
+        state["output_layer._extra_state"] = None
     if "decoder.final_layernorm.weight" in tensors:
         state["output_layer._extra_state"] = None
         if not experts:

@@ -1,7 +1,7 @@
 """The kinds of block that models are made of.
 
-A module here lists its kinds as `MIXERS`, `FEED_FORWARDS`, `HEADS` or `TOWERS`, and is found by
-itself.
+A module here lists its kinds as `MIXERS`, `FEED_FORWARDS`, `ADDITIONS`, `PREDICTION_INPUTS`,
+`HEADS` or `TOWERS`, and is found by itself.
 """
 
 from weightferry.model.blocks.base import Block
@@ -19,15 +19,20 @@ def _kinds(place: str) -> Kinds:
 
 # A layer has at most one block from each of these two lists: the first whose `is_in` holds.
 MIXERS, FEED_FORWARDS = _kinds("MIXERS"), _kinds("FEED_FORWARDS")
+# A layer also has every one of these whose `is_in` holds.
+ADDITIONS = _kinds("ADDITIONS")
+# A prediction layer starts with the first of these whose `is_in` holds.
+PREDICTION_INPUTS: Kinds = (*_kinds("PREDICTION_INPUTS"), PredictionInput)
 HEADS, TOWERS = _kinds("HEADS"), _kinds("TOWERS")
 
 KINDS: Kinds = (
     Embedding,
     *MIXERS[::-1],
     *FEED_FORWARDS[::-1],
+    *ADDITIONS,
     FinalNorm,
     *HEADS,
-    PredictionInput,
+    *PREDICTION_INPUTS[::-1],
     PredictionNorm,
     *TOWERS,
 )

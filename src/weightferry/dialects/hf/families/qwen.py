@@ -36,7 +36,7 @@ def _read_dense_layers(cfg: TypedConfig, features: Features) -> Values:
     return {"dense_layers": features.layers(lambda i: i in listed or (i + 1) % step)}
 
 
-_EXPERTS = Table(
+EXPERTS = Table(
     Carry("num_experts", also=["num_local_experts"]),
     Carry("moe_intermediate_size"),
     Carry("num_experts_per_tok"),
@@ -46,6 +46,10 @@ _EXPERTS = Table(
         lambda a: {"mlp_only_layers": list(a.dense_layers), "decoder_sparse_step": 1},
     ),
 )
+SHARED_EXPERT_RULES = [
+    *blocks.mlp("mlp.shared_expert.", "shared_"),
+    Rule(LAYER + "mlp.shared_expert_gate.*", "shared_router"),
+]
 
 QWEN2 = Family(
     model_type="qwen2",
@@ -65,17 +69,12 @@ QWEN2_MOE = Family(
         DECODER,
         rope(),
         _EVEN_LAYERS_SLIDE,
-        _EXPERTS,
+        EXPERTS,
         Carry("qkv_bias"),
         Carry("shared_expert_intermediate_size"),
         Fixed(shared_expert_gate=True),
     ],
-    rules=[
-        *DECODER_RULES,
-        *EXPERT_RULES,
-        *blocks.mlp("mlp.shared_expert.", "shared_"),
-        Rule(LAYER + "mlp.shared_expert_gate.*", "shared_router"),
-    ],
+    rules=[*DECODER_RULES, *EXPERT_RULES, *SHARED_EXPERT_RULES],
     admits=lambda a: bool(a.num_experts and a.shared_expert_intermediate_size),
 )
 
@@ -97,7 +96,7 @@ QWEN3_MOE = Family(
         DECODER,
         rope(),
         _ALL_LAYERS_SLIDE,
-        _EXPERTS,
+        EXPERTS,
         blocks.ATTENTION_BIAS,
         Fixed(qk_norm=True),
     ],

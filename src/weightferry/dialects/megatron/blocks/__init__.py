@@ -14,10 +14,13 @@ from weightferry.mapping.rules import under
 from weightferry.mapping.settings import Table
 from weightferry.plugins import declared
 
-RULES: list[ShardedRule] = [
+# Every rule is read. A tensor with sections is written otherwise in torch_dist than in rank files.
+_EVERY: list[ShardedRule] = [
     *declared(__name__, "RULES"),
     *under("decoder.layers.{layer}.", *declared(__name__, "LAYER_RULES")),
 ]
+RULES = sorted(_EVERY, key=lambda rule: not rule.in_torch_dist)
+RANK_RULES = sorted(_EVERY, key=lambda rule: not rule.in_rank_files)
 
 _LATER = [mlp.SETTINGS, *declared(__name__, "LATER_SETTINGS")]
 LATER_IN_ARGUMENTS = Table(*_LATER, *declared(__name__, "LATER_ARGUMENTS"))

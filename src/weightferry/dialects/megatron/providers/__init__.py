@@ -5,7 +5,7 @@ from functools import cache
 from weightferry.dialects.megatron.model_config import name_of
 from weightferry.dialects.megatron.provider import Provider
 from weightferry.mapping.typed_config import TypedConfig
-from weightferry.model import Architecture
+from weightferry.model import Architecture, Model
 from weightferry.plugins import declared
 
 
@@ -25,3 +25,8 @@ def named_in(cfg: TypedConfig) -> Provider | None:
 def chosen_for(a: Architecture) -> Provider | None:
     possible = (provider for provider in every() if a.has_tower or not provider.tower)
     return next((provider for provider in possible if provider.chosen_for(a)), None)
+
+
+def for_torch_dist(model: Model) -> Provider | None:
+    preferred = (each for each in every() if not each.tower and each.preferred_for(model))
+    return chosen_for(model.architecture) or next(preferred, None)
