@@ -10,13 +10,14 @@ from weightferry.model import Model
 from weightferry.pipeline.fit import fit
 from weightferry.pipeline.target import Target
 from weightferry.tensors import DType, Zeros
+from weightferry.tensors.in_memory import InMemory
 
 
 def write(settings, folder, name):
     family, architecture = config.read(settings, "the benchmark's model")
     weights = {w: Zeros(shape, DType.bfloat16) for w, shape in architecture.shapes().items()}
     model = Model(architecture, weights, family=family.model_type, hf_config=settings)
-    model.files["tokenizer_config.json"] = Zeros((2,), DType.uint8)  # NeMo needs one
+    model.files["tokenizer_config.json"] = InMemory(b"{}")  # NeMo needs one
     target, findings = Target.of(name, {}), Findings()
     state = target.format.dialect.write(fit(model, None, target, findings), findings)
     for file in target.format.lay_out(state).files:

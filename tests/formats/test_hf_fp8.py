@@ -160,7 +160,7 @@ def test_what_cannot_keep_the_scales_is_refused_with_the_hint(options, blocks, o
     [
         ({"quant_method": "awq", "bits": 4}, "awq"),
         ({"load_in_4bit": True}, "load_in_4bit"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4"),
+        ({"quant_method": "fp8", "expert_dtype": "fp6"}, "fp6"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
         (compressed({"type": "int"}), "8-bit 'int'"),
         (compressed({"num_bits": 4}), "4-bit"),
@@ -181,7 +181,7 @@ def test_other_quantisation_is_refused_by_name(config, named, llama, out):
     [
         ({DOWN + "_scale_inv": None}, DamagedError, f"{DOWN} is float8_e4m3fn"),
         ({DOWN + "_scale_inv": torch.ones(3, 2)}, DamagedError, r"\[3, 2\].*\[3, 3\]"),
-        ({DOWN + "_scale_inv": torch.ones(3, 3).byte()}, RefusedError, "_scale_inv is uint8"),
+        ({DOWN + "_scale_inv": torch.ones(3, 3).char()}, RefusedError, "_scale_inv is int8"),
         ({DOWN: torch.ones(48, 88)}, RefusedError, f"no place: {DOWN}_scale_inv"),
         ({DOWN + "_zero_point": torch.ones(3, 3)}, RefusedError, "is not zero"),
     ],
@@ -281,5 +281,5 @@ def test_dtype_fp8_requantises_other_scales_from_their_exact_values(llama, out):
 def test_dtype_fp8_is_refused_where_no_loader_reads_it(saved, out):
     with pytest.raises(UsageError, match="Only hf"):
         weightferry.convert(saved("llama"), out, "megatron", dtype="fp8")
-    with pytest.raises(RefusedError, match="fused or transposed"):
-        weightferry.convert(saved("scout"), out, dtype="fp8")
+    with pytest.raises(RefusedError, match="stacked or transposed"):
+        weightferry.convert(saved("gpt2"), out, dtype="fp8")

@@ -82,7 +82,7 @@ source_options = group(
         "--config", metavar="FILE", help="The params YAML or config.json, if it lies elsewhere."
     ),
     click.option(
-        "--iteration", metavar="N", help="The step of a Megatron run.  [default: the latest]"
+        "--iteration", metavar="N", help="The step of a training run.  [default: the latest]"
     ),
     click.option(
         "--tokenizer", metavar="DIR|FILE|hf://…", help="Take the tokenizer and its ids from here."

@@ -1,16 +1,19 @@
 """The neutral model, in which all dialects meet."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from weightferry.model.architecture import Architecture
 from weightferry.model.params import Use, Weight
 from weightferry.model.run import Run
 from weightferry.tensors import DType, Tensor
-from weightferry.tensors.fp8 import Dequantised, stored_dtype
+from weightferry.tensors.quantised import Quantised
 
 __all__ = ["Architecture", "Model", "Weight", "parameters_by_dtype"]
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Model:
 
     @property
     def is_quantised(self) -> bool:
-        return any(isinstance(tensor, Dequantised) for tensor in self.weights.values())
+        return any(isinstance(tensor, Quantised) for tensor in self.weights.values())
 
     @property
     def dtype(self) -> DType:
@@ -48,13 +51,17 @@ class Model:
         tensors = self.weights.values()
         if self.is_quantised:
             tensors = self.weights_used_as("vocabulary", "plain", "exact").values()
-        return next(iter(parameters_by_dtype(tensors, as_stored=False)))
+        return _by_size((tensor.dtype, tensor) for tensor in tensors).most_common(1)[0][0]
 
 
-def parameters_by_dtype(tensors: Iterable[Tensor], *, as_stored: bool = True) -> dict[DType, int]:
-    """The most common type comes first. `as_stored` counts a quantised tensor by its codes."""
-    counts: dict[DType, int] = {}
-    for tensor in tensors:
-        dtype = stored_dtype(tensor) if as_stored else tensor.dtype
-        counts[dtype] = counts.get(dtype, 0) + tensor.size
-    return dict(sorted(counts.items(), key=lambda item: -item[1]))
+def parameters_by_dtype(tensors: Iterable[Tensor]) -> dict[str, int]:
+    """By the name of the type that they are stored in. The most common type comes first."""
+    named = ((t.stored_as if isinstance(t, Quantised) else str(t.dtype), t) for t in tensors)
+    return dict(_by_size(named).most_common())
+
+
+def _by_size(tensors: Iterable[tuple[Key, Tensor]]) -> Counter[Key]:
+    counts: Counter[Key] = Counter()
+    for key, tensor in tensors:
+        counts[key] += tensor.size
+    return counts

@@ -7,7 +7,7 @@ from weightferry.model import Architecture, Model
 from weightferry.model.blocks.base import Block
 from weightferry.model.edits import losses, missing_kinds, needs_new_weights, with_architecture
 from weightferry.pipeline.target import Target
-from weightferry.pipeline.transform import dtype, heads
+from weightferry.pipeline.transform import dtype, heads, quantise
 
 _TOWER = (
     "{target} cannot hold this model's vision tower. To convert the language model alone, pass "
@@ -17,6 +17,7 @@ _TOWER = (
 _WAYS_OUT = {
     "vision": _TOWER,
     "tower": _TOWER,
+    "deepstack_vision": _TOWER,
     "value_head": "{target} has no place for a value head beside the language model's. To leave "
     "it out, pass --drop 'v_head.*'.",
     "num_labels": "{target} has no place for this model's score head. The formats hf and megatron "
@@ -40,8 +41,8 @@ def fit(model: Model, source: Quantisation | None, target: Target, findings: Fin
     _object_to_losses(ours, held, target, findings)
     if source and not target.dtype and not target.format.holds_quantised:
         findings.refusals.append(
-            f"The source is FP8, and {target.name} has no place for its scales. To dequantise it "
-            "while converting, pass --dtype bfloat16."
+            f"The source is {source.title}, and {target.name} has no place for its scales. To "
+            "dequantise it while converting, pass --dtype bfloat16."
         )
     findings.stop_if_refused()
     if held.max_position_embeddings < ours.max_position_embeddings:
@@ -55,7 +56,9 @@ def fit(model: Model, source: Quantisation | None, target: Target, findings: Fin
         model = dtype.before_edits(model, source, target.dtype, findings)
         unpadded = held.replace(vocab_size=min(ours.vocab_size, held.vocab_size))
         model = with_architecture(model, unpadded, findings)
-        model = dtype.after_edits(model, target.dtype, findings)
+        model = dtype.after_edits(model, target.dtype)
+    elif target.scheme:
+        model = quantise.before_edits(model, source, findings)
     # After the cast, since padding is the mean of the rows as they are written.
     return with_architecture(model, held, findings)
 

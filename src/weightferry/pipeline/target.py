@@ -6,7 +6,7 @@ from typing import Any
 from weightferry import formats
 from weightferry.formats.interface import Format
 from weightferry.options import TargetOptions
-from weightferry.pipeline.transform import dtype
+from weightferry.pipeline.transform.dtype import Scheme, named
 from weightferry.tensors import DType
 from weightferry.units import parse_size
 
@@ -25,6 +25,7 @@ class Target:
     family: str | None = None  # as `--model` names it
     headless: bool = False
     init_head: bool = False
+    scheme: Scheme | None = None  # if `--dtype` names a quantised form; `dtype` is then None
 
     @classmethod
     def of(cls, to: str, options: TargetOptions) -> "Target":
@@ -40,6 +41,6 @@ class Target:
         if headless := own.get("model", "").lower().endswith(HEADLESS):
             own["model"] = own["model"][: -len(HEADLESS)]
         writer = replace(entry.load(), **own)
-        wanted = dtype.named(options.get("dtype"), entry.name, writer)
+        wanted, scheme = named(options.get("dtype"), entry.name, writer)
         init_head = options.get("init_head", False)
-        return cls(entry.name, writer, wanted, own.get("model"), headless, init_head)
+        return cls(entry.name, writer, wanted, own.get("model"), headless, init_head, scheme)

@@ -4,14 +4,15 @@ import shlex
 from dataclasses import replace
 from typing import NamedTuple
 
-from weightferry import codecs, side_files
-from weightferry.errors import RefusedError, UsageError, some
+from weightferry import side_files
+from weightferry.codecs import mxfp4
+from weightferry.errors import RefusedError, UsageError
 from weightferry.findings import Findings
 from weightferry.model import Model
 from weightferry.pipeline.fit import fit, with_heads_for
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.target import Target
-from weightferry.pipeline.transform import dtype
+from weightferry.pipeline.transform import dtype, quantise
 from weightferry.plan import OutputFile, Plan
 from weightferry.side_files.sidecar import Sidecar
 from weightferry.side_files.tokenizer import Tokenizer
@@ -40,11 +41,12 @@ def to_state_dict(found: Input, target: Target, findings: Findings) -> Written:
     original = with_heads_for(found.model, target, findings)
     model = fit(original, found.quantisation, target, findings)
     files = side_files.without_unused_code(model.files, model.hf_config, findings)
-    state = target.format.dialect.write(replace(model, files=files), findings)
-    if target.dtype is dtype.FP8:
-        _require_stored_alone(model, state)
-        state = codecs.encode(state)
-    elif found.quantisation and not target.dtype:
+    named = replace(model, files=files)
+    if target.scheme:
+        state = quantise.write(named, target.scheme, target.format.dialect, findings)
+        return Written(state, model, original)
+    state = target.format.dialect.write(named, findings)
+    if found.quantisation and not target.dtype:
         _require_unchanged(found, model, state)
         state = found.quantisation.restore(state, findings)
     return Written(state, model, original)
@@ -79,7 +81,7 @@ def _by_name(found: Input, target: Target, findings: Findings) -> StateDict:
     needs_roles = {
         "--model": target.family,
         "--init-head": target.init_head,
-        "--dtype fp8": target.dtype is dtype.FP8,
+        f"--dtype {target.scheme}": target.scheme,
     }
     for option in filter(needs_roles.get, needs_roles):
         found.require_family(option)
@@ -90,10 +92,10 @@ def _by_name(found: Input, target: Target, findings: Findings) -> StateDict:
 def _write_adapter(found: Input, target: Target, destination: str) -> Planned:
     adapter, findings = found.adapter, found.findings
     assert adapter
-    if target.dtype is dtype.FP8:
+    if target.scheme:
         raise UsageError(
-            f"{adapter.where} holds only an adapter, which cannot be FP8. To merge it, convert its "
-            f"base model with --lora {shlex.quote(str(adapter.where))}."
+            f"{adapter.where} holds only an adapter, which cannot be {target.scheme.upper()}. To "
+            f"merge it, convert its base model with --lora {shlex.quote(str(adapter.where))}."
         )
     state, output, how_to_load = target.format.lay_out_adapter(
         adapter, found.model, target.dtype, destination, findings
@@ -104,21 +106,15 @@ def _write_adapter(found: Input, target: Target, destination: str) -> Planned:
     return Planned(Plan(output.files, findings.checks), Written(state), how_to_load)
 
 
-def _require_stored_alone(model: Model, state: StateDict) -> None:
-    stored = set(map(id, state.tensors.values()))
-    if fused := [w for w, t in model.weights_used_as("matrix").items() if id(t) not in stored]:
-        raise RefusedError(
-            f"--dtype fp8 cannot hold {some(fused, 1)}: this family stores them fused "
-            "or transposed, which FP8 loaders do not read. Choose --dtype bfloat16."
-        )
-
-
 def _require_unchanged(found: Input, model: Model, state: StateDict) -> None:
     """The source's own codes and scales are kept only if they still stand for this model."""
     assert found.as_read
+    assert found.quantisation
     types = {config.values.get("model_type") for config in state.configs.values()}
     if model.weights != found.as_read.weights or types != {model.family}:
+        again = "mxfp4" if types == {mxfp4.MODEL_TYPE} else "fp8"
         raise RefusedError(
-            "The source is FP8, and its codes and scales can be kept only if nothing changes its "
-            "weights or their names. Pass --dtype bfloat16, or --dtype fp8 to quantise the result."
+            f"The source is {found.quantisation.title}, and its codes and scales can be kept only "
+            "if nothing changes its weights or their names. Pass --dtype bfloat16, or "
+            f"--dtype {again} to quantise the result."
         )

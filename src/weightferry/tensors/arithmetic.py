@@ -33,6 +33,8 @@ _OVERFLOW = {DType.float16: 65520.0, DType.bfloat16: 2.0**128 - 2.0**119}
 # Bits of mantissa, and the exponent's bias.
 _SMALL_FLOATS = {DType.float16: (10, 15), DType.float8_e4m3fn: (3, 7)}
 _MANTISSA, _BIAS = 23, 127  # of float32
+# The values of E8M0, which is only an exponent.
+_POWERS_OF_TWO = np.array([*(2.0 ** (byte - _BIAS) for byte in range(255)), np.nan], np.float32)
 
 
 def to_floats(bits: Bits, dtype: DType) -> Floats:
@@ -43,6 +45,8 @@ def to_floats(bits: Bits, dtype: DType) -> Floats:
         return wide.view(np.float32)
     if dtype is DType.float8_e5m2:  # the top half of float16
         return to_floats(np.asarray(bits.astype(np.uint16) << 8), DType.float16)
+    if dtype is DType.float8_e8m0fnu:
+        return _POWERS_OF_TWO.take(bits)
     if dtype in _SMALL_FLOATS:
         return _widen(bits, dtype)
     values: Floats = bits.view(dtype.name)

@@ -14,7 +14,6 @@ from weightferry.tensors.arithmetic import (
     Cast,
     Computed,
     Floats,
-    Formula,
     Loaded,
     Piecewise,
     boxes,
@@ -26,6 +25,7 @@ from weightferry.tensors.arithmetic import (
     to_floats,
 )
 from weightferry.tensors.dtypes import Bits, DType
+from weightferry.tensors.quantised import Quantised
 from weightferry.tensors.reader import Reader
 from weightferry.tensors.tensor import Shape, Tensor, spliced
 
@@ -40,13 +40,13 @@ def grid(shape: Shape, block: Shape) -> Shape:
     return tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
 
 
-class Dequantised(Formula):
+class Dequantised(Quantised):
     """Each code times its block's scale, in float32. So any view of this has the right values."""
 
     __slots__ = ("block", "codes", "scales")
 
     def __init__(self, codes: Tensor, scales: Tensor, block: Shape) -> None:
-        super().__init__(codes.shape, DType.float32)
+        super().__init__(codes.shape, str(codes.dtype))
         self.codes, self.scales, self.block = codes, scales, block
 
     def load(self, start: Shape, shape: Shape, reader: Reader) -> Loaded:
@@ -126,10 +126,6 @@ class _LookedUp(Cast):
 @cache
 def _values_of(dtype: DType) -> Floats:
     return to_floats(_EVERY_CODE, dtype)
-
-
-def stored_dtype(tensor: Tensor) -> DType:
-    return tensor.codes.dtype if isinstance(tensor, Dequantised) else tensor.dtype
 
 
 def quantise(matrix: Tensor, block: Shape, shared: Shape = ()) -> tuple[Tensor, Tensor]:

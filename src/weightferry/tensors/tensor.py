@@ -261,3 +261,17 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return concat([part.reshape(spliced(part.shape, axis, 1, count=0)) for part in parts], axis)
+
+
+def origins(tensor: Tensor, *, transposed: bool = False) -> Iterator[tuple[Tensor, bool]]:
+    """The tensors that `tensor` rearranges, each with whether its last axis was moved."""
+    if isinstance(tensor, Concatenated):
+        for part in tensor._parts:
+            yield from origins(part, transposed=transposed)
+    elif isinstance(tensor, Permuted):
+        moves = tensor._inverse[-1] != len(tensor.shape) - 1
+        yield from origins(tensor._base, transposed=transposed or moves)
+    elif isinstance(tensor, Narrowed | Merged | Unflattened):
+        yield from origins(tensor._base, transposed=transposed)
+    else:
+        yield tensor, transposed

@@ -1,11 +1,11 @@
-"""`--dtype`: casts or quantises a model's weights, or casts those of an unknown family by name."""
+"""`--dtype`: casts a model's weights, or those of an unknown family by name."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from weightferry import codecs
-from weightferry.codecs import Quantisation, fp8
+from weightferry.codecs import Quantisation
 from weightferry.errors import RefusedError, UsageError, some
 from weightferry.findings import Findings
 from weightferry.formats.interface import Format
@@ -16,28 +16,39 @@ from weightferry.state_dict import StateDict
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.arithmetic import Formula, cast
 from weightferry.tensors.dtypes import FLOATS
-from weightferry.tensors.fp8 import Dequantised
 
-FP8 = DType.float8_e4m3fn
+# The quantised forms that can be written.
+Scheme = Literal["fp8", "mxfp4"]
 
-_NAMES = {
+_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), DType.bfloat16),
     **dict.fromkeys(("float16", "fp16"), DType.float16),
     **dict.fromkeys(("float32", "fp32"), DType.float32),
-    **dict.fromkeys(("fp8", "float8", "float8_e4m3fn"), FP8),
+}
+_SCHEMES: dict[str, Scheme] = {
+    "fp8": "fp8",
+    "float8": "fp8",
+    "float8_e4m3fn": "fp8",
+    "mxfp4": "mxfp4",
 }
 _CAST: tuple[Use, ...] = "matrix", "vocabulary", "plain"  # the uses of the weights that are cast
 _KEYS = ("torch_dtype", "dtype")  # under which a config records the type
 
 
-def named(name: str | None, target: str, writer: Format) -> DType | None:
+def named(name: str | None, target: str, writer: Format) -> tuple[DType | None, Scheme | None]:
+    """`--dtype` names either a type to cast to, or a scheme to quantise with."""
     if name is None:
-        return None
-    if (dtype := _NAMES.get(str(name).lower().removeprefix("torch."))) is None:
-        raise UsageError(f"--dtype takes bfloat16, float16, float32 or fp8, not {name!r}.")
-    if dtype is FP8 and not writer.holds_quantised:
-        raise UsageError(f"{target} has no place for the scales of --dtype fp8. Only hf has.")
-    return dtype
+        return None, None
+    key = str(name).lower().removeprefix("torch.")
+    if key in _DTYPES:
+        return _DTYPES[key], None
+    if key not in _SCHEMES:
+        raise UsageError(f"--dtype takes bfloat16, float16, float32, fp8 or mxfp4, not {name!r}.")
+    if not writer.holds_quantised:
+        raise UsageError(
+            f"{target} has no place for the scales of --dtype {_SCHEMES[key]}. Only hf has."
+        )
+    return None, _SCHEMES[key]
 
 
 def announce(
@@ -45,16 +56,10 @@ def announce(
 ) -> None:
     """Say what giving these tensors the type will do to their values."""
     if source:
-        fp8.leave_behind(source.activation_scales, findings)
-    if dtype is FP8:
-        findings.note(
-            "The layers' matrices are FP8, in blocks of 128 x 128. A value that was not FP8 "
-            "already is rounded to 4 significant bits."
-        )
-        return
-    if source:
-        findings.note(f"Dequantised the FP8 weights to {dtype}.")
-    if others := [str(t) for t in parameters_by_dtype(tensors) if t not in (dtype, *fp8.CODES)]:
+        source.leave_activation_scales(findings)
+        findings.note(f"Dequantised the {source.title} weights to {dtype}.")
+    floats = set(map(str, FLOATS)) - {str(dtype)}
+    if others := [name for name in parameters_by_dtype(tensors) if name in floats]:
         exact = dtype is DType.float32 and "float64" not in others
         findings.note(f"{'Widened' if exact else 'Rounded'} {' and '.join(others)} to {dtype}.")
 
@@ -64,39 +69,20 @@ def before_edits(
 ) -> Model:
     """Give computed weights their last type before views hide them, so that they round once."""
     announce(model.weights_used_as(*_CAST).values(), source, dtype, findings)
-    weights = model.weights_used_as("matrix") if dtype is FP8 else model.weights
-    wide = DType.float32 if dtype is FP8 else dtype
-    computed = {w: cast(t, wide) for w, t in weights.items() if isinstance(t, Formula)}
+    computed = {w: cast(t, dtype) for w, t in model.weights.items() if isinstance(t, Formula)}
     return replace(model, weights=model.weights | computed) if computed else model
 
 
-def after_edits(model: Model, dtype: DType, findings: Findings) -> Model:
-    if dtype is FP8:
-        return _quantised(model, findings)
+def after_edits(model: Model, dtype: DType) -> Model:
     weights = {w: cast(tensor, dtype) for w, tensor in model.weights_used_as(*_CAST).items()}
     recorded = {key: str(dtype) for key in _KEYS if key in model.hf_config}
     return replace(model, weights=model.weights | weights, hf_config=model.hf_config | recorded)
 
 
-def _quantised(model: Model, findings: Findings) -> Model:
-    matrices = {w: fp8.quantised(t) for w, t in model.weights_used_as("matrix").items()}
-    if any(size > 128 and size % 128 for matrix in matrices.values() for size in matrix.shape):
-        findings.note(
-            "Some sizes are no multiple of 128. Loading with dequantize=True, as transformers "
-            "does without a GPU, may reject the short blocks. To run the output on "
-            "a CPU, convert it again with --dtype bfloat16."
-        )
-    plain = replace(model, weights=model.weights | matrices).dtype
-    others = {w: cast(t, plain) for w, t in model.weights.items() if isinstance(t, Dequantised)}
-    return replace(model, weights=model.weights | others | matrices)
-
-
 def cast_by_name(state: StateDict, dtype: DType, findings: Findings) -> StateDict:
     """Every tensor of floats gets the type. Integers, such as ids and masks, keep theirs."""
     state, source = codecs.decode(state, Corrections(), findings)
-    codes = [
-        name for name, tensor in state.tensors.items() if tensor.dtype.name.startswith("float8")
-    ]
+    codes = codecs.undecoded(state.tensors)
     if codes or any(file.values.get("quantization") for file in state.configs.values()):
         raise RefusedError(
             f"{state.where} is quantised in a way that weightferry cannot decode"
