@@ -65,6 +65,11 @@ class DistributedCheckpoint:
             except CoverageError as error:
                 raise DamagedError(self._index, f"in {key}, {error}") from None
 
+    def corners(self, key: str) -> list[Shape]:
+        """Where each chunk of a tensor begins."""
+        with parsing(self._index, f"tensor entry for {key}"):
+            return [_sizes(chunk.state["offsets"]) for chunk in self._entries[key].state["chunks"]]
+
     def object(self, key: str) -> Any:
         """A pickled object, as inert records."""
         with parsing(self._index, f"object entry for {key}"):

@@ -53,13 +53,15 @@ _TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 # an empty set of 216 bytes, and there are many such ways, so it is the memory itself that we watch.
 MOST_GROWTH = 20
 _FREE_MEMORY = 32 * MIB
+_FREE_MEMORY_WHEN_BUSY = 1024 * MIB
 _BYTES_BETWEEN_LOOKS = 32 * KIB
 
 
 class Screened(io.RawIOBase):
     """The pickle as a file. It is screened as it is read, so a refusal comes without delay."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, *, busy: bool = False) -> None:
+        self._free_memory = _FREE_MEMORY_WHEN_BUSY if busy else _FREE_MEMORY
         self._parts: Iterator[memoryview] = filter(None, _parts(data))
         self._part = memoryview(b"")
         self._given = self._given_at_last_look = 0
@@ -84,7 +86,7 @@ class Screened(io.RawIOBase):
         self._given_at_last_look, now = self._given, resident().now
         if self._memory_before is None:  # so a small pickle costs no look at all
             self._memory_before = now
-        if now - self._memory_before > _FREE_MEMORY + MOST_GROWTH * self._given:
+        if now - self._memory_before > self._free_memory + MOST_GROWTH * self._given:
             raise ValueError(f"it takes more memory than the limit of {MOST_GROWTH} times its size")
 
 

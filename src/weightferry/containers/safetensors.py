@@ -23,13 +23,18 @@ class _Entry(msgspec.Struct):
 
 
 def read(file: Location) -> dict[str, Tensor]:
+    return read_with_metadata(file)[0]
+
+
+def read_with_metadata(file: Location) -> tuple[dict[str, Tensor], bytes]:
+    """The tensors, and the header's metadata as JSON."""
     file.refuse_lfs_pointer()
     header_size = int.from_bytes(file.read(0, 8), "little")
     if header_size > MOST_HEADER_BYTES:
         raise DamagedError(file, "not a safetensors file, or its header is past the 100 MB limit")
     with parsing(file, "safetensors header"):
         header = msgspec.json.decode(file.read(8, header_size), type=dict[str, msgspec.Raw])
-        header.pop("__metadata__", None)
+        metadata = bytes(header.pop("__metadata__", b"{}"))
         entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
 
     tensors: dict[str, Tensor] = {}
@@ -52,7 +57,7 @@ def read(file: Location) -> dict[str, Tensor]:
         raise DamagedError(file, f"{file.size - base - reached:,} bytes follow its last tensor")
     for name, entry in entries.items():
         file.holds_array(base + entry.data_offsets[0], entry.shape, tensors[name].dtype.itemsize)
-    return tensors
+    return tensors, metadata
 
 
 def lay_out(name: str, tensors: Mapping[str, Tensor]) -> OutputFile:

@@ -50,17 +50,19 @@ def dtype_global(dtype: DType) -> Global:
 class TorchFile:
     """`content` is what was saved, as inert records. No tensor data is read."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, *, while_copying: bool = False) -> None:
+        """`while_copying` is for a file that is opened while other threads fill their buffers."""
         self.file = region.file
         self._archive = zips.Archive(region)
         self._folder, data = _pickle_of(self._archive)
-        self.content = (_unpickle_small if len(data) < KIB else unpickle)(data, self.file)
+        read = _unpickle_small if len(data) < KIB else partial(unpickle, busy=while_copying)
+        self.content = read(data, self.file)
         order = f"{self._folder}/byteorder"
         if order in self._archive.members and self._archive.members[order].size != len("little"):
             raise DamagedError(self.file, "it is big-endian", "Save it again on a usual machine.")
 
     @classmethod
-    def open(cls, file: Location) -> "TorchFile":
+    def open(cls, file: Location, *, while_copying: bool = False) -> "TorchFile":
         file.refuse_lfs_pointer()
         if file.read(0, min(file.size, len(_PRE_ZIP_MAGIC))) == _PRE_ZIP_MAGIC:
             raise DamagedError(
@@ -68,10 +70,15 @@ class TorchFile:
                 "it is in the format of torch 1.5 and older",
                 "Load it and save it again with a current torch.",
             )
-        return cls(Region(file, 0, file.size))
+        return cls(Region(file, 0, file.size), while_copying=while_copying)
 
-    def tensor(self, value: Any, name: str) -> Tensor:
-        """The tensor that a part of `content` describes."""
+    def tensor(self, value: Any, name: str, *, lazily: bool = False) -> Tensor:
+        """The tensor that a part of `content` describes.
+
+        With `lazily`, its place in the archive is looked up only when it is read.
+        """
+        if is_record(value, "_rebuild_from_type_v2") and _is_plain_with_attributes(value):
+            value = value.arguments[0](*value.arguments[2])
         if is_record(value, "_rebuild_parameter", "_rebuild_parameter_with_state"):
             value = next(iter(value.arguments), None)
         if not is_record(value, "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
@@ -95,7 +102,7 @@ class TorchFile:
             _stored, self._archive, member, shape, dtype, offset * dtype.itemsize, strides
         )
         # Each member's header is a request of its own, so from afar the engine's threads make it.
-        return Deferred(shape, dtype, find) if self.file.remote else find()
+        return Deferred(shape, dtype, find) if lazily or self.file.remote else find()
 
     def entries(self, state: Any) -> Iterator[tuple[str, Any]]:
         """The values in a nested state dict, which is a part of `content`, under dotted names."""
@@ -114,10 +121,29 @@ class TorchFile:
                 yield f"{prefix}{key}", value
 
 
+def _is_plain_with_attributes(value: Any) -> bool:
+    """Whether it is a tensor to which a program has attached attributes, as DeepSpeed does."""
+    if len(value.arguments) != 4:
+        return False
+    rebuild, kind, arguments, _ = value.arguments
+    is_plain = isinstance(kind, type) and getattr(kind, "name", None) in ("Tensor", "Parameter")
+    is_call = isinstance(rebuild, type) and issubclass(rebuild, Record)
+    return is_plain and is_call and isinstance(arguments, tuple) and len(arguments) <= 8
+
+
+def require_archive(file: Location) -> None:
+    """Refuse a torch.save file that is cut short, without unpickling it."""
+    _archive_in(file)
+
+
 def pickle_in(file: Location) -> bytes:
     """The pickle of a torch.save file, unread."""
+    return _pickle_of(_archive_in(file))[1]
+
+
+def _archive_in(file: Location) -> zips.Archive:
     file.refuse_lfs_pointer()
-    return _pickle_of(zips.Archive(Region(file, 0, file.size)))[1]
+    return zips.Archive(Region(file, 0, file.size))
 
 
 def _pickle_of(archive: zips.Archive) -> tuple[str, bytes]:

@@ -110,9 +110,9 @@ class _Tuples:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, *, busy: bool) -> None:
         # With a file that it cannot peek into, the unpickler makes a call for each opcode.
-        super().__init__(io.BufferedReader(opcodes.Screened(data), 16 * KIB))
+        super().__init__(io.BufferedReader(opcodes.Screened(data, busy=busy), 16 * KIB))
         self._tuples = tuples = _Tuples()
 
         def size(values: Any) -> tuple[Any, ...]:
@@ -141,10 +141,11 @@ class _Unpickler(pickle.Unpickler):
         return self._tuples.checked(values)
 
 
-def unpickle(data: bytes, file: object) -> Any:
+def unpickle(data: bytes, file: object, *, busy: bool = False) -> Any:
+    """`busy` says that other threads take memory meanwhile, which is not held against it."""
     with _ONE_AT_A_TIME, parsing(file, "pickle"), _without_collection():
         try:
-            return _Unpickler(data).load()
+            return _Unpickler(data, busy=busy).load()
         except pickle.UnpicklingError as error:
             raise ValueError(error) from None
 

@@ -114,7 +114,8 @@ def of_config(file: Location) -> Entry:
 
 def of_adapter(location: Location) -> Entry:
     """A PEFT adapter is one whatever else its folder holds."""
-    return HUB if (location / "adapter_config.json").is_file() else detect(location)
+    names = location.names() if location.is_dir() else []
+    return HUB if any(name.startswith("adapter_model.") for name in names) else detect(location)
 
 
 def detect(location: Location) -> Entry:

@@ -29,6 +29,8 @@ class Source:
     container: str = ""
     is_adapter: bool = False  # whether it holds a LoRA adapter and no model
     base: Location | None = None  # a Hugging Face folder that it keeps in place of its settings
+    takes_base: bool = False  # whether it has used `--base` itself, which needs no family
+    lora: Location | None = None  # an adapter that was trained with the model, and is a part of it
 
     @property
     def where(self) -> str:
@@ -87,6 +89,8 @@ class Format(SourceFormat):
 
     config_name: ClassVar[str]  # of the output file that has the settings
     holds_quantised: ClassVar[bool] = False  # whether it has a place for codes and scales
+    # The dialects from which it keeps optimizer state unasked. None if it has no place for any.
+    resumes: ClassVar[frozenset[str] | None] = None
 
     @abstractmethod
     def read_config(self, file: Location) -> Source:

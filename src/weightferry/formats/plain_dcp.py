@@ -10,13 +10,15 @@ _TRAINING_STATE = frozenset(
     """optimizer optimizers optim sched scheduler lr_scheduler train_state dataloader extra_state
     rng_state""".split()  # noqa: SIM905
 )
+# Some scripts put all of their state under one more key, as PyTorch's tutorial does.
+HOLDERS = ("app.", "state.")
 
 
 def read_weights(checkpoint: DistributedCheckpoint, findings: Findings) -> dict[str, Tensor]:
     """Every tensor that is not known to be training state, under its key."""
     weights, others = {}, {}
     for key in checkpoint.keys:
-        first = key.partition(".")[0]
+        first = key.split(".")[key.startswith(HOLDERS)]
         if first in _TRAINING_STATE or not checkpoint.is_tensor(key):
             others[first] = None
         else:

@@ -20,6 +20,7 @@ _TRACKERS = ("latest", "latest_checkpointed_iteration.txt")
 # The other trainers write one of these last in each step.
 _LAST_FILES = ("trainer_state.json", ".metadata", "model/.metadata", "optim/.metadata")
 _POLICY = "actor"  # the model that a step of verl is trained for
+_WEIGHTS = "model"  # NeMo Automodel has this folder in a step, beside `optim`
 _MODEL_FILES = re.compile(r"(pytorch_|adapter_)?model(-.+)?\.(safetensors|bin)(\.index\.json)?")
 _DEEPEST_WEIGHTS = 3  # levels below a step's folder, as in actor/dist_ckpt/.metadata
 
@@ -50,6 +51,8 @@ def find(location: Location, iteration: int | str | None, findings: Findings) ->
         if (location / "critic").is_dir():
             findings.leave_behind(f"the critic, which {location / 'critic'} holds")
         return Found(location / _POLICY, None)
+    if (location / _WEIGHTS).is_dir() and (is_step(location) or (location / "optim").is_dir()):
+        return Found(location / _WEIGHTS, None)
     return Found(location, None)
 
 
@@ -79,7 +82,21 @@ def holds_steps(folder: Location) -> bool:
     return folder.name in _HOLDERS_OF_STEPS
 
 
-def tracked(run: Location) -> tuple[Location, str] | None:
+def deepspeed_step(folder: Location) -> Location | None:
+    """The folder in `folder` that DeepSpeed saved last, if there is one."""
+    tracker = _tracker(folder) if (folder / "latest").is_file() else None
+    if tracker and tracker[1] in folder.names() and (folder / tracker[1]).is_dir():
+        return folder / tracker[1]
+    return None
+
+
+def is_tracked(folder: Location) -> bool:
+    """Whether it is the step that DeepSpeed saved last, which may have any name."""
+    step = deepspeed_step(folder.parent)
+    return step is not None and step.name == folder.name
+
+
+def _tracker(run: Location) -> tuple[Location, str] | None:
     """The file that names the newest whole step, and what it says."""
     for file in (run / name for name in _TRACKERS):
         if file.is_file():
@@ -100,10 +117,10 @@ def _saved(location: Location) -> tuple[Location, dict[int, str]]:
 
 def _newest(run: Location, saved: dict[int, str]) -> str | None:
     """The name of the last step that is whole."""
-    if tracker := tracked(run):
+    if step := deepspeed_step(run):
+        return step.name
+    if tracker := _tracker(run):
         file, text = tracker
-        if text in run.names() and file.name == "latest":  # DeepSpeed takes any name for a step
-            return text
         if saved and _number(text) not in saved:
             problem = f"it names the step {text!r}, which is not there"
             raise DamagedError(file, problem, _choices(saved))

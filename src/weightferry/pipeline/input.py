@@ -14,7 +14,6 @@ from weightferry.model.adapter import Adapter
 from weightferry.options import SourceOptions
 from weightferry.side_files import sidecar
 from weightferry.storage import Location
-from weightferry.tensors import DType
 
 
 class Base(NamedTuple):
@@ -37,6 +36,8 @@ class Request:
     tokenizer: Location | None
     lora: Location | None
     wants_masters: bool = False
+    # A Hugging Face folder that `--base` names. If no family describes it, `base` is None.
+    base_folder: Location | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +75,7 @@ class Input:
             )
         return self.known_model
 
-    def parameters_by_dtype(self) -> dict[DType, int]:
+    def parameters_by_dtype(self) -> dict[str, int]:
         tensors = self.model.weights if self.known_model else self.source.state.tensors
         return parameters_by_dtype(tensors.values())
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from weightferry import formats
+from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.formats import runs
@@ -29,12 +30,17 @@ def load(
         locate(given) if is_address(given := options.get(name)) else None
         for name in ("config", "base", "tokenizer", "lora")
     ]
+    base, lora = (place and runs.find(place, None, findings).location for place in (base, lora))
+    described, base_folder = (
+        _load_base(options.get("base") or "", base, findings) if base else (None, None)
+    )
     request = Request(
         options=options,
         corrections=Corrections(options.get("set") or {}),
         vocab_size=options.get("vocab_size"),
         config=config,
-        base=_load_base(options.get("base") or "", base, findings) if base else None,
+        base=described,
+        base_folder=base_folder,
         tokenizer=tokenizer,
         lora=lora,
         wants_masters=dtype is DType.float32,
@@ -44,11 +50,18 @@ def load(
     return transform(complete(found))
 
 
-def _load_base(address: Address, location: Location, findings: Findings) -> Base:
-    """Only its settings and side files are used, so its weights are never read."""
-    step = runs.find(location, None, Findings()).location
-    if base := base_model.from_config(formats.detect(step).reader(), step, findings):
-        return base
+def _load_base(
+    address: Address, location: Location, findings: Findings
+) -> tuple[Base | None, Location | None]:
+    """The base if it has a family, and its folder if that has a Hugging Face config.
+
+    Only its settings and side files are used, so its weights are never read.
+    """
+    reader = formats.detect(location).reader()
+    if source := reader.read_without_weights(location, Findings()):
+        if source.dialect.why_unknown(source.state, ReadOptions(), findings.copy()):
+            return None, source.folder
+        return base_model.from_config(reader, location, findings), source.folder
     loaded = load(address, {"accept": findings.accept})
     if loaded.findings.refusals:
         raise RefusedError(
@@ -56,4 +69,4 @@ def _load_base(address: Address, location: Location, findings: Findings) -> Base
             "result as the base. That conversion says:\n" + "\n".join(loaded.findings.refusals)
         )
     model = loaded.require_family("--base")
-    return Base(location, replace(model, weights={}), from_config=False)
+    return Base(location, replace(model, weights={}), from_config=False), None

@@ -32,11 +32,15 @@ def read(
         corrections=request.corrections,
         iteration=request.options.get("iteration"),
         config=request.config,
-        base_folder=request.base.location if request.base and request.base.from_config else None,
+        base_folder=request.base_folder,
         wants_masters=request.wants_masters,
         merges_adapter=request.lora is not None,
     )
     source = _source_at(place, request, options, findings)
+    if source.lora:
+        request = _with_own_adapter(request, source.lora)
+    if request.base_folder and not request.base:
+        _require_taken_by_name(source, request.base_folder, options, findings)
     own_base = None
     if source.base:
         own_base = base_model.from_config(formats.HUB.load(), source.base, findings)
@@ -54,7 +58,7 @@ def read(
         findings.note(
             f"{reason} Its tensors are taken by name, and were not checked against its config."
         )
-        return replace(found, why_unknown=reason)
+        return _without_family(replace(found, why_unknown=reason))
     state, quantisation = codecs.decode(source.state, request.corrections, findings)
     model = source.dialect.read(state, options, findings)
     return replace(found, known_model=model, as_read=model, quantisation=quantisation)
@@ -76,6 +80,32 @@ def _source_at(place: object, request: Request, options: ReadOptions, findings: 
     formats.require_read_options(entry, {"config": options.config, "iteration": iteration})
     reader = entry.reader()
     return reader.read_adapter(place, options, findings) or reader.read(place, options, findings)
+
+
+def _without_family(found: Input) -> Input:
+    request = found.request
+    if found.source.lora:
+        found.require_family(f"Merging the LoRA adapter in {found.source.lora}")
+    if found.source.takes_base and request.base_folder:
+        return replace(found, request=replace(request, options=request.options | {"base": None}))
+    return found
+
+
+def _with_own_adapter(request: Request, adapter: Location) -> Request:
+    if request.lora:
+        raise UsageError(
+            f"{adapter} holds a LoRA adapter of its own, which is merged. To merge another one as "
+            "well, convert it first."
+        )
+    return replace(request, lora=adapter)
+
+
+def _require_taken_by_name(
+    source: Source, base: Location, options: ReadOptions, findings: Findings
+) -> None:
+    """A base of no known family can give its config and its files only to another such model."""
+    if source.is_adapter or not source.dialect.why_unknown(source.state, options, findings.copy()):
+        base_model.from_config(formats.HUB.load(), base, findings)  # which says what is unknown
 
 
 def _with_vocabulary_cut(request: Request, source: Source) -> Request:

@@ -48,6 +48,7 @@ _TOKENIZER_SETTINGS = _any_of(
 )
 _OF_THE_MODEL = _any_of(
     r"(generation|preprocessor|video_preprocessor|processor|audio_tokenizer)_config\.json",
+    r"hf_quant_config\.json",  # where ModelOpt describes its quantisation
     # sentence-transformers
     r"(modules|config_sentence_transformers)\.json",
     r"sentence_(bert|roberta|distilbert|camembert|albert|xlm-roberta|xlnet)_config\.json",

@@ -43,6 +43,8 @@ class HuggingFaceFolder(Format):
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         folder = location if location.is_dir() else location.parent
         where = options.config or folder / config.NAME
+        if not where.is_file() and not options.config and options.base_folder:
+            where = options.base_folder / config.NAME
         if not where.is_file():
             raise DamagedError(folder, "it has no config.json", "Put the model's config there.")
         document = read_json(where)

@@ -24,6 +24,7 @@ _ENTRY_POINTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_FROM_FSDP = "pytorch_model_fsdp.bin"  # accelerate's whole state dict
 
 
 def find(folder: Location, named: object, config: Location) -> Location:
@@ -31,7 +32,7 @@ def find(folder: Location, named: object, config: Location) -> Location:
     if named:
         return folder.inside(str(named), config)
     names = folder.names()
-    for name in _ENTRY_POINTS:
+    for name in (*_ENTRY_POINTS, _FROM_FSDP):
         if name in names:
             return folder / name
     raise DamagedError(

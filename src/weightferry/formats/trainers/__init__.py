@@ -1,5 +1,66 @@
 """What trainers save of a transformers model: Hugging Face's names, divided among ranks."""
 
+from weightferry.formats import keys, runs
 from weightferry.formats.entry import Entry
+from weightferry.storage import Location
 
-SOURCES: tuple[Entry, ...] = ()
+FSDP_WEIGHTS = "pytorch_model_fsdp_0"  # the folder in a step of Trainer or accelerate
+
+_MEGATRON_FILES = ("metadata.json", "common.pt", "run_config.yaml")
+_MEGATRON_KEYS = ("embedding.word_embeddings.", "self_attention.linear_", "common_state")
+
+
+def _has_no_whole_model(location: Location) -> bool:
+    """If transformers has saved the model in the same folder, that is quicker to read."""
+    return not location.is_dir() or not runs.holds_model(location)
+
+
+def _is_dcp(location: Location) -> bool:
+    folder = keys.folder_of(location)
+    if (folder / FSDP_WEIGHTS).is_dir():
+        return _has_no_whole_model(folder)
+    if any((folder / name).is_file() for name in _MEGATRON_FILES):
+        return False
+    return _has_no_whole_model(location) and not keys.mention(
+        folder / keys.DCP_INDEX, *_MEGATRON_KEYS
+    )
+
+
+def _is_deepspeed(location: Location) -> bool:
+    """Trainer's step has the whole model, and the master weights in a folder beside that."""
+    if not location.is_dir() or not (location / "latest").is_file():
+        return True
+    names, step = location.names(), runs.deepspeed_step(location)
+    is_trainers = runs.is_step(location) or "trainer_state.json" in names
+    return step is not None and is_trainers and "adapter_config.json" not in names
+
+
+SOURCES = (
+    Entry(
+        "dcp",
+        "torch.distributed.checkpoint, as Trainer, accelerate, NeMo Automodel and VeOmni save it.",
+        "trainers.dcp:DCP",
+        (keys.DCP_INDEX, FSDP_WEIGHTS),
+        confirms=_is_dcp,
+    ),
+    Entry(
+        "dcp-safetensors",
+        "Its sharded safetensors, with a slice of each tensor in each rank's file.",
+        "trainers.sliced_safetensors:SLICED_SAFETENSORS",
+        ("shard-[0-9]*-model-[0-9]*-of-[0-9]*.safetensors",),
+        confirms=_has_no_whole_model,
+    ),
+    Entry(
+        "verl",
+        "verl's file for each rank, from FSDP1 or FSDP2.",
+        "trainers.verl:VERL",
+        ("model_world_size_[0-9]*_rank_[0-9]*.pt",),
+    ),
+    Entry(
+        "deepspeed",
+        "DeepSpeed ZeRO, stages 1, 2 and 3.",
+        "trainers.deepspeed:DEEPSPEED",
+        ("*mp_rank_[0-9][0-9]_model_states.pt", "*zero_pp_rank_*_optim_states.pt", "latest"),
+        confirms=_is_deepspeed,
+    ),
+)

@@ -22,7 +22,7 @@ from weightferry.storage import Location
 def merged(found: Input, location: Location) -> Model:
     model, findings, options = found.model, found.findings, ReadOptions(wants_adapter=True)
     if not (
-        source := formats.of_adapter(location).load().read_adapter(location, options, findings)
+        source := formats.of_adapter(location).reader().read_adapter(location, options, findings)
     ):
         raise UsageError(
             f"--lora {location} is not an adapter. Name a PEFT folder with adapter_config.json, or "
