@@ -10,6 +10,8 @@ from weightferry import storage
 from weightferry.containers.dcp import INDEX, DistributedCheckpoint
 
 SAMPLES = family_samples.by_name()
+# These compute what an older family does, so only `--model` or a record tells them from it.
+_ALIASES = "hy_v3", "glm4_moe_lite"
 
 
 def tensors_in(folder):
@@ -62,6 +64,8 @@ def test_our_checkpoint_comes_back_after_training_drops_our_record(name, tmp_pat
     expected = SAMPLES[name] / "expected_hf"
     weightferry.convert(expected, tmp_path / "run", "megatron")
     (tmp_path / "run/release/weightferry.json").unlink()
-    weightferry.convert(tmp_path / "run", tmp_path / "back")
+    weightferry.convert(
+        tmp_path / "run", tmp_path / "back", model=name if name in _ALIASES else None
+    )
     assert tensors_in(tmp_path / "back") == tensors_in(expected)
     assert_same_model(expected, tmp_path / "back")

@@ -62,8 +62,8 @@ def _load(call):
     # The process group exists, and the weights belong on the CPU.
     on_this_cpu = {"skip_temp_dist_context": True, "use_cpu_init": True}
     names = {"megatron": megatron}
-    is_program = "; model = " in call
-    loader = "build_and_load_model" if is_program else "load_megatron_model"
+    is_program = "; model = " in f"; {call}"
+    loader = "build_and_load_model" if "build_and_load_model(" in call else "load_megatron_model"
     setattr(
         model_load_save, loader, functools.partial(getattr(model_load_save, loader), **on_this_cpu)
     )

@@ -64,7 +64,7 @@ def check(
     notes = found.findings.notes_not_about(found.stored_features)  # of which `as_run` says more
     as_run = found.as_run("The checkpoint", found.findings.accept, notes)
     vocab_size = as_run.architecture.vocab_size
-    if as_run.architecture.tower:  # a text never reaches it
+    if as_run.architecture.has_tower:  # a text never reaches it
         as_run = without_tower(as_run, Findings())
     runner = Runner(_with_padding(as_run, found), reading)
     target, findings = Target.of(formats.HUB.name, {}), Findings(accept=found.findings.accept)

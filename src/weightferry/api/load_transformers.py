@@ -1,12 +1,12 @@
 """`load_transformers`: a ready model from any format, with nothing written to disk."""
 
-from dataclasses import replace
 from typing import Any, cast
 
 from weightferry.api.checkpoint import AnySource, Checkpoint, without_refusals
 from weightferry.api.lazy_weight import LazyWeight
 from weightferry.errors import RefusedError, UsageError, some
 from weightferry.options import SourceOptions
+from weightferry.pipeline.dequantised import dequantised
 from weightferry.proof.arrays import require
 from weightferry.storage import is_address
 from weightferry.tensors import DType
@@ -34,7 +34,7 @@ def load_transformers(source: AnySource, **options: Any) -> Any:
     """The model in evaluation mode, as `from_pretrained` would load its conversion to `hf`.
 
     Source options say how to read it. Any other keyword, such as `dtype` or `device_map`, goes to
-    `from_pretrained`. FP8 weights are dequantised, unless a `quantization_config` is among them.
+    `from_pretrained`. Weights are dequantised, unless a `quantization_config` is among them.
     """
     ours = {name: options.pop(name) for name in SourceOptions.__annotations__ if name in options}
     if is_address(source) and not is_address(ours.get("config") or ""):
@@ -45,7 +45,7 @@ def load_transformers(source: AnySource, **options: Any) -> Any:
 
     if "quantization_config" not in options:
         # transformers itself would put the scales of short blocks on the wrong codes.
-        found = replace(found, quantisation=None)
+        found = dequantised(found)
     checkpoint, wants_report = Checkpoint(found), options.pop("output_loading_info", False)
     if checkpoint.config.get("auto_map"):  # code that comes with a checkpoint is never run
         found.require_family("Loading a model that has code of its own")

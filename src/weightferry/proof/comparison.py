@@ -1,9 +1,13 @@
 """Whether two models are the same, and if not, where and why they differ."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from weightferry.engine import Progress
-from weightferry.model import Model, Weight
+from weightferry.mapping import tower_settings
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model import Model, Weight, parameters_by_dtype
 from weightferry.model.compare import differences_in_use
 from weightferry.proof import tokens
 from weightferry.proof.aligning import align
@@ -18,6 +22,7 @@ from weightferry.proof.results import (
     summary,
 )
 from weightferry.proof.values import Tolerance, gaps, paired
+from weightferry.tensors import DType
 
 
 def compare(
@@ -51,19 +56,24 @@ def compare(
         SettingDifference(name, getattr(ours, name), getattr(theirs, name))
         for name in differences_in_use(ours, theirs)
     ]
-    if ours.tower and theirs.tower:  # no feature states what is inside it
-        from weightferry.dialects.hf.spelling import tower_settings
-
-        settings += config_differences(
-            tower_settings(first.hf_config), tower_settings(second.hf_config)
-        )
-    one_is_fp8 = a.is_quantised != b.is_quantised
+    if ours.has_tower and theirs.has_tower:
+        settings += config_differences(_of_tower(first, sides[0]), _of_tower(second, sides[1]))
+    one_is_fp8 = _has_fp8(a) != _has_fp8(b)
     result = summary(
         sides, settings, tokenizer, weights, pairs, found, notes, one_is_fp8=one_is_fp8
     )
     return replace(
         result, slips=slips, layers=max(ours.num_hidden_layers, theirs.num_hidden_layers)
     )
+
+
+def _has_fp8(model: Model) -> bool:
+    return DType.float8_e4m3fn in parameters_by_dtype(model.weights.values())
+
+
+def _of_tower(model: Model, where: str) -> dict[str, Any]:
+    """The settings of a tower that no feature states."""
+    return tower_settings.complete(model.architecture, TypedConfig(model.hf_config, where))
 
 
 def _role_and_layer(weight: Weight) -> tuple[str, int | None]:

@@ -11,6 +11,7 @@ from weightferry.dialects.hf.families import EXPORTED, by_model_type
 from weightferry.dialects.hf.family import SEQUENCE, TOKEN, Family
 from weightferry.errors import DamagedError, RefusedError, UsageError, show, suggestion
 from weightferry.findings import Findings
+from weightferry.mapping import tower_settings
 from weightferry.mapping.typed_config import Corrections, TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.compare import real_differences
@@ -19,6 +20,7 @@ from weightferry.model.rope import YarnScaling
 from weightferry.side_files.tokenizer import SPECIAL_IDS
 
 NAME = "config.json"
+_TIE = "tie_word_embeddings"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _DERIVED_IF_NULL = ("head_dim", "n_inner")  # transformers 5 rejects null for other sizes
 
@@ -36,7 +38,7 @@ def why_unknown(
         return f"weightferry has no family for the model_type {show(model_type)}."
     text = stored.get("text_config")
     inner = text.get("model_type", family.text_type) if isinstance(text, dict) else None
-    if family.tower and inner != family.text_type:
+    if family.tower and inner and inner != family.around(inner).text_type:
         return f"weightferry has no family for a {model_type} with the text model {show(inner)}."
     if cfg.raw("architectures") == [family.class_stem + "ForQuestionAnswering"]:
         return f"weightferry has no family for a {model_type} with a head for question answering."
@@ -78,6 +80,7 @@ def read(
             f"{where}: model_type {show(model_type)} is not supported. "
             f"The families are {', '.join(by_model_type())}."
         )
+    family = family.around(config.get(spelling.TEXT_TYPE))
     cfg = TypedConfig({**family.defaults, **config}, where, findings, corrections)
     return family, family.table.architecture(cfg)
 
@@ -113,18 +116,25 @@ def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture
             )
         families = {asked: families[asked]}
     else:
-        families = {name: families[name] for name in (*EXPORTED, model.family) if name in families}
+        names = (*EXPORTED, model.family, *_text_types(model.family))
+        families = {name: families[name] for name in names if name in families}
 
-    held = {}
+    held, admitting = {}, {}
     for name, family in families.items():
         with suppress(DamagedError):  # what it wrote is no valid architecture
-            if family.admits(ours):
-                held[name] = nearest(ours, partial(_held_by, family))
+            if variant := next((f for f in (*family.variants, family) if f.admits(ours)), None):
+                held[name], admitting[name] = nearest(ours, partial(_held_by, variant)), variant
     if not held:
         raise RefusedError(f"This model does not fit the family {asked}. Leave --model out.")
 
     best = closest(ours, held, model.family)
-    return families[best], held[best]
+    return admitting[best], held[best]
+
+
+def _text_types(model_type: str | None) -> list[str | None]:
+    """The families that a multimodal model's language model may have by itself."""
+    family = by_model_type().get(model_type or "")
+    return [each.text_type for each in (family, *family.variants)] if family else []
 
 
 def _held_by(family: Family, architecture: Architecture) -> Architecture:
@@ -163,6 +173,10 @@ def write(model: Model, family: Family) -> Document:
         # A key that the source's class ignored could be one that this class heeds.
         unknown = {key: v for key, v in unknown.items() if not unread.may_change_function(key)}
         unknown.pop("auto_map", None)
+        if family.text_type:
+            unknown |= {key: config[key] for key in tower_settings.KEYS if key in config}
+        else:
+            unknown = {key: v for key, v in unknown.items() if key not in tower_settings.KEYS}
         # Without these nulls, transformers would assume Llama's ids 1 and 2.
         config = dict.fromkeys(SPECIAL_IDS) | unknown | written
     elif not _describes(config, architecture):
@@ -184,7 +198,11 @@ def write(model: Model, family: Family) -> Document:
     )
     config["torch_dtype"] = config.get("torch_dtype") or config.get("dtype") or str(model.dtype)
     config |= {key: config.get(key) or written[key] for key in family.serving_keys}
-    return value_types.typed(spelling.nested(config, family.text_type))
+    if family.text_type and (architecture.tie_word_embeddings or _TIE in config):
+        config[_TIE] = architecture.tie_word_embeddings  # the source may have said so only outside
+    if family.text_type and family.nests_text:
+        return value_types.typed(spelling.nested(config, family.text_type))
+    return value_types.typed(spelling.without_private_keys(config))
 
 
 def _is_like(cfg: Any, written: Any) -> bool:

@@ -13,7 +13,7 @@ from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.errors import some
 from weightferry.findings import Findings
 from weightferry.mapping.inventory import Inventory
-from weightferry.mapping.rules import Rule, read_weights, write_weights
+from weightferry.mapping.rules import Rule, read_weights
 from weightferry.mapping.wrappers import without_wrappers
 from weightferry.model import Architecture, Model, Weight
 from weightferry.model.adapter import Adapter
@@ -46,10 +46,12 @@ class HuggingFace(Dialect):
 
     def read(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:
         stored, where = state.configs[config.NAME]
-        family, _, document = config.read_source(
+        family, stated, document = config.read_source(
             spelling.flat(stored), where, findings, options.corrections
         )
         names, is_bare = _names(state, family, findings)
+        document = document | family.seen_in_names(names)
+        names = {family.from_stored(name, stated): stored for name, stored in names.items()}
         tensors = {name: state.tensors[stored_name] for name, stored_name in names.items()}
         if _has_value_head(tensors, names, findings):
             document = document | {VALUE_HEAD: True}
@@ -57,7 +59,7 @@ class HuggingFace(Dialect):
         architecture = config.read(as_stored, where, corrections=options.corrections)[1]
         architecture, document = _check_prediction_layers(architecture, document, tensors, findings)
         inventory = Inventory(state.where, tensors, findings, names)
-        weights = _read_weights(inventory, family, architecture)
+        weights = _read_weights(inventory, family, architecture, tensors)
         weights |= _take_tower(inventory, family, list(tensors), findings)
         inventory.close()
         return Model(architecture, weights, state.files, family.model_type, document)
@@ -119,7 +121,7 @@ class HuggingFace(Dialect):
         document = config.write(model, family)
         tower = {w.part: t for w, t in model.weights.items() if w.role == OpaqueTower.role}
         weights = {w: t for w, t in model.weights.items() if w.role != OpaqueTower.role}
-        tensors = write_weights(family.rules_for(a), weights, a) | tower
+        tensors = family.write_tensors(family.rules_for(a), weights, model) | tower
         if not model.hf_config.get(_NO_COPIES):
             tensors |= dict(_copies(family, a, weights))
         if document["architectures"] == [family.bare_class]:
@@ -173,10 +175,10 @@ def _has_value_head(tensors: dict[str, Tensor], names: dict[str, str], findings:
 
 
 def _read_weights(
-    inventory: Inventory, family: Family, architecture: Architecture
+    inventory: Inventory, family: Family, architecture: Architecture, stored: dict[str, Tensor]
 ) -> dict[Weight, Tensor]:
     heads = [rule.name for rule in family.rules if rule.roles == (HEAD.role,)]
-    rules = list(family.rules)
+    rules = [*family.layout_rules(architecture, stored), *family.rules]
     if architecture.tie_word_embeddings:
         # safetensors keeps one of two tied names, not always the first.
         rules += (Rule(name, EMBEDDING.role) for name in heads)
@@ -191,9 +193,9 @@ def _read_weights(
 def _take_tower(
     inventory: Inventory, family: Family, names: list[str], findings: Findings
 ) -> dict[Weight, Tensor]:
-    """In memory, transformers has a tower under `model.`. Its releases store it without."""
+    """In memory, transformers has a tower under `model.`. Some releases store it without."""
     return {
-        Weight(OpaqueTower.role, short): inventory.take(name)
+        Weight(OpaqueTower.role, family.released_name(short)): inventory.take(name)
         for name in names
         if (short := name.removeprefix("model.")).startswith(family.tower)
         and not findings.drops(inventory.stored_name(name))

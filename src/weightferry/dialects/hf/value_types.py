@@ -4,7 +4,7 @@ It rejects `256.0` for a token id, and `1` for a float. Such values come from to
 numbers as floats, and from people who edit the file.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from weightferry.containers.documents import Document
 from weightferry.mapping.typed_config import Corrections, TypedConfig
@@ -17,6 +17,7 @@ def _keys(kind: object, names: str) -> dict[str, object]:
 
 _TYPES: dict[str, object] = {
     "eos_token_id": int | list[int],
+    "use_bidirectional_attention": bool | Literal["all", "vision"],
     **_keys(list[int], "moe_layers no_rope_layers mlp_only_layers"),
     **dict.fromkeys(IMAGE_TOKENS, int),
     **_keys(
@@ -36,7 +37,7 @@ _TYPES: dict[str, object] = {
         bool,
         """use_cache output_router_logits output_hidden_states return_dict is_encoder_decoder
         summary_use_proj summary_proj_to_labels reorder_and_upcast_attn add_cross_attention
-        scale_attn_by_inverse_layer_idx attention_bias use_bidirectional_attention
+        scale_attn_by_inverse_layer_idx attention_bias
         multi_modal_projector_bias""",
     ),
 }

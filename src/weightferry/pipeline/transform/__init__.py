@@ -10,6 +10,7 @@ from weightferry.findings import Findings
 from weightferry.mapping.typed_config import Corrections, TypedConfig
 from weightferry.model import Model
 from weightferry.model.architecture import TYPES
+from weightferry.model.blocks.towers import NO_TOWERS
 from weightferry.model.edits import with_architecture
 from weightferry.options import several
 from weightferry.pipeline.input import Input
@@ -37,7 +38,7 @@ def without_tower(model: Model, findings: Findings) -> Model:
     if not model.architecture.has_tower:
         return model
     findings.leave_behind("the vision tower and its processor files")
-    text = with_architecture(model, model.architecture.replace(vision=None, tower=None), Findings())
+    text = with_architecture(model, model.architecture.replace(**NO_TOWERS), Findings())
     files = {name: file for name, file in model.files.items() if "processor_config" not in name}
     return replace(text, files=files)
 

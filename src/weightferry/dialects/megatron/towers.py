@@ -1,0 +1,79 @@
+"""What Megatron-Bridge's classes with a tower have in common."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from weightferry.dialects.megatron.provider import Provider
+from weightferry.mapping import tower_settings
+from weightferry.mapping.inventory import Inventory
+from weightferry.mapping.settings import Derived, Features, Values
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model import Architecture, Model, Weight
+from weightferry.model.blocks.towers import OpaqueTower
+from weightferry.model.rope import LinearScaling
+from weightferry.tensors import Tensor
+
+TEXT = "language_model."
+
+# A pattern for a name, and what takes its place.
+Renames = Sequence[tuple[str, str]]
+
+
+def multimodal_rope(*, interleaved: bool) -> Derived:
+    """Such a class applies no RoPE scaling but the linear one, whatever its config says."""
+
+    def read(cfg: TypedConfig, features: Features) -> Values:
+        scaling = features["rope_scaling"]
+        return {
+            "mrope_interleaved": interleaved,
+            "rope_scaling": scaling if isinstance(scaling, LinearScaling) else None,
+        }
+
+    def write(a: Architecture) -> Values:
+        return {"position_embedding_type": "mrope", "mrope_section": list(a.mrope_section or ())}
+
+    return Derived(read, write)
+
+
+def transformers_config(model_type: str, name: str, values: Values) -> Values:
+    """A config object of transformers, as run_config.yaml holds one."""
+    module = f"transformers.models.{model_type}.configuration_{model_type}"
+    return {"_target_": f"{module}.{name}", **values}
+
+
+def settings_of(model: Model) -> Values:
+    """Those of the model's towers that no feature states."""
+    return tower_settings.complete(model.architecture, TypedConfig(model.hf_config, "config.json"))
+
+
+def read_settings(cfg: TypedConfig, a: Architecture) -> Values:
+    """The inverse of `settings_of`, where Bridge has them under transformers' keys."""
+    return tower_settings.complete(a, cfg)
+
+
+def token_ids(config: Mapping[str, Any], *keys: str) -> Values:
+    """Those of these keys that the config gives as one id."""
+    return {key: config[key] for key in keys if type(config.get(key)) is int}
+
+
+def _renamed(name: str, renames: Renames) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def with_opaque_tower(
+    provider: Provider, *prefixes: str, to_bridge: Renames = (), to_hf: Renames = ()
+) -> Provider:
+    """The provider with a tower of transformers' own, whose tensors no rank divides."""
+
+    def read(inventory: Inventory, names: Sequence[str], model: Model) -> dict[Weight, Tensor]:
+        return {Weight(OpaqueTower.role, _renamed(n, to_hf)): inventory.take(n) for n in names}
+
+    def write(model: Model) -> dict[str, Tensor]:
+        tower = {w.part: t for w, t in model.weights.items() if w.role == OpaqueTower.role}
+        return {_renamed(name, to_bridge): tensor for name, tensor in tower.items()}
+
+    return replace(provider, prefix=TEXT, tower=prefixes, read_tower=read, write_tower=write)
