@@ -17,7 +17,8 @@ from weightferry.pipeline import accepted_names, unfinished_downloads
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.load import load
 from weightferry.pipeline.target import Target
-from weightferry.pipeline.write import Written, to_state_dict
+from weightferry.pipeline.write import to_state_dict
+from weightferry.pipeline.written import Written
 from weightferry.proof.passes import Pass
 from weightferry.state_dict import Training
 from weightferry.storage import Address

@@ -8,17 +8,83 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 
+from weightferry import formats
 from weightferry.dialects.interface import Dialect, ReadOptions
-from weightferry.errors import RefusedError, some
+from weightferry.errors import DamagedError, RefusedError, UsageError, some
 from weightferry.findings import Findings
 from weightferry.model import Model, edits
 from weightferry.model.training import SLOTS, Slot
 from weightferry.pipeline.input import Input
+from weightferry.pipeline.target import Target
+from weightferry.pipeline.written import Written
 from weightferry.state_dict import StateDict, Training
 from weightferry.tensors import DType, Tensor, Zeros, concat
 from weightferry.tensors.arithmetic import cast
 from weightferry.tensors.dtypes import FLOATS
 from weightferry.tensors.generated import Constant
+
+_STATE = "optimizer state"
+
+
+def with_training_state(
+    found: Input, target: Target, write: Callable[[Input, Target, Findings], Written]
+) -> Written:
+    """What `write` gives, with the source's optimizer state if the output is to keep it."""
+    findings = found.findings
+    if not _is_kept(found, target):
+        return write(found, target, findings)
+    written = write(_with_trained_padding(found, target), target, findings)
+    findings.stop_if_refused()
+    try:
+        training = for_output(found, written.model, target.format.dialect, findings)
+    except (DamagedError, RefusedError) as error:
+        raise RefusedError(
+            f"{error}\nTo convert the weights alone, pass --no-training-state."
+        ) from error
+    findings.left_behind[:] = [what for what in findings.left_behind if what != _STATE]
+    if original := written.original:  # weightferry.json records the size without the padding
+        size = found.model.architecture.vocab_size
+        original = replace(original, architecture=original.architecture.replace(vocab_size=size))
+    return Written(replace(written.state, training=training), written.model, original)
+
+
+def _is_kept(found: Input, target: Target) -> bool:
+    wanted, resumes = target.training_state, target.format.resumes
+    if found.source.state.saved_training is None:
+        if wanted:
+            raise UsageError(
+                f"{found.source.where} has no optimizer state that weightferry reads. "
+                "Leave out --training-state."
+            )
+        return False
+    if wanted and resumes is None:
+        holders = (entry.name for entry in formats.ENTRIES if entry.load().resumes is not None)
+        raise UsageError(
+            f"{target.name} has no place for optimizer state, but {some(holders, 9)} have. "
+            "Choose one of those, or leave out --training-state."
+        )
+    if wanted or (wanted is None and found.source.dialect.name in (resumes or ())):
+        return True
+    found.findings.leave_behind(_STATE)
+    if wanted is None:
+        flags = "--training-state" if resumes is not None else "--to megatron --training-state"
+        found.findings.note(
+            "The optimizer state stays behind, so training on the output would start again from "
+            f"step 0. To keep it, pass {flags}."
+        )
+    return False
+
+
+def _with_trained_padding(found: Input, target: Target) -> Input:
+    """Padding rows take part in the softmax, so a run that goes on needs those that it trained."""
+    if not (found.as_read and target.format.dialect.pads_vocabulary):
+        return found
+    model, stored = found.model, found.as_read
+    rows = stored.architecture.vocab_size
+    padded = stored.weights_used_as("vocabulary")
+    weights = {weight: padded.get(weight, tensor) for weight, tensor in model.weights.items()}
+    architecture = model.architecture.replace(vocab_size=rows)
+    return found.with_model(replace(model, architecture=architecture, weights=weights))
 
 
 def for_output(found: Input, model: Model | None, dialect: Dialect, findings: Findings) -> Training:

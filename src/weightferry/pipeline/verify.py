@@ -10,7 +10,8 @@ from weightferry.findings import Findings
 from weightferry.formats.interface import Format
 from weightferry.model.compare import real_differences
 from weightferry.model.edits import with_architecture
-from weightferry.pipeline.write import Planned, Written
+from weightferry.pipeline.write import Planned
+from weightferry.pipeline.written import Written
 from weightferry.plan import Plan
 from weightferry.proof.passes import MEMORY, Pass
 from weightferry.proof.values import Tolerance, gaps, paired
