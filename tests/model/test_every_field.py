@@ -117,7 +117,8 @@ def hollow(architecture):
 
 
 def test_the_cases_cover_every_feature():
-    assert {case.values[1] for case in CASES} | {"num_hidden_layers"} == set(FEATURES)
+    of_no_block = {"num_hidden_layers", "mixer_only_layers", "feed_forward_only_layers"}
+    assert {case.values[1] for case in CASES} | of_no_block == set(FEATURES)
 
 
 def in_effect(architecture, length):

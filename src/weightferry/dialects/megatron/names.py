@@ -23,7 +23,8 @@ def is_known(name: str) -> bool:
 
 
 _NUMBERED = re.compile(
-    r"(.*?(?:decoder|mtp(?:\.layers\.\d+\.mtp_model_layer)?)\.layers\.)(?:(\d+)\.)?"
+    r"(.*?(?:decoder|mtp(?:\.layers\.\d+\.mtp_model_layer)?)\.layers\."
+    r"|.*?\.deepstack_merger_list\.)(?:(\d+)\.)?"
     r"(?:(inner_layer\.)?(mlp\.experts\.)(?:(\d+)\.)?)?(.+)"
 )
 

@@ -13,14 +13,13 @@ from weightferry.dialects.megatron import (
 from weightferry.dialects.megatron.blocks import RULES
 from weightferry.dialects.megatron.overlay import Overlay
 from weightferry.dialects.megatron.provider import Nesting, Provider
-from weightferry.errors import some
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Derived, Features, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.state_dict import StateDict
-from weightferry.tensors import Tensor, Zeros
+from weightferry.tensors import Tensor
 
 # What every `ModelConfig` keeps outside its inner config.
 _OUTER_KEYS = """
@@ -105,10 +104,6 @@ def read(
     model = with_origin(provider, model, cfg)
     left = [name for name in renamed.tensors if name.startswith(provider.tower)]
     tower = provider.read_tower(inventory, [name for name in left if name in inventory], model)
-    if unused := [name for name in provider.unused(a) if name in inventory]:
-        findings.leave_behind(f"tensors that the model never uses: {some(unused, 1)}")
-    for name in unused:
-        inventory.take(name)
     for note in provider.notes(a, False):
         findings.note(note)
     inventory.close()
@@ -119,7 +114,6 @@ def write(provider: Provider, model: Model) -> dict[str, Tensor]:
     a = model.architecture
     ruled = {weight: t for weight, t in model.weights.items() if weight.role != OpaqueTower.role}
     named = tensors.write(replace(model, weights=ruled), [*provider.rules, *RULES])
-    named |= {name: Zeros(shape, model.dtype) for name, shape in provider.unused(a).items()}
     stored = {}
     for name, tensor in {**named, **provider.write_tower(model)}.items():
         if name.startswith(provider.tower):

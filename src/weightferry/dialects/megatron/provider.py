@@ -9,7 +9,7 @@ from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.settings import Setting, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model, Weight
-from weightferry.tensors import Shape, Tensor
+from weightferry.tensors import Tensor
 
 Rename = Callable[[str, Architecture], str]
 
@@ -60,9 +60,6 @@ class Provider:
     from_stored: Rename = lambda name, a: name
     # Whether torch_dist stacks the layers. A pattern or a mix of MLPs and experts never does.
     stacks_layers: Callable[[Architecture], bool] = lambda a: True
-
-    # Tensors that the class stores and never uses, by their names in the rules.
-    unused: Callable[[Architecture], Mapping[str, Shape]] = lambda a: {}
 
     # A statement that corrects `model`, the list that Bridge has loaded, where no setting can.
     after_loading: Callable[[Architecture], str] = lambda a: ""

@@ -11,6 +11,7 @@ from weightferry.dialects.megatron import (
     provided,
     providers,
     releases,
+    slime,
     source_limits,
 )
 from weightferry.dialects.megatron.arguments import ARGS
@@ -39,7 +40,9 @@ def read(
     if has_args and not cfg.has_key("hidden_size"):
         a, base = _from_base_alone(cfg, options.base, state), None
     elif has_args:
-        a, base = arguments.TABLE.architecture(_unpaired(cfg), vocab_size=1), options.base
+        stock = slime.with_delta_nets(_unpaired(cfg), state, options.base)
+        a, base = arguments.TABLE.architecture(stock, vocab_size=1), options.base
+        slime.require_known_norm(a, cfg)
         if releases.is_slime(cfg) and a.max_position_embeddings == _SLIME_LENGTH:
             uncertain = UncertainLength("the placeholder of slime and miles", trained=0)
         if RUN_CONFIG in state.configs:

@@ -23,6 +23,7 @@ def from_engine(name: str) -> str:
     """A stored name as that of megatron-core's own layers, whichever implementation saved it."""
     if PREDICTION in name:
         name = _PREDICTION_WRAPPER.sub(".", name)
+    name = name.replace(".linear_qgkv.", ".linear_qkv.")  # slime's first name for a gated one
     return respell(name, _TO_LOCAL) if "layer_norm_" in name else name
 
 
@@ -33,6 +34,8 @@ def to_engine(names: Collection[str]) -> dict[str, str]:
     def renamed(name: str) -> str:
         for norm, linear in fused if "layernorm." in name else ():
             layer, found, part = name.partition(norm)
+            if f"{layer}post_self_attn_layernorm.weight" in names:
+                break  # dense Gemma 4, which Bridge builds from local layers
             if found and any(f"{layer}{linear}{key}" in names for key in _MATRIX_KEYS):
                 return f"{layer}{linear}layer_norm_{part}"
         return name

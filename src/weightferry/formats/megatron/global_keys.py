@@ -1,7 +1,7 @@
 """The keys of torch_dist and zarr, in which layers and experts may be extra leading axes."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from weightferry.containers import dcp, torch_file, zarr
 from weightferry.containers.documents import json_bytes, read_json
@@ -154,8 +154,20 @@ def lay_out(
     *,
     most_file_bytes: int,
     prefix: str = "",
+    more: Iterable[dcp.Piece] = (),
 ) -> list[OutputFile]:
-    """A torch_dist checkpoint with one chunk for each layer and expert."""
+    """A torch_dist checkpoint. `more` is written after the weights."""
+    pieces, objects = pieces_of(state, prefix)
+    return [
+        *dcp.lay_out(folder, [*pieces, *more], objects, most_file_bytes),
+        # Not the newer `common_state` object: every release reads this file.
+        OutputFile(folder + COMMON, torch_file.without_tensors(common)),
+        OutputFile(folder + BACKENDS_FILE, json_bytes(_BACKENDS)),
+    ]
+
+
+def pieces_of(state: StateDict, prefix: str = "") -> tuple[list[dcp.Piece], dict[str, object]]:
+    """One chunk for each layer and expert, and the objects that a strict load asks for."""
     tensors = state.tensors
     parsed = {
         Name.parse(key): tensors[text] for text, key in engine_names.to_engine(tensors).items()
@@ -166,7 +178,7 @@ def lay_out(
         depth[stack] = max(depth.get(stack, 0), (name.layer or 0) + 1)
     experts = 1 + max(name.expert or 0 for name in parsed)
 
-    pieces, objects, by_key = [], {}, dict[str, Tensor]()
+    pieces, objects, by_key = [], dict[str, object](), dict[str, Tensor]()
     for name, tensor in parsed.items():
         index: Shape = ()
         sizes: Shape = ()
@@ -189,9 +201,4 @@ def lay_out(
         if key.endswith(_HYBRID_NORM):  # unlike the plain model, the hybrid one asks for this
             head = key.removesuffix(_HYBRID_NORM) + "output_layer"
             objects[f"{head}._extra_state/shard_0_1"] = _NO_EXTRA_STATE
-    return [
-        *dcp.lay_out(folder, pieces, objects, most_file_bytes),
-        # Not the newer `common_state` object: every release reads this file.
-        OutputFile(folder + COMMON, torch_file.without_tensors(common)),
-        OutputFile(folder + BACKENDS_FILE, json_bytes(_BACKENDS)),
-    ]
+    return pieces, objects

@@ -20,7 +20,7 @@ _EVERY: list[ShardedRule] = [
     *under("decoder.layers.{layer}.", *declared(__name__, "LAYER_RULES")),
 ]
 RULES = sorted(_EVERY, key=lambda rule: not rule.in_torch_dist)
-RANK_RULES = sorted(_EVERY, key=lambda rule: not rule.in_rank_files)
+RANK_RULES = [rule for rule in _EVERY if rule.in_rank_files]
 
 _LATER = [mlp.SETTINGS, *declared(__name__, "LATER_SETTINGS")]
 LATER_IN_ARGUMENTS = Table(*_LATER, *declared(__name__, "LATER_ARGUMENTS"))

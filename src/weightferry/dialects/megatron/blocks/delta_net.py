@@ -8,15 +8,17 @@ from weightferry.dialects.megatron.sharding import (
     ShardedRule,
     in_sections,
 )
-from weightferry.mapping.rules import under
+from weightferry.mapping.rules import Fuse, under
 from weightferry.mapping.settings import Carry, Derived, Features, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.blocks.delta_net import CONVOLUTIONS, PROJECTIONS
+from weightferry.model.blocks.delta_net import CONVOLUTIONS, PROJECTIONS, key_heads
 
 VARIANT = "experimental_attention_variant"
 # megatron-core 0.21 renamed it to the second, and still takes the first.
 NAMES = "gated_delta_net", "gdn"
+
+AS_IN_HF = "self_attention.linear_attn."  # where slime keeps a copy of transformers' module
 
 _EARLIER_KEY = "linear_attention_type"
 
@@ -40,6 +42,12 @@ def _write_layers(a: Architecture) -> Values:
     return {VARIANT: NAMES[0], "linear_attention_freq": pattern_of(a, a.linear_attention_layers, 1)}
 
 
+def _read_gated_norm(cfg: TypedConfig, features: Features) -> Values:
+    """It is like the other norms. Only `slime` and `--set` ever state otherwise."""
+    name = "zero_centered_gated_norm"
+    return {name: cfg.get(name, bool, features["zero_centered_norms"])}
+
+
 LATER_SETTINGS = [
     Derived(_read_layers, _write_layers),
     Table(
@@ -48,7 +56,7 @@ LATER_SETTINGS = [
         Carry("linear_key_head_dim", default=lambda f: 128),
         Carry("linear_value_head_dim", default=lambda f: 128),
         Carry("linear_conv_kernel_dim"),
-        Derived(lambda cfg, f: {"zero_centered_gated_norm": f["zero_centered_norms"]}),
+        Derived(_read_gated_norm),
         when="linear_attention_layers",
     ),
 ]
@@ -62,3 +70,21 @@ LAYER_RULES = under(
     ShardedRule("out_norm.*", "delta_norm", tp=COPIED),
     ShardedRule("out_proj.*", "delta_out", tp=COLUMNS),
 )
+# These are only read. Every rank of slime has the whole module.
+LAYER_RULES += [
+    ShardedRule("self_attention.input_layernorm.*", "attention_norm", tp=COPIED),
+    *under(
+        AS_IN_HF,
+        ShardedRule("in_proj_qkv.*", *PROJECTIONS[:3], via=[Fuse()], tp=COPIED),
+        ShardedRule("in_proj_z.*", "delta_z", tp=COPIED),
+        ShardedRule("in_proj_b.*", "delta_beta", tp=COPIED),
+        ShardedRule("in_proj_a.*", "delta_alpha", tp=COPIED),
+        ShardedRule("in_proj_qkvz.*", *PROJECTIONS[:4], via=[Fuse(key_heads)], tp=COPIED),
+        ShardedRule("in_proj_ba.*", *PROJECTIONS[4:], via=[Fuse(key_heads)], tp=COPIED),
+        ShardedRule("conv1d.*", *CONVOLUTIONS, via=[Fuse()], tp=COPIED),
+        ShardedRule("A_log", "delta_log_decay", tp=COPIED),
+        ShardedRule("dt_bias", "delta_step_bias", tp=COPIED),
+        ShardedRule("norm.*", "delta_norm", tp=COPIED),
+        ShardedRule("out_proj.*", "delta_out", tp=COPIED),
+    ),
+]
