@@ -172,7 +172,9 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
     @property
     def rotary_dim(self) -> int:
         """How many rows of an attention head RoPE rotates."""
-        return int(self.qk_rope_head_dim or self.head_dim * self.partial_rotary_factor)
+        if self.qk_rope_head_dim is not None:
+            return int(self.qk_rope_head_dim)
+        return int(self.head_dim * self.partial_rotary_factor)
 
     @property
     def plain_attention_length(self) -> int | None:
@@ -200,7 +202,7 @@ class _Builder:
         mixers = [(kind, n) for kind, n in placed if kind in MIXERS]
         attention = [(kind, n) for kind, n in mixers if issubclass(kind, AnyAttention)]
         feed_forwards = [(kind, n) for kind, n in placed if kind in FEED_FORWARDS]
-        additions = [(kind, n) for kind, n in placed if kind in ADDITIONS and n == last]
+        additions = [(kind, last) for kind in ADDITIONS if kind.is_in(self._features, last + 1)]
         blocks = self.those_present(PREDICTION_INPUTS)[:1]
         for kind, number in (*(attention or mixers)[:1], *feed_forwards[:1], *additions):
             skipped = getattr(kind, "decoder_only_lists", ())

@@ -22,6 +22,8 @@ _PREDICTION_WRAPPER = re.compile(r"\.(transformer_layer|mtp_model_layer(\.layers
 def from_engine(name: str) -> str:
     """A stored name as that of megatron-core's own layers, whichever implementation saved it."""
     if PREDICTION in name:
+        # Both halves of a prediction layer have one, and only the wrapper tells them apart.
+        name = name.replace(".mtp_model_layer.layers.1.hyper_connection.", ".mlp_hyper_connection.")
         name = _PREDICTION_WRAPPER.sub(".", name)
     name = name.replace(".linear_qgkv.", ".linear_qkv.")  # slime's first name for a gated one
     return respell(name, _TO_LOCAL) if "layer_norm_" in name else name
