@@ -160,6 +160,8 @@ class DotProductAttention(_Module):
             unpacked = (each.unsqueeze(1) for each in (query, key, value))
             return self._attend(*unpacked, attn_mask_type, options["cu_seqlens_q"]).squeeze(1)
         bias = options.get("core_attention_bias")
+        if "arbitrary" in (attn_mask_type or self.mask_type):  # true where a token is hidden
+            bias = torch.where(attention_mask, -torch.inf, 0.0 if bias is None else bias)
         return self._attend(query, key, value, attn_mask_type, bias=bias)
 
     def _attend(self, query, key, value, mask_type, starts=None, bias=None):

@@ -47,6 +47,7 @@ def with_tower(
         "released_module": None,
         "settings": [*text.settings, OUTER_TIE, *settings],
         "rules": beside_language_model(text.rules),
+        "layout_rules": lambda a, stored: beside_language_model(text.layout_rules(a, stored)),
         "admits": lambda a: admits(a) and text.admits(a.replace(**NO_TOWERS)),
     }
     return replace(text, **fields | changes)

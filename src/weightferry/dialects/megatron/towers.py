@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightferry.dialects.megatron.provider import Provider
+from weightferry.errors import DamagedError
 from weightferry.mapping import tower_settings
 from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.settings import Derived, Features, Values
@@ -45,12 +46,23 @@ def transformers_config(model_type: str, name: str, values: Values) -> Values:
 
 def settings_of(model: Model) -> Values:
     """Those of the model's towers that no feature states."""
-    return tower_settings.complete(model.architecture, TypedConfig(model.hf_config, "config.json"))
+    return read_settings(TypedConfig(model.hf_config, "config.json"), model.architecture)
 
 
 def read_settings(cfg: TypedConfig, a: Architecture) -> Values:
     """The inverse of `settings_of`, where Bridge has them under transformers' keys."""
-    return tower_settings.complete(a, cfg)
+    values = tower_settings.complete(a, cfg)
+    if a.tower and tower_settings.VISION not in values:
+        raise DamagedError(
+            cfg.where,
+            f"it has no {tower_settings.VISION}, which describes its tower",
+            "Restore it.",
+        )
+    return values
+
+
+def read_ids(cfg: TypedConfig, *keys: str) -> Values:
+    return token_ids({key: cfg.raw(key) for key in keys}, *keys)
 
 
 def token_ids(config: Mapping[str, Any], *keys: str) -> Values:
@@ -65,15 +77,29 @@ def _renamed(name: str, renames: Renames) -> str:
 
 
 def with_opaque_tower(
-    provider: Provider, *prefixes: str, to_bridge: Renames = (), to_hf: Renames = ()
+    provider: Provider,
+    *prefixes: str,
+    to_bridge: Renames = (),
+    to_hf: Renames = (),
+    transposed: Sequence[str] = (),
 ) -> Provider:
-    """The provider with a tower of transformers' own, whose tensors no rank divides."""
+    """The provider with a tower of transformers' own, whose tensors no rank divides.
+
+    `transposed` has Bridge's names of the matrices that it stores the other way round.
+    """
+
+    def turned(name: str, tensor: Tensor) -> Tensor:
+        return tensor.permute(1, 0) if name in transposed and len(tensor.shape) == 2 else tensor
 
     def read(inventory: Inventory, names: Sequence[str], model: Model) -> dict[Weight, Tensor]:
-        return {Weight(OpaqueTower.role, _renamed(n, to_hf)): inventory.take(n) for n in names}
+        return {
+            Weight(OpaqueTower.role, _renamed(name, to_hf)): turned(name, inventory.take(name))
+            for name in names
+        }
 
     def write(model: Model) -> dict[str, Tensor]:
         tower = {w.part: t for w, t in model.weights.items() if w.role == OpaqueTower.role}
-        return {_renamed(name, to_bridge): tensor for name, tensor in tower.items()}
+        renamed = {_renamed(name, to_bridge): tensor for name, tensor in tower.items()}
+        return {name: turned(name, tensor) for name, tensor in renamed.items()}
 
     return replace(provider, prefix=TEXT, tower=prefixes, read_tower=read, write_tower=write)
