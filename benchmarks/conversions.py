@@ -35,7 +35,7 @@ class Result(NamedTuple):
     route: Route
     source_bytes: int
     output_bytes: int
-    copy_seconds: float  # scaled up where the output is the larger side
+    copy_seconds: float  # scaled up where the output is the larger side; or the twin's time
     ours: Measurement
 
     @property
@@ -80,23 +80,33 @@ def _command(path, out, options, condition):
 
 def time_routes(source, routes, path, out, condition, runs):
     """The copy and the conversions take turns, so that a drift of the disk hits them all."""
-    commands = {"copy": ("sh", "-c", 'cp -r "$0" "$1" && sync', path, out)}
+    commands = {"copy": (path, ("sh", "-c", 'cp -r "$0" "$1" && sync', path, out))}
+    twin = path.with_name(source.model)
     for route in routes:
-        commands[route] = _command(path, out, route.options.format(source=path).split(), condition)
+        options = route.options.format(source=path).split()
+        commands[route] = path, _command(path, out, options, condition)
+        if route.against_twin:
+            commands["twin", route] = twin, _command(twin, out, options, condition)
     size, times, written = size_of(path), {key: [] for key in commands}, {}
     # The tightest target is near what the disk can do, so its routes get more runs.
     tight = [r for r in routes if r.most_ratio < 1 and condition == CONDITIONS["warm"]]
     for turn in [routes] * runs + [tight] * (runs + 1 if tight else 0):
-        for key in ("copy", *turn):
+        for key in ("copy", *turn, *(("twin", r) for r in turn if r.against_twin)):
+            read, command = commands[key]
             pause = SECONDS_AFTER_COPY if key == turn[0] and not condition.in_memory else 0
-            prepare(path, out, cold=condition.cold, in_memory=condition.in_memory, pause=pause)
-            times[key].append(measure(*commands[key]))
+            room = max(size, size_of(twin)) if condition.in_memory else 0
+            prepare(read, out, cold=condition.cold, room=room, pause=pause)
+            times[key].append(measure(*command))
             written[key] = size_of(out)
     shutil.rmtree(out)
-    per_byte = median(times["copy"]).seconds / size
+
+    def seconds_to_beat(route):
+        if route.against_twin:
+            return median(times["twin", route]).seconds
+        return median(times["copy"]).seconds / size * max(size, written[route])
+
     return [
-        Result(source, r, size, written[r], per_byte * max(size, written[r]), median(times[r]))
-        for r in routes
+        Result(source, r, size, written[r], seconds_to_beat(r), median(times[r])) for r in routes
     ]
 
 
@@ -104,7 +114,7 @@ def time_peer(result, path, out, condition):
     """The vendor's tool on the same job."""
     name, function = result.route.peer
     twin = {"twin": path.with_name(result.source.model)} if function == "to_hf" else {}
-    prepare(path, out, cold=condition.cold, in_memory=condition.in_memory)
+    prepare(path, out, cold=condition.cold, room=size_of(path) if condition.in_memory else 0)
     theirs = measure_peer(PEERS[name], function, source=path, destination=out, **twin)
     shutil.rmtree(out)
     return theirs

@@ -53,8 +53,11 @@ def size_of(folder):
     return sum(path.stat().st_size for path in files_in(folder))
 
 
-def prepare(source, destination, *, cold, in_memory=False, pause=0):
-    """Nothing left to flush, and the source wholly in the page cache, or wholly out of it."""
+def prepare(source, destination, *, cold, room=0, pause=0):
+    """Nothing left to flush, and the source wholly in the page cache, or wholly out of it.
+
+    `room` is the size of an output that goes to memory.
+    """
     shutil.rmtree(destination, ignore_errors=True)
     os.sync()
     time.sleep(pause)
@@ -65,6 +68,6 @@ def prepare(source, destination, *, cold, in_memory=False, pause=0):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while not cold and file.readinto(buffer):
                 pass
-    if in_memory:
+    if room:
         # A virtual machine hands idle memory back to its host, and is slow to fetch it again.
-        measure(sys.executable, "-c", f"b'1' * {2 * size_of(source) + (1 << 30)}")
+        measure(sys.executable, "-c", f"b'1' * {2 * room + (1 << 30)}")

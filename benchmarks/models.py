@@ -39,6 +39,10 @@ _TIMED = {
     | {"num_attention_heads": 23, "num_key_value_heads": 23, "num_hidden_layers": 18},
     # Nearly all of it is one embedding.
     "huge": _LLAMA | {"vocab_size": 700_001, "num_hidden_layers": 1, "tie_word_embeddings": True},
+    # Two layers of GPT-OSS 20B, with 28 of their 32 experts.
+    "gpt-oss": {"model_type": "gpt_oss", "vocab_size": 2048, "num_hidden_layers": 2}
+    | {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64}
+    | {"num_local_experts": 28},
     "tiny": _LLAMA
     | {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4},
     # Nearly all of it is 5120 x 16384 matrices.

@@ -19,6 +19,8 @@ class Route(NamedTuple):
     most_ratio: float = 1.0
     most_mib: int = 256
     peer: tuple[str, str] | None = None  # a vendor's tool, and its function for the same job
+    # Whether the ratio is to the same conversion of the model's plain twin, and not to a copy.
+    against_twin: bool = False
 
 
 class Source(NamedTuple):
@@ -66,6 +68,16 @@ SOURCES = [
         [Route(name, f"--dtype {name}") for name in ("float16", "float32", "fp8")],
     ),
     Source("llama", "fp8", "--dtype fp8", [Route("bfloat16", "--dtype bfloat16")]),
+    Source("gpt-oss", "hf", "", [Route("mxfp4", "--dtype mxfp4")]),
+    Source(
+        "gpt-oss",
+        "mxfp4",
+        "--dtype mxfp4",
+        [
+            Route(name, f"{FORMATS[name]} --dtype bfloat16", 1.25, against_twin=True)
+            for name in ("hf", "megatron")
+        ],
+    ),
     Source(
         "llama", "lora", "--dtype bfloat16", [Route("merged", "--lora {source}/lora")], "adapter"
     ),
@@ -83,4 +95,6 @@ VARIED = {
     ("llama/megatron", "hf"),
     ("llama/fp8", "bfloat16"),
     ("llama4/hf", "nemo"),
+    ("gpt-oss/mxfp4", "hf"),
+    ("gpt-oss/mxfp4", "megatron"),
 }

@@ -41,6 +41,7 @@ class TargetOptions(TypedDict, total=False):
     first_stage_layers: int | None
     last_stage_layers: int | None
     transformer_impl: str | None
+    training_state: bool | None  # None: as the two formats suggest
 
 
 class RunOptions(TypedDict, total=False):

@@ -9,6 +9,7 @@ from weightferry.model.edits import losses, missing_kinds, needs_new_weights, wi
 from weightferry.pipeline.target import Target
 from weightferry.pipeline.transform import dtype, heads, quantise
 
+_MANY = 3  # with this many differences, a list of --accept flags would be no real way out
 _TOWER = (
     "{target} cannot hold this model's vision tower. To convert the language model alone, pass "
     "--text-only."
@@ -75,10 +76,17 @@ def _object_to_losses(
         for name in lost
         if name not in _WAYS_OUT
     }
-    if lost and needs_new_weights(ours, held):
-        contrasts = _of_missing_kinds(ours, missing_kinds(ours, held), lost, holder) or contrasts
+    way_out = "Leave --model out." if target.family else "Choose another target."
+    misfits = bool(lost) and needs_new_weights(ours, held)
+    lacking = _of_missing_kinds(ours, missing_kinds(ours, held), lost, holder) if misfits else {}
+    if len(contrasts) >= _MANY and contrasts.keys() - findings.accept and not lacking:
+        raise RefusedError(
+            f"{holder} cannot hold this model, since it would differ in {some(contrasts)}. "
+            + way_out
+        )
+    if misfits:
+        contrasts = lacking or contrasts
         reasons = [findings.objected_to.get(name, text) for name, text in contrasts.items()]
-        way_out = "Leave --model out." if target.family else "Choose another target."
         raise RefusedError(
             "\n".join([*reasons, f"No flag helps: the weights would not fit. {way_out}"])
         )

@@ -12,7 +12,7 @@ from weightferry.units import parse_size
 
 HEADLESS = "-headless"  # the end of a --model that asks for no head
 
-_FOR_EVERY_FORMAT = ("dtype", "init_head")
+_FOR_EVERY_FORMAT = ("dtype", "init_head", "training_state")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Target:
     headless: bool = False
     init_head: bool = False
     scheme: Scheme | None = None  # if `--dtype` names a quantised form; `dtype` is then None
+    training_state: bool | None = None
 
     @classmethod
     def of(cls, to: str, options: TargetOptions) -> "Target":
@@ -42,5 +43,13 @@ class Target:
             own["model"] = own["model"][: -len(HEADLESS)]
         writer = replace(entry.load(), **own)
         wanted, scheme = named(options.get("dtype"), entry.name, writer)
-        init_head = options.get("init_head", False)
-        return cls(entry.name, writer, wanted, own.get("model"), headless, init_head, scheme)
+        return cls(
+            entry.name,
+            writer,
+            wanted,
+            own.get("model"),
+            headless,
+            init_head=options.get("init_head", False),
+            scheme=scheme,
+            training_state=options.get("training_state"),
+        )
