@@ -12,19 +12,13 @@ from weightferry.model import Model
 from weightferry.pipeline.fit import fit, with_heads_for
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.target import Target
+from weightferry.pipeline.training import with_training_state
 from weightferry.pipeline.transform import dtype, quantise
+from weightferry.pipeline.written import Written
 from weightferry.plan import OutputFile, Plan
 from weightferry.side_files.sidecar import Sidecar
 from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.state_dict import StateDict
-
-
-class Written(NamedTuple):
-    """The state dict of an output, and the model that it stands for if it has a family."""
-
-    state: StateDict
-    model: Model | None = None  # as it was fitted
-    original: Model | None = None  # before it was fitted
 
 
 class Planned(NamedTuple):
@@ -56,7 +50,8 @@ def write(found: Input, target: Target, destination: str) -> Planned:
     findings, writer = found.findings, target.format
     if found.adapter:
         return _write_adapter(found, target, destination)
-    state, model, original = written = to_state_dict(found, target, findings)
+    written = with_training_state(found, target, to_state_dict)
+    state, model, original = written
     findings.stop_if_refused()
     Tokenizer(model.files if model else state.files).require_whole()
     for glob in findings.idle_drops():
