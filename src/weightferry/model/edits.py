@@ -132,7 +132,7 @@ def _edit_for(name: str, old: Architecture, new: Architecture) -> Edit | None:
             return Pad(new.vocab_size) if new.vocab_size > old.vocab_size else None
         case "rope_interleaved":
             return Permute()
-        case "zero_centered_norms":
+        case "zero_centered_norms" | "zero_centered_gated_norm":
             return Shift(new)
     if name in BIASES:
         return AddBias() if getattr(new, name) else None
@@ -184,6 +184,7 @@ def needs_new_weights(old: Architecture, new: Architecture) -> bool:
         have.get(weight) != shape
         and weight.part != "bias"
         and new.param(weight).use != "vocabulary"
+        and not new.param(weight).unused
         for weight, shape in new.shapes().items()
     )
 
@@ -244,6 +245,9 @@ def _exactly_those_of(architecture: Architecture, weights: Weights, findings: Fi
         if tensor is None and weight.part == "bias":
             tensor = Zeros(shape, complete[weight._replace(part="weight")].dtype)
             findings.note("The target has biases that the source lacks. They are written as zeros.")
+        elif tensor is None and architecture.param(weight).unused:
+            tensor = Zeros(shape, complete[EMBEDDING].dtype)
+            findings.note("The target stores weights that the model never uses. They are zeros.")
         if tensor is None or tensor.shape != shape:
             raise RefusedError(
                 f"The target needs a weight that the source does not have: {weight} of shape "

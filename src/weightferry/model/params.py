@@ -69,5 +69,6 @@ class Param(NamedTuple):
     absorbs: str | None = None  # the multiplier that can be multiplied into this weight instead
     fusion: Fusion | None = None
     tied: bool = False  # the embedding serves as this weight, so it is not stored
+    unused: bool = False  # checkpoints store it, but the model computes nothing with it
     expert: int | None = None
     layer: int | None = None  # in a tower, which numbers its own layers

@@ -11,6 +11,9 @@ _Positive = Annotated[float, Meta(gt=0)]
 class _Scaling(Struct, frozen=True, tag_field="rope_type", omit_defaults=True):
     factor: _Positive
 
+    def is_idle(self) -> bool:
+        return self.factor == 1
+
 
 class LinearScaling(_Scaling, frozen=True, tag="linear"):
     pass
@@ -45,4 +48,25 @@ class YarnScaling(_Scaling, frozen=True, tag="yarn"):
         return self.gain(1.0)
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling
+class LongRopeScaling(_Scaling, frozen=True, tag="longrope"):
+    """Divides each frequency by its own factor: the long ones, past the original length."""
+
+    original_max_position_embeddings: Annotated[int, Meta(ge=2)]
+    short_factor: tuple[_Positive, ...]
+    long_factor: tuple[_Positive, ...]
+    attention_factor: float | None = None
+
+    def is_idle(self) -> bool:
+        return False
+
+
+class ProportionalScaling(_Scaling, frozen=True, tag="proportional"):
+    """Has the frequencies of a whole head, but turns only this share of them, the fastest."""
+
+    partial_rotary_factor: Annotated[float, Meta(ge=0, le=1)] = 1.0
+
+    def is_idle(self) -> bool:
+        return self.factor == self.partial_rotary_factor == 1
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | ProportionalScaling

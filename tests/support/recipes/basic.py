@@ -56,8 +56,6 @@ MORE_RECIPES = {
         "deepseek_v3",
         LATENT | {"q_lora_rank": None, "rope_interleave": False},
     ),
-    "gemma": ("gemma", {}),
-    "gemma2": ("gemma2", {"sliding_window": 5, "query_pre_attn_scalar": 16}),
     "scout_text": ("llama4_text", LLAMA4),
     "scout": (
         "llama4",

@@ -125,6 +125,17 @@ DECODER_RULES = [
     *HEAD_RULES,
 ]
 
+# For a family with norms after each branch. There, `post_attention_layernorm` is what it says.
+POST_NORM_RULES = [
+    *under(
+        LAYER,
+        Rule("post_attention_layernorm.*", "attention_out_norm"),
+        Rule("pre_feedforward_layernorm.*", "mlp_norm"),
+        Rule("post_feedforward_layernorm.*", "mlp_out_norm"),
+    ),
+    *(rule for rule in DECODER_RULES if rule.roles != ("mlp_norm",)),
+]
+
 EXPERT_RULES = [
     Rule(LAYER + "mlp.gate.*", "router"),
     *mlp("mlp.experts.{expert}.", "expert_"),

@@ -1,7 +1,7 @@
 """Softmax attention with RoPE, grouped queries and windows."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -13,6 +13,10 @@ from weightferry.model.params import GATED_QKV, QKV, Fusion, Param, RopeRows
 from weightferry.model.rope import RopeScaling, YarnScaling
 
 _ROPE = "rope_theta", "rope_scaling", "partial_rotary_factor", "rope_interleaved", "has_rope"
+_OF_FULL_LAYERS = {
+    "global_head_dim": "head_dim",
+    "num_global_key_value_heads": "num_key_value_heads",
+}
 
 
 class AnyAttention(Residual, frozen=True, kw_only=True):
@@ -81,23 +85,67 @@ class AnyAttention(Residual, frozen=True, kw_only=True):
         if isinstance(scaling := self.rope_scaling, YarnScaling):
             amplitude = float(f"{scaling.amplitude:.9g}")  # its formulas differ in the last digits
             return replace(scaling, attention_factor=amplitude, mscale=None, mscale_all_dim=None)
-        return scaling if scaling and scaling.factor != 1 else None
+        return None if scaling is None or scaling.is_idle() else scaling
 
 
 class Attention(AnyAttention, frozen=True, kw_only=True):
     """Projects its input to queries, keys and values. Several queries may share a key."""
 
     title: ClassVar = "attention"
+    layer_lists: ClassVar = {**AnyAttention.layer_lists, "kv_shared_layers": {"shares_kv": True}}
+    also_set_by: ClassVar = dict.fromkeys(
+        ("rope_local_base_freq", "attention_k_eq_v", *_OF_FULL_LAYERS),
+        ("sliding_window", "full_attention_layers"),
+    )
 
     attention_output_gate: bool = False  # the sigmoid of one more projection multiplies each head
     attention_sinks: bool = False  # each head has a learned logit that only takes attention away
     qk_norm_across_heads: bool = False  # `qk_norm` takes all the heads as one vector
+    value_norm: bool = False  # each head's value is normed, without weights
+    # Ministral 3 multiplies a query by 1 + beta * log(1 + position // length).
+    llama_4_scaling_beta: float | None = None
+    llama_4_scaling_length: Size | None = None
+    # It takes the keys and values of the last layer that has the same window and its own keys.
+    shares_kv: ByLayer = False
+    omits_shared_kv: bool = False  # otherwise such a layer stores their weights all the same
+    # Whether tokens also see later ones: all of them, or those of the same image.
+    use_bidirectional_attention: Literal["all", "vision"] | None = None
+
+    # Layers with a window rotate whole heads with this base and no scaling, if it is set.
+    rope_local_base_freq: Positive | None = None
+    # These three are for the layers without a window.
+    global_head_dim: Size | None = None
+    num_global_key_value_heads: Size | None = None
+    attention_k_eq_v: bool = False  # the projection of the keys gives the values too
+
     # The fields of `MultimodalRope`. They are here so that a model without a tower can state them.
     mrope_section: tuple[Count, ...] | None = None
     mrope_interleaved: bool = False
 
+    @classmethod
+    def in_layer(
+        cls, values: dict[str, Any], lists: tuple[str, ...], features: Any
+    ) -> dict[str, Any]:
+        """A field for one kind of layer stays set only in the layers that it changes."""
+        changed: dict[str, Any] = dict.fromkeys(["rope_local_base_freq", *_OF_FULL_LAYERS])
+        if values["sliding_window"] is None:
+            for source, field in _OF_FULL_LAYERS.items():
+                if values[source] not in (None, values[field]):
+                    changed[source] = changed[field] = values[source]
+            return values | changed
+        base = values["rope_local_base_freq"]
+        local = {"rope_theta": base, "rope_scaling": None, "partial_rotary_factor": 1.0}
+        if base and values | local != values:
+            changed |= local | {"rope_local_base_freq": base}
+        return values | changed | {"attention_k_eq_v": False}
+
     def in_effect(self, length: int) -> Self:
         idle = ["mrope_section", "mrope_interleaved"]  # a tower answers for these
+        idle.append("omits_shared_kv")
+        if self.use_bidirectional_attention == "vision":
+            idle.append("use_bidirectional_attention")
+        if not self.llama_4_scaling_beta or (self.llama_4_scaling_length or length) >= length:
+            idle += "llama_4_scaling_beta", "llama_4_scaling_length"
         if not self.qk_norm:
             idle.append("qk_norm_across_heads")
         return super().in_effect(length)._with_defaults(*idle)
@@ -106,25 +154,33 @@ class Attention(AnyAttention, frozen=True, kw_only=True):
         queries = self.num_attention_heads * self.head_dim
         keys = self.num_key_value_heads * self.head_dim
         rope = RopeRows(self.head_dim, 0, self.rotary_dim)
-        # A norm on the keys would cancel a scale in them.
-        absorbs = None if self.qk_norm or self.qk_l2_norm else "attention_scale"
-        fusion = Fusion(GATED_QKV if self.attention_output_gate else QKV)
+        # A norm on the keys would cancel a scale in them. As values they would pass it on.
+        absorbs = (
+            None if self.qk_norm or self.qk_l2_norm or self.attention_k_eq_v else "attention_scale"
+        )
+        omitted = self.shares_kv and self.omits_shared_kv
+        absent = ("k", "v") if omitted else ("v",) if self.attention_k_eq_v else ()
+        usual = GATED_QKV if self.attention_output_gate else QKV
+        fusion = Fusion(tuple(role for role in usual if role not in absent))
 
         def projection(role: str, rows: int) -> Param:
             shape = rows, self.hidden_size
             return Param(role, shape, "matrix", self.qkv_bias, fusion=fusion)
 
-        yield projection("q", queries)._replace(rope=rope)
-        if self.attention_output_gate:
-            yield projection("q_gate", queries)
-        yield projection("k", keys)._replace(rope=rope, absorbs=absorbs)
-        yield projection("v", keys)
-        if self.qk_norm and self.qk_norm_across_heads:
-            yield self._norm("q_all_norm", queries)._replace(rope=rope)
-            yield self._norm("k_all_norm", keys)._replace(rope=rope)
-        elif self.qk_norm:
-            yield self._norm("q_norm", self.head_dim)._replace(rope=rope)
-            yield self._norm("k_norm", self.head_dim)._replace(rope=rope)
+        projections = [
+            projection("q", queries)._replace(rope=rope),
+            projection("q_gate", queries),
+            projection("k", keys)._replace(rope=rope, absorbs=absorbs, unused=self.shares_kv),
+            projection("v", keys)._replace(unused=self.shares_kv),
+        ]
+        yield from (param for param in projections if param.role in fusion.roles)
+        if self.qk_norm:
+            q, k = self._norm("q_norm", self.head_dim), self._norm("k_norm", self.head_dim)
+            if self.qk_norm_across_heads:
+                q, k = self._norm("q_all_norm", queries), self._norm("k_all_norm", keys)
+            yield q._replace(rope=rope)
+            if not omitted:
+                yield k._replace(rope=rope, unused=self.shares_kv)
         if self.attention_sinks:
             yield Param("sinks", (self.num_attention_heads,), "plain")
         yield self._output("attention_out", queries, bias=self.attention_out_bias)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from weightferry.model.blocks.base import Residual
-from weightferry.model.features import Activation, HasBias, Positive, Size
+from weightferry.model.features import Activation, ByLayer, Count, HasBias, Positive, Size
 from weightferry.model.params import GATE_UP, Fusion, Param
 
 
@@ -20,6 +20,20 @@ class FeedForward(Residual, frozen=True, kw_only=True):
     swiglu_limit: Positive | None = None
     glu_linear_offset: float = 0.0  # is added to the linear half, after that
 
+    # What ends the layer: a branch that mixes in the layer's own embedding of the token, if this
+    # size is not zero, and then a learned factor on the whole hidden state.
+    hidden_size_per_layer_input: Count = 0
+    layer_scalar: bool = False
+
+    def params(self) -> Iterator[Param]:
+        yield from super().params()
+        if width := self.hidden_size_per_layer_input:
+            yield Param("layer_input_gate", (width, self.hidden_size), "matrix")
+            yield Param("layer_input_out", (self.hidden_size, width), "matrix")
+            yield self._norm("layer_input_out_norm")
+        if self.layer_scalar:
+            yield Param("layer_scalar", (1,), "plain")
+
     def _mlp(self, prefix: str, width: int) -> list[Param]:
         fusion = Fusion(GATE_UP if self.gated_mlp else GATE_UP[1:], prefix)
         shape = width, self.hidden_size
@@ -33,11 +47,13 @@ class Mlp(FeedForward, frozen=True, kw_only=True):
     """One MLP that every token passes through."""
 
     title: ClassVar = "a dense MLP"
+    layer_lists: ClassVar = {"double_wide_mlp_layers": {"double_wide": True}}
 
     intermediate_size: Size
+    double_wide: ByLayer = False
 
     def _branch(self) -> Iterator[Param]:
-        yield from self._mlp("", self.intermediate_size)
+        yield from self._mlp("", self.intermediate_size * (2 if self.double_wide else 1))
 
 
 FEED_FORWARDS = [Mlp]

@@ -8,13 +8,12 @@ from weightferry.dialects.hf.blocks import (
     DECODER_RULES,
     HEAD_DIM,
     HIDDEN_ACT,
-    LAYER,
+    POST_NORM_RULES,
     SIZES,
     layer_types,
 )
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
-from weightferry.mapping.rules import Rule, under
 from weightferry.mapping.settings import (
     Carry,
     Derived,
@@ -32,6 +31,7 @@ from weightferry.model.features import Positive
 _DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 _SCALAR = "query_pre_attn_scalar"
 
+SCALED_EMBEDDING = Derived(lambda _, features: {"embedding_scale": features["hidden_size"] ** 0.5})
 _DECODER = Table(
     SIZES,
     HEAD_DIM,
@@ -39,7 +39,7 @@ _DECODER = Table(
     rope(),
     ATTENTION_BIAS,
     Fixed(zero_centered_norms=True),
-    Derived(lambda _, features: {"embedding_scale": features["hidden_size"] ** 0.5}),
+    SCALED_EMBEDDING,
     Switch("use_bidirectional_attention", False),
 )
 
@@ -61,6 +61,9 @@ def _write_attention_scale(a: Architecture) -> Values:
     scalar = a.multiplier("attention_scale") ** -2
     return {_SCALAR: round(scalar) if math.isclose(scalar, round(scalar)) else a.head_dim}
 
+
+ATTENTION_SCALE = Derived(_read_attention_scale, _write_attention_scale)
+HIDDEN_ACTIVATION = Carry("hidden_activation", "hidden_act", spelling=ACTIVATIONS)
 
 GEMMA = Family(
     model_type="gemma",
@@ -87,23 +90,15 @@ GEMMA2 = Family(
     },
     settings=[
         _DECODER,
-        Carry("hidden_activation", "hidden_act", spelling=ACTIVATIONS),
+        HIDDEN_ACTIVATION,
         Derived(writer=HIDDEN_ACT.write),
-        Derived(_read_attention_scale, _write_attention_scale),
+        ATTENTION_SCALE,
         layer_types(lambda cfg, layer: layer % 2 == 0),
         Carry("attn_logit_softcapping"),
         Carry("final_logit_softcapping"),
         Fixed(post_norms=True),
     ],
-    rules=[
-        *under(
-            LAYER,
-            Rule("post_attention_layernorm.*", "attention_out_norm"),
-            Rule("pre_feedforward_layernorm.*", "mlp_norm"),
-            Rule("post_feedforward_layernorm.*", "mlp_out_norm"),
-        ),
-        *(rule for rule in DECODER_RULES if rule.roles != ("mlp_norm",)),
-    ],
+    rules=POST_NORM_RULES,
     admits=lambda a: a.hidden_size % a.num_attention_heads == 0,  # checked by transformers 5
 )
 

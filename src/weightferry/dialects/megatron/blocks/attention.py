@@ -71,5 +71,6 @@ LAYER_RULES = [
         ShardedRule("k_layernorm.*", "k_all_norm", tp=ROWS),
         ShardedRule("core_attention.softmax_offset", "sinks", tp=ROWS),
         ShardedRule("linear_proj.*", "attention_out", tp=COLUMNS),
+        ShardedRule("linear_proj.post_layernorm.*", "attention_out_norm", tp=COPIED),
     ),
 ]

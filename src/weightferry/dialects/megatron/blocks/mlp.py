@@ -18,4 +18,13 @@ def rules(module: str, role: str) -> list[ShardedRule]:
     ]
 
 
-LAYER_RULES = [ShardedRule("pre_mlp_layernorm.*", "mlp_norm", tp=COPIED), *rules("mlp.", "")]
+LAYER_RULES = [
+    ShardedRule("pre_mlp_layernorm.*", "mlp_norm", tp=COPIED),
+    *rules("mlp.", ""),
+    # Only layers of Megatron-Bridge have these.
+    ShardedRule("mlp.linear_fc2.post_layernorm.*", "mlp_out_norm", tp=COPIED),
+    ShardedRule("per_layer_input_gate.*", "layer_input_gate", tp=COPIED),
+    ShardedRule("per_layer_projection.*", "layer_input_out", tp=COPIED),
+    ShardedRule("post_per_layer_input_norm.*", "layer_input_out_norm", tp=COPIED),
+    ShardedRule("layer_scalar", "layer_scalar", tp=COPIED),
+]

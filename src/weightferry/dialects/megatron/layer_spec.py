@@ -1,0 +1,51 @@
+"""A layer that no function of Megatron-Bridge builds, spelt out as a `ModuleSpec` in the config."""
+
+from weightferry.dialects.megatron import post_norms
+from weightferry.dialects.megatron.model_config import name_of, named
+from weightferry.mapping.settings import Values
+from weightferry.mapping.typed_config import TypedConfig
+
+NAME = "ModuleSpec"
+ENGINE = "megatron.core.extensions.transformer_engine"
+CORE = "megatron.core.transformer"
+_CAUSAL = 2  # in the enum AttnMaskType
+# What a spec has where it has nothing, as `_classes_in` gives it.
+_EMPTY = None, ("", {}), ("IdentityOp", {}), ("IdentityFuncOp", {})
+
+
+def with_post_norms(first_linear: str, **attention_parts: str) -> Values:
+    """A layer with a norm after each branch. Each argument is the whole path of a class."""
+    parts = {"linear_qkv": first_linear, "linear_proj": post_norms.LINEAR, **attention_parts}
+    attention = _module(
+        "attention.SelfAttention", {key: named(path) for key, path in parts.items()}
+    )
+    mask = {"_target_": f"{CORE}.enums.AttnMaskType", "_args_": [_CAUSAL]}
+    mlp = {"linear_fc1": named(first_linear), "linear_fc2": named(post_norms.LINEAR)}
+    add = "megatron.core.fusions.fused_bias_dropout.get_bias_dropout_add"
+    layer = {
+        "self_attention": attention | {"params": {"attn_mask_type": mask}},
+        "self_attn_bda": named(add),
+        "mlp": _module("mlp.MLP", mlp),
+        "mlp_bda": named(add),
+    }
+    return _module("transformer_layer.TransformerLayer", layer)
+
+
+def _module(name: str, parts: Values) -> Values:
+    return {
+        "_target_": f"{CORE}.spec_utils.{NAME}",
+        "module": named(f"{CORE}.{name}"),
+        "submodules": {"_target_": f"{CORE}.{name}Submodules", **parts},
+    }
+
+
+def is_in(cfg: TypedConfig, spec: Values) -> bool:
+    """Whether a config has this spec. Bridge adds every default when it saves one again."""
+    return _classes_in(cfg.raw("transformer_layer_spec")) == _classes_in(spec)
+
+
+def _classes_in(spec: object) -> object:
+    if not isinstance(spec, dict):
+        return None
+    parts = {key: _classes_in(part) for key, part in spec.items()}
+    return name_of(spec), {key: part for key, part in parts.items() if part not in _EMPTY}

@@ -1,0 +1,30 @@
+"""OLMo 3, for which Megatron-Bridge has no class. Its layer is put together from those of others.
+
+All layers share one RoPE there, so a model that scales it only in some of them does not fit.
+"""
+
+from weightferry.dialects.megatron import layer_spec, post_norms
+from weightferry.dialects.megatron.provider import Provider
+from weightferry.mapping.settings import Fixed
+
+_MINIMAX = "megatron.bridge.models.minimax_m2.minimax_m2_provider"
+_LAYERS = layer_spec.with_post_norms(
+    f"{layer_spec.ENGINE}.TEColumnParallelLinear",
+    core_attention=f"{layer_spec.ENGINE}.TEDotProductAttention",
+    q_layernorm=f"{_MINIMAX}.FullDimQNorm",
+    k_layernorm=f"{_MINIMAX}.FullDimKNorm",
+)
+
+PROVIDERS = [
+    Provider(
+        classes=["megatron.bridge.models.gpt_provider.GPTModelProvider"],
+        chosen_for=lambda a: a.post_norms and not a.pre_norms and a.qk_norm_across_heads,
+        recognises=lambda cfg: layer_spec.is_in(cfg, _LAYERS),
+        family=lambda a: "olmo3",
+        settings=[post_norms.SETTINGS, Fixed(pre_norms=False, qk_norm_across_heads=True)],
+        layer_specs=[layer_spec.NAME],
+        more_config=lambda model: {"transformer_layer_spec": _LAYERS},
+        after_loading=post_norms.correct_epsilon,
+        notes=post_norms.notes,
+    )
+]
