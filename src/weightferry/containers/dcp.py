@@ -112,6 +112,7 @@ class Piece(NamedTuple):
     whole: Shape
     corner: Shape
     tensor: Tensor
+    also: tuple[str, ...] = ()  # further keys for the same bytes
 
 
 def lay_out(
@@ -137,19 +138,20 @@ def lay_out(
         places[Instance(_class("MetadataIndex"), {"fqn": key, "index": None})] = stored[id(value)]
 
     size = cache(lambda shape: Shared(_size(shape)))
-    for key, whole, corner, tensor in pieces:
+    for key, whole, corner, tensor, also in pieces:
         if files[-1].size and files[-1].size + tensor.nbytes > most_file_bytes:
             files.append(OutputFile(f"{folder}__{len(files)}_0.distcp"))
         files[-1].align(zips.ALIGNMENT)
         start = files[-1].size
         torch_file.outline_of_one(tensor.shape, tensor.dtype).append_to(files[-1], [(key, tensor)])
-        if key not in entries:
-            entries[key] = _tensor_entry(whole, tensor.dtype)
-        chunks, offsets = entries[key].state["chunks"], size(corner)
-        index = {"fqn": key, "index": len(chunks), "offset": offsets}
-        places[Instance(_class("MetadataIndex"), index)] = place_from(start)
-        chunk = {"offsets": offsets, "sizes": size(tensor.shape)}
-        chunks.append(Instance(_class("ChunkStorageMetadata"), chunk))
+        for name in (key, *also):
+            if name not in entries:
+                entries[name] = _tensor_entry(whole, tensor.dtype)
+            chunks, offsets = entries[name].state["chunks"], size(corner)
+            index = {"fqn": name, "index": len(chunks), "offset": offsets}
+            places[Instance(_class("MetadataIndex"), index)] = place_from(start)
+            chunk = {"offsets": offsets, "sizes": size(tensor.shape)}
+            chunks.append(Instance(_class("ChunkStorageMetadata"), chunk))
 
     state = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
     return [*files, OutputFile(folder + INDEX, dumps(Instance(_class("Metadata"), state)))]
