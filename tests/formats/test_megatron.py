@@ -347,10 +347,10 @@ def test_a_layer_spec_of_its_own_stops_a_bridge_checkpoint(saved, tmp_path, out)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_fsdp_dtensor_is_refused_by_name(tmp_path):
+def test_torch_dcp_is_refused_by_name(tmp_path):
     import torch.distributed.checkpoint as dcp
 
-    state = {"model": {"module": {"embedding.word_embeddings.weight": torch.ones(4, 4)}}}
+    state = {"model": {"embedding.word_embeddings.weight": torch.ones(4, 4)}}
     dcp.save(state, checkpoint_id=tmp_path / "iter_0000001", no_dist=True)
-    with pytest.raises(RefusedError, match="fsdp_dtensor"):
+    with pytest.raises(RefusedError, match="torch_dcp"):
         weightferry.open(tmp_path)

@@ -13,7 +13,14 @@ from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.findings import Findings
 from weightferry.formats.interface import Source
-from weightferry.formats.megatron import global_keys, iterations, rank_reader
+from weightferry.formats.megatron import (
+    fsdp_dtensor,
+    global_keys,
+    iterations,
+    legacy,
+    masters,
+    rank_reader,
+)
 from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.side_files import sidecar
@@ -27,14 +34,19 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     name, dialect = "megatron", Megatron(written_by_us=(folder / sidecar.NAME).is_file())
     if ranks := list(filter(rank_reader.FOLDER.fullmatch, folder.names())):
         first = TorchFile.open(folder / ranks[0] / rank_reader.FILE)
-        container, legacy = "a file for each rank", rank_reader.is_legacy(first)
-        name = "megatron-legacy" if legacy else "megatron-torch"
-        version = rank_reader.checkpoint_version(first)
-        dialect = replace(dialect, legacy_model=legacy, checkpoint_version=version)
+        container, is_legacy = "a file for each rank", rank_reader.is_legacy(first)
+        name = "megatron-legacy" if is_legacy else "megatron-torch"
         state = StateDict(where=folder, configs=_configs(first.content, first.file, folder))
+        version = legacy.row_order(state, rank_reader.checkpoint_version(first), options, findings)
+        dialect = replace(dialect, legacy_model=is_legacy, checkpoint_version=version)
         layout = run_settings.layout_of(state, options)
         by_rank = rank_reader.read_ranks(folder, first, layout, findings)
         state = rank_reader.with_shards(state, by_rank, layout, findings)
+    elif index := fsdp_dtensor.index_in(folder):
+        container = fsdp_dtensor.NAME
+        configs = _configs(fsdp_dtensor.common_state(index), folder, folder)
+        state = replace(fsdp_dtensor.read(index, folder, findings), configs=configs)
+        fsdp_dtensor.require_parts_apart(state, run_settings.layout_of(state, options))
     else:
         container = global_keys.backend_of(folder)
         index = dcp.DistributedCheckpoint(folder) if container == "torch_dist" else None
@@ -45,6 +57,8 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
             state = global_keys.read_zarr(folder, findings, unwrapped)
         state = replace(state, configs=configs)
 
+    if container != fsdp_dtensor.NAME:
+        masters.note_if_unread(options, findings)
     if beside := iterations.model_beside(folder):
         files = side_files.collect(beside, findings, checkpoint=folder.parent)
     else:

@@ -1,5 +1,70 @@
 """Sources whose tensors have the names of the model's own code, and not those of transformers."""
 
-from weightferry.formats.entry import Entry
+from fnmatch import fnmatchcase
 
-SOURCES: tuple[Entry, ...] = ()
+from weightferry.formats import keys, nemo_runs, runs
+from weightferry.formats.entry import Entry
+from weightferry.storage import Location
+
+_DEEPSPEED_RANK = "*mp_rank_*_model_states.pt"  # ZeRO 3 puts the data-parallel rank first
+_QUERIES = (".attention.wq.", ".attention.wq_a.", ".attention.qkv_linear.")
+
+
+def _is_meant(location: Location) -> bool:
+    """Mistral's repositories also hold each model in transformers' form, which comes first."""
+    return not location.is_dir() or not runs.holds_model(location)
+
+
+def _has_metas_names(location: Location) -> bool:
+    """InternLM2 has the same embedding in transformers, but not the same projections."""
+    folder = keys.folder_of(location)
+    is_megatrons = (folder / "metadata.json").is_file()  # and its index can be very large
+    return not is_megatrons and keys.mention(folder / keys.DCP_INDEX, *_QUERIES)
+
+
+def _has_megatrons_state(location: Location) -> bool:
+    """DeepSpeed names its files alike for every trainer, and adds what the trainer gives it."""
+    folder = keys.folder_of(location)
+    files = [name for name in folder.names() if fnmatchcase(name, _DEEPSPEED_RANK)]
+    files = [name for name in files if "expert" not in name]
+    signs = ("checkpoint_version", "num_attention_heads")  # the second is among its args
+    return bool(files) and all(keys.mention(folder / min(files), sign) for sign in signs)
+
+
+SOURCES: tuple[Entry, ...] = (
+    Entry(
+        "mistral",
+        "Mistral's consolidated.safetensors, with params.json.",
+        "native.consolidated:CONSOLIDATED",
+        ("consolidated.safetensors", "consolidated.safetensors.index.json"),
+        confirms=_is_meant,
+    ),
+    Entry(
+        "meta",
+        "Meta's consolidated.NN.pth, with params.json.",
+        "native.consolidated:CONSOLIDATED",
+        ("consolidated.[0-9]*.pth", "consolidated.pth"),
+        confirms=_is_meant,
+    ),
+    Entry(
+        "torchtitan",
+        "torchtitan's step-N folders, of Llama and Qwen3.",
+        "native.torchtitan:TORCHTITAN",
+        (keys.DCP_INDEX, "*.distcp"),
+        confirms=_has_metas_names,
+    ),
+    Entry(
+        "megatron-deepspeed",
+        "Megatron-DeepSpeed's global_stepN folders, with or without a pipeline.",
+        "megatron.deepspeed:MEGATRON_DEEPSPEED",
+        ("*model_states.pt",),
+        confirms=_has_megatrons_state,
+    ),
+    Entry(
+        "nemo-training",
+        "The checkpoints that NeMo 1 saves in training.",
+        "nemo.training:NEMO_TRAINING",
+        nemo_runs.MARKERS,
+        confirms=nemo_runs.is_training_checkpoint,
+    ),
+)

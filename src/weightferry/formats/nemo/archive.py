@@ -30,34 +30,41 @@ def read(root: Location, options: ReadOptions, findings: Findings) -> Source:
     document = read_yaml(root / CONFIG)
     configs = {CONFIG: ConfigFile(document, root / CONFIG)}
     if (root / "model_weights").is_dir():
-        state = global_keys.read(root / "model_weights", findings, _strip)
+        state = global_keys.read(root / "model_weights", findings, strip)
     else:
         state = StateDict(where=root, configs=configs)
-        layout = nemo_1.layout_of(state, options)
-        ranks = _read_ranks(root, layout, findings)
-        dense = Layout(layout.tp, layout.pp, etp=layout.tp)
-        state = rank_reader.with_shards(state, ranks, dense, findings)
+        state = with_ranks(state, root, _WEIGHTS, options, findings)
     state = replace(state, configs=configs, files=_tokenizer(root, document, findings))
     return Source(state=state, dialect=Nemo1(), format="nemo", folder=root, container="NeMo 1")
 
 
-def _strip(key: str) -> str:
+def with_ranks(
+    state: StateDict, root: Location, name: str, options: ReadOptions, findings: Findings
+) -> StateDict:
+    """`state`, which has the settings, with the shards in each rank's file of that name."""
+    layout = nemo_1.layout_of(state, options)
+    ranks = _read_ranks(root, name, layout, findings)
+    dense = Layout(layout.tp, layout.pp, etp=layout.tp)
+    return rank_reader.with_shards(state, ranks, dense, findings)
+
+
+def strip(key: str) -> str:
     return key.removeprefix("model.").removeprefix("module.")
 
 
 def _rename(key: str) -> str:
-    key = _strip(key)
+    key = strip(key)
     if key == "word_embeddings.weight":  # the last stage's copy of a tied embedding
         return HEAD
     return legacy.to_core(key) if key.startswith("language_model.") else rank_reader.from_core(key)
 
 
-def _read_ranks(root: Location, layout: Layout, findings: Findings) -> rank_reader.Ranks:
+def _read_ranks(root: Location, name: str, layout: Layout, findings: Findings) -> rank_reader.Ranks:
     files = {
         (tp, stage, 0): (
             root / _rank_folder(layout, tp, stage) if layout.tp * layout.pp > 1 else root
         )
-        / _WEIGHTS
+        / name
         for stage in range(layout.pp)
         for tp in range(layout.tp)
     }
@@ -67,6 +74,8 @@ def _read_ranks(root: Location, layout: Layout, findings: Findings) -> rank_read
     for place, file in files.items():
         archive = TorchFile.open(file)
         content = archive.content if isinstance(archive.content, dict) else {}
+        if content.get("optimizer_states"):
+            findings.leave_behind("optimizer state")
         states = [content[f"model{i}"] for i in range(layout.vp) if f"model{i}" in content]
         ranks[place] = [
             _with_halves_joined(rank_reader.read_chunk(archive, state, _rename, findings))

@@ -1,0 +1,145 @@
+"""Reads Megatron-DeepSpeed's `global_stepN/`: the legacy model in the files of DeepSpeed's engine.
+
+Without its pipeline engine, each tensor rank has the model in `mp_rank_NN_model_states.pt`. With
+it, those files have only the settings, and each layer has a file for each tensor rank.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+
+from weightferry.containers.documents import parsing
+from weightferry.containers.torch_file import TorchFile
+from weightferry.dialects.interface import ReadOptions
+from weightferry.dialects.megatron import arguments, run_settings
+from weightferry.dialects.megatron.blocks.heads import HEAD
+from weightferry.dialects.megatron.dialect import Megatron
+from weightferry.dialects.megatron.parallel import Layout
+from weightferry.errors import DamagedError, RefusedError, show, some
+from weightferry.findings import Findings
+from weightferry.formats import keys
+from weightferry.formats.interface import Source, SourceFormat
+from weightferry.formats.megatron import legacy, rank_reader
+from weightferry.formats.megatron.rank_reader import Chunk
+from weightferry.state_dict import ConfigFile, StateDict
+from weightferry.storage import Location, read_each
+
+_RANK_FILE = re.compile(r"(?:zero_pp_rank_0_)?mp_rank_(\d{1,6})_model_states\.pt")
+_LAYER_FILE = re.compile(r"layer_(\d{1,6})(?:-model_(\d{1,6}))?-model_states\.pt")
+_ENCODER = "language_model.encoder."
+_EMBEDDING_KEY = "word_embeddings.weight"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronDeepSpeed(SourceFormat):
+    """One step's folder. `formats.runs` finds that in a run."""
+
+    def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
+        folder = keys.folder_of(location)
+        listed = folder.names()
+        if experts := [name for name in listed if "expert" in name and name.endswith("_states.pt")]:
+            raise RefusedError(
+                f"{folder} has DeepSpeed's own mixture of experts, as in {experts[0]}. It drops "
+                "tokens beyond each expert's capacity, so no other format computes that model."
+            )
+        files = {int(m[1]): folder / m[0] for m in map(_RANK_FILE.fullmatch, listed) if m}
+        if not files:
+            raise DamagedError(folder, f"{_rank_file(0)}, which has its args, is missing")
+        first = TorchFile.open(files[min(files)])
+        if (args := arguments.saved_in(first.content, first.file)) is None:
+            raise DamagedError(first.file, "it has no args, which describe the model")
+        state = StateDict(where=folder, configs={arguments.ARGS: ConfigFile(args, first.file)})
+        tp = run_settings.layout_of(state, options).tp
+
+        if is_pipeline := first.content.get("module") is None:
+            chunks = _read_layers(folder, tp, findings)
+        else:
+            chunks = _read_ranks(folder, files, first, tp, findings)
+        if any(name.endswith("_optim_states.pt") for name in listed):
+            findings.leave_behind("optimizer state")
+        ranks = {(rank, 0, 0): [chunk] for rank, chunk in enumerate(chunks)}
+        version = legacy.row_order(state, _checkpoint_version(first), options, findings)
+        return Source(
+            state=rank_reader.with_shards(state, ranks, Layout(tp, etp=tp), findings),
+            dialect=Megatron(legacy_model=True, checkpoint_version=version),
+            format="megatron-deepspeed",
+            folder=folder,
+            container="a file for each layer and rank" if is_pipeline else "a file for each rank",
+        )
+
+
+def _checkpoint_version(first: TorchFile) -> float:
+    with parsing(first.file, "checkpoint_version"):
+        return float(first.content.get("checkpoint_version", 0))
+
+
+def _rank_file(rank: int) -> str:
+    return f"mp_rank_{rank:02}_model_states.pt"
+
+
+def _layer_file(number: int, rank: int) -> str:
+    return f"layer_{number:02}-model_{rank:02}-model_states.pt"
+
+
+def _read_ranks(
+    folder: Location, files: dict[int, Location], first: TorchFile, tp: int, findings: Findings
+) -> list[Chunk]:
+    if absent := [_rank_file(rank) for rank in range(tp) if rank not in files]:
+        raise DamagedError(folder, f"its args say TP={tp}, but these are missing: {some(absent)}")
+    if surplus := [file.name for rank, file in files.items() if rank >= tp]:
+        raise DamagedError(folder, f"its args say TP={tp}, with no {some(surplus)}", "Remove it.")
+    chunks = []
+    for archive in (first, *read_each(TorchFile.open, [files[rank] for rank in range(1, tp)])):
+        content = archive.content if isinstance(archive.content, dict) else {}
+        if show(content.get("iteration")) != show(first.content.get("iteration")):
+            raise DamagedError(archive.file, f"it is from another iteration than {first.file}")
+        module = content.get("module")
+        chunks.append(rank_reader.read_chunk(archive, module, legacy.to_core, findings))
+    return chunks
+
+
+def _read_layers(folder: Location, tp: int, findings: Findings) -> list[Chunk]:
+    """A file's number counts all the steps of the pipeline, of which some have no weights."""
+    files: dict[int, dict[int, Location]] = defaultdict(dict)
+    for match in filter(None, map(_LAYER_FILE.fullmatch, folder.names())):
+        files[int(match[1])][int(match[2] or 0)] = folder / match[0]
+    places = [(number, rank) for number in sorted(files) for rank in range(tp)]
+    if not places:
+        raise DamagedError(folder, "it is from a pipeline, but has no layer_NN files")
+    if absent := [
+        _layer_file(number, rank) for number, rank in places if rank not in files[number]
+    ]:
+        raise DamagedError(folder, f"its args say TP={tp}, but these are missing: {some(absent)}")
+
+    chunks: list[Chunk] = [{} for _ in range(tp)]
+    layers: dict[int, int] = {}  # the number of each transformer layer, by that of its files
+    archives = read_each(TorchFile.open, [files[number][rank] for number, rank in places])
+    for (number, rank), archive in zip(places, archives, strict=True):
+        stored = [key for key, _ in archive.entries(archive.content)]
+        if any("attention." in key for key in stored):
+            layers.setdefault(number, len(layers))
+        rename = partial(_from_pipeline, layers.get(number), bool(layers))
+        for name, entry in rank_reader.read_chunk(
+            archive, archive.content, rename, findings
+        ).items():
+            if chunks[rank].setdefault(name, entry) is not entry:
+                raise DamagedError(archive.file, f"another layer's file has {name} too")
+    between = range(min(layers, default=0), max(layers, default=0))
+    if absent := [_layer_file(number, 0) for number in between if number not in layers]:
+        raise DamagedError(folder, f"these layers are missing: {some(absent)}")
+    return chunks
+
+
+def _from_pipeline(layer: int | None, follows_layers: bool, key: str) -> str:
+    """megatron-core's name for a key in the file of a transformer layer, or of another step."""
+    if layer is not None:
+        return legacy.to_core(f"{_ENCODER}layers.{layer}.{key}")
+    if not follows_layers:
+        return f"embedding.{key}"
+    if key in ("weight", "bias"):
+        return legacy.to_core(f"{_ENCODER}final_norm.{key}")
+    return HEAD if key in ("lm_head.weight", _EMBEDDING_KEY) else key
+
+
+MEGATRON_DEEPSPEED = MegatronDeepSpeed()

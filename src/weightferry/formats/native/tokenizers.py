@@ -1,0 +1,159 @@
+"""The tokenizers that Meta and Mistral ship, with the files that transformers needs to load them.
+
+Each release has one file: a SentencePiece model, Llama 3's tiktoken table, or Mistral's Tekken.
+"""
+
+from base64 import b64decode
+
+import msgspec
+
+from weightferry import side_files
+from weightferry.containers.documents import json_bytes, parsing
+from weightferry.findings import Findings
+from weightferry.side_files.known import TOKENIZER_CONFIG
+from weightferry.side_files.ranked_tokens import RankedTokens, tokenizer_json
+from weightferry.side_files.vocabularies import data_of, sentencepiece_pieces, shown
+from weightferry.storage import Location
+from weightferry.tensors import Tensor
+from weightferry.tensors.in_memory import InMemory
+
+_MODEL, _TEKKEN, _JSON = "tokenizer.model", "tekken.json", "tokenizer.json"
+_LONGEST_TOKEN = 1024  # in bytes; finding the merges of a token takes the square of its length
+
+_LLAMA_3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA_3_SPECIAL_COUNT = 256
+# By their place after the table's own tokens. Those between them are reserved.
+_LLAMA_3_SPECIAL = {
+    0: "begin_of_text",
+    1: "end_of_text",
+    6: "start_header_id",
+    7: "end_header_id",
+    9: "eot_id",
+}
+_SINCE_LLAMA_3_1 = {4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"}
+# The special tokens of a tekken.json that is too old to list them.
+_TEKKEN_SPECIAL = """
+    <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS]
+    [/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX]
+    [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]
+""".split()  # noqa: SIM905
+
+
+class _TekkenConfig(msgspec.Struct):
+    pattern: str
+    default_vocab_size: int
+    default_num_special_tokens: int
+
+
+class _TekkenToken(msgspec.Struct, gc=False):
+    rank: int
+    token_bytes: bytes
+
+
+class _TekkenSpecial(msgspec.Struct):
+    rank: int
+    token_str: str
+
+
+class _Tekken(msgspec.Struct):
+    config: _TekkenConfig
+    vocab: list[_TekkenToken]
+    special_tokens: list[_TekkenSpecial] | None = None
+
+
+def of_parent(folder: Location, rows: set[int], findings: Findings) -> dict[str, Tensor]:
+    """Llama 1 and 2 have one tokenizer above the folders of all their sizes."""
+    if not (file := folder.parent / _MODEL).is_file():
+        return {}
+    files = side_files.take(file, _MODEL, folder.parent, findings)
+    if not files or len(sentencepiece_pieces(bytes(data_of(files[_MODEL], _MODEL)))) not in rows:
+        return {}
+    findings.note(f"Took the tokenizer from {file}.")
+    return files
+
+
+def for_transformers(
+    files: dict[str, Tensor], findings: Findings, *, since_llama_3_1: bool
+) -> dict[str, Tensor]:
+    """`files`, with what transformers needs if the release has only its maker's own file."""
+    if _JSON in files or TOKENIZER_CONFIG in files:
+        return files
+    if _TEKKEN in files:
+        with parsing(shown(files[_TEKKEN], _TEKKEN), "tokenizer file"):
+            table = _tekken(data_of(files[_TEKKEN], _TEKKEN))
+            return files | _built(table, "</s>", _TEKKEN, findings)
+    # Mistral adds the version to the name, as in tokenizer.model.v3.
+    if not (name := min((name for name in files if name.startswith(_MODEL)), default=None)):
+        return files
+    data = bytes(data_of(files[name], name))
+    if sentencepiece_pieces(data):
+        config = _sentencepiece_config(data)
+        return files | {_MODEL: files[name], TOKENIZER_CONFIG: config}
+    with parsing(shown(files[name], name), "tokenizer file"):
+        table = _llama_3(data, _LLAMA_3_SPECIAL | (_SINCE_LLAMA_3_1 if since_llama_3_1 else {}))
+        built = _built(table, "<|end_of_text|>", name, findings)
+    # Other programs would take a file of this name for a SentencePiece model.
+    return {other: file for other, file in files.items() if other != name} | built
+
+
+def _sentencepiece_config(data: bytes) -> Tensor:
+    config = {
+        "tokenizer_class": "LlamaTokenizer",
+        "add_bos_token": True,
+        "add_eos_token": False,
+        "legacy": False,
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+    }
+    return InMemory(json_bytes(config))
+
+
+def _llama_3(data: bytes, named: dict[int, str]) -> RankedTokens:
+    lines = (line.split() for line in data.splitlines() if line.strip())
+    tokens = _in_order([(int(rank), b64decode(token, validate=True)) for token, rank in lines])
+    reserved = (f"reserved_special_token_{number}" for number in range(_LLAMA_3_SPECIAL_COUNT))
+    special = {
+        f"<|{named.get(place) or next(reserved)}|>": len(tokens) + place
+        for place in range(_LLAMA_3_SPECIAL_COUNT)
+    }
+    return RankedTokens(tokens, 0, special, _LLAMA_3_PATTERN, "<|begin_of_text|>")
+
+
+def _tekken(data: memoryview) -> RankedTokens:
+    """The file has more tokens than the model, which takes the first of them."""
+    tekken = msgspec.json.decode(data, type=_Tekken)
+    count, size = tekken.config.default_num_special_tokens, tekken.config.default_vocab_size
+    if not 0 < count < min(size, len(data)):
+        raise ValueError("its default_num_special_tokens does not fit")
+    tokens = _in_order([(token.rank, token.token_bytes) for token in tekken.vocab[: size - count]])
+    named = dict(enumerate(_TEKKEN_SPECIAL))
+    if tekken.special_tokens:
+        named = {token.rank: token.token_str for token in tekken.special_tokens}
+    special = {named.get(number, f"<SPECIAL_{number}>"): number for number in range(count)}
+    return RankedTokens(tokens, count, special, tekken.config.pattern, "<s>")
+
+
+def _in_order(ranked: list[tuple[int, bytes]]) -> list[bytes]:
+    if not ranked or any(rank != place for place, (rank, _) in enumerate(ranked)):
+        raise ValueError("its tokens are not numbered in order")
+    if any(len(token) > _LONGEST_TOKEN for _, token in ranked):
+        raise ValueError(f"a token is past the limit of {_LONGEST_TOKEN:,} bytes")
+    return [token for _, token in ranked]
+
+
+def _built(table: RankedTokens, eos: str, origin: str, findings: Findings) -> dict[str, Tensor]:
+    findings.note(
+        f"Built {_JSON} from {origin}. The release has no chat template, so the output has none."
+    )
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": table.bos,
+        "eos_token": eos,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    return {_JSON: InMemory(tokenizer_json(table)), TOKENIZER_CONFIG: InMemory(json_bytes(config))}

@@ -1,0 +1,43 @@
+"""Reads one step of torchtitan: a torch.distributed.checkpoint with the trainer's whole state."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from weightferry import side_files
+from weightferry.containers.dcp import DistributedCheckpoint
+from weightferry.containers.documents import read_json
+from weightferry.dialects.hf import config
+from weightferry.dialects.interface import ReadOptions
+from weightferry.dialects.native.torchtitan import Torchtitan
+from weightferry.findings import Findings
+from weightferry.formats import keys, plain_dcp
+from weightferry.formats.interface import Source, SourceFormat
+from weightferry.mapping.wrappers import unwrapped
+from weightferry.state_dict import ConfigFile, StateDict
+from weightferry.storage import Location
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchtitanStep(SourceFormat):
+    """A folder such as `step-1000`."""
+
+    read_options: ClassVar = frozenset({"config"})
+
+    def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
+        folder = keys.folder_of(location)
+        file, configs = options.config or folder / config.NAME, {}
+        if options.config or file.is_file():
+            configs[config.NAME] = ConfigFile(read_json(file), file)
+        state = StateDict(where=folder, configs=configs, files=side_files.collect(folder, findings))
+        for key, tensor in plain_dcp.read_weights(DistributedCheckpoint(folder), findings).items():
+            state.add(unwrapped(key).removeprefix("model."), tensor, key)  # 0.0 had the prefix
+        return Source(
+            state=state,
+            dialect=Torchtitan(),
+            format="torchtitan",
+            folder=folder,
+            container="torch.distributed.checkpoint",
+        )
+
+
+TORCHTITAN = TorchtitanStep()

@@ -1,0 +1,120 @@
+"""torchtitan's checkpoints, which record no setting."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from support import models, native
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+import weightferry
+from weightferry import RefusedError, UsageError, WeightferryError
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+LLAMA, MOE = "torchtitan_llama3_final", "torchtitan_qwen3_moe"
+
+
+def resaved(name, folder, change):
+    """The sample's weights, as `change` gives them, in a run of their own."""
+    folder.mkdir()
+    dcp_to_torch_save(native.sample(name) / "checkpoint/step-2", folder / "whole.pt")
+    state = torch.load(folder / "whole.pt", weights_only=False)
+    weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    dcp.save(change(weights), checkpoint_id=folder / "checkpoint/step-5", no_dist=True)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["torchtitan_llama3", LLAMA, "torchtitan_qwen3", MOE])
+@pytest.mark.parametrize(("part", "option"), [("", "base"), ("step-2", "config")])
+def test_a_sample_gives_its_model(name, part, option, out):
+    expected = native.sample(name) / "expected_hf"
+    given = {option: expected if option == "base" else expected / "config.json"}
+    report = weightferry.convert(native.sample(name) / "checkpoint" / part, out, **given)
+    assert report.source_format == "torchtitan"
+    native.assert_same_model(out, expected)
+    assert models.config(out)["model_type"] == models.config(expected)["model_type"]
+    if name != MOE:  # whose `expected_hf` has its experts fused
+        models.assert_same_weights(out, expected)
+
+
+def test_megatron_gets_what_it_gets_from_the_hugging_face_model(tmp_path, out):
+    expected = native.sample(LLAMA) / "expected_hf"
+    weightferry.convert(native.sample(LLAMA) / "checkpoint", out, "megatron", base=expected)
+    weightferry.convert(expected, tmp_path / "direct", "megatron")
+    weights = "release/__0_0.distcp"
+    assert (out / weights).read_bytes() == (tmp_path / "direct" / weights).read_bytes()
+
+
+def test_every_step_of_a_run(tmp_path, out):
+    run, expected = tmp_path / "outputs", native.sample(LLAMA) / "expected_hf"
+    for step in (2, 10):
+        shutil.copytree(native.sample(LLAMA) / "checkpoint/step-2", run / f"checkpoint/step-{step}")
+    weightferry.convert(run, out, base=expected, iteration="all")
+    for step in (2, 10):
+        models.assert_same_weights(out / f"step-{step}", expected)
+
+
+def test_the_names_of_release_0_2(tmp_path, out):
+    def renamed(key):
+        key = key.replace("qkv_linear.", "").replace("routed_experts.inner_experts", "experts")
+        key = key.replace("lm_head", "output").replace(".0.", ".0._checkpoint_wrapped_module.")
+        return key.removesuffix("_EFD").removesuffix("_EDF").removesuffix("_E")
+
+    counts = {"layers.0.moe.tokens_per_expert": torch.ones(4)}
+    run = resaved(MOE, tmp_path / "run", lambda w: {renamed(k): v for k, v in w.items()} | counts)
+    weightferry.convert(run, out, base=native.sample(MOE) / "expected_hf")
+    native.assert_same_model(out, native.sample(MOE) / "expected_hf")
+
+
+def test_a_trained_expert_bias_stops_the_run_until_it_is_accepted(tmp_path, out):
+    bias = {"layers.1.moe.expert_bias_E": torch.tensor([0.001, -0.001, 0, 0])}
+    run, base = (
+        resaved(MOE, tmp_path / "run", lambda w: w | bias),
+        native.sample(MOE) / "expected_hf",
+    )
+    with pytest.raises(WeightferryError, match=r"layers.1.moe.expert_bias_E is not zero"):
+        weightferry.convert(run, out, base=base)
+    assert not out.exists()
+    with pytest.raises(WeightferryError, match="expert_bias"):
+        weightferry.load_transformers(run, base=base)
+    report = weightferry.convert(run, out, base=base, accept=["expert_bias"])
+    assert any("other experts than in training" in note for note in report.notes)
+    native.assert_same_model(out, base)
+
+
+def test_without_a_config_the_error_says_where_to_get_one(out):
+    with pytest.raises(UsageError, match=r"saves no config.*--base.*--config"):
+        weightferry.convert(native.sample(LLAMA) / "checkpoint", out)
+
+
+def test_the_factor_of_llama_3_2_is_not_assumed(tmp_path, out):
+    rope = models.config(native.sample(LLAMA) / "expected_hf")["rope_parameters"]
+    base = native.base(LLAMA, tmp_path / "base", rope_parameters=rope | {"factor": 32.0})
+    run = native.sample(LLAMA) / "checkpoint"
+    with pytest.raises(RefusedError, match="stock Llamas train with 8"):
+        weightferry.convert(run, out, base=base)
+    weightferry.convert(run, out, base=base, set={"rope_scaling_factor": 8})
+    assert models.settings(out)["rope_parameters"] == rope
+
+
+def test_the_config_of_another_family_is_refused(tmp_path, out):
+    base = native.base(LLAMA, tmp_path / "base", model_type="granite", logits_scaling=4.0)
+    with pytest.raises(RefusedError, match="describes another model"):
+        weightferry.convert(native.sample(LLAMA) / "checkpoint", out, base=base)
+
+
+def test_the_config_records_the_type_of_the_weights(tmp_path, out):
+    base = native.base(LLAMA, tmp_path / "base", dtype="bfloat16")
+    weightferry.convert(native.sample(LLAMA) / "checkpoint", out, config=base / "config.json")
+    assert json.loads((out / "config.json").read_text())["torch_dtype"] == "float32"
+    assert load_file(out / "model.safetensors")["model.norm.weight"].dtype == torch.float32
+
+
+def test_a_missing_rank_is_named(tmp_path, out):
+    run = native.copy("torchtitan_llama3", tmp_path / "run")
+    (run / "step-2/__2_0.distcp").unlink()
+    with pytest.raises(WeightferryError, match=r"__2_0\.distcp"):
+        weightferry.convert(run, out, base=native.sample("torchtitan_llama3") / "expected_hf")
