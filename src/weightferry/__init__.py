@@ -22,6 +22,7 @@ __all__ = [
     "RefusedError",
     "Report",
     "StorageError",
+    "TrainingState",
     "UsageError",
     "Verdict",
     "WeightferryError",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from weightferry.api.diff import diff
     from weightferry.api.lazy_weight import LazyWeight
     from weightferry.api.load_transformers import load_transformers
+    from weightferry.api.training_state import TrainingState
     from weightferry.model import Architecture
     from weightferry.pipeline.report import Report
     from weightferry.proof.results import Comparison
@@ -59,6 +61,7 @@ else:
         "diff": "api.diff",
         "LazyWeight": "api.lazy_weight",
         "load_transformers": "api.load_transformers",
+        "TrainingState": "api.training_state",
         "Architecture": "model",
         "Comparison": "proof.results",
         "Verdict": "proof.verdict",

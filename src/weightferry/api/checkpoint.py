@@ -77,11 +77,11 @@ class Checkpoint:
         if (saved := self._found.source.state.saved_training) is None:
             return None
         from weightferry.api.training_state import TrainingState
-        from weightferry.pipeline import training
+        from weightferry.pipeline.slots import for_output
 
         def as_hf() -> Training:
             dialect, findings = formats.HUB.load().dialect, self._found.findings.copy()
-            return training.for_output(self._found, self._as_hf.model, dialect, findings)
+            return for_output(self._found, self._as_hf.model, dialect, findings)
 
         return TrainingState(saved.settings(), as_hf, self._lazy)
 

@@ -27,6 +27,7 @@ def diff(
     *,
     atol: float = 0.0,
     rtol: float = 0.0,
+    training_state: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
     **options: Unpack[SourceOptions],
@@ -35,6 +36,7 @@ def diff(
 
     A value of B passes if it is within `atol + rtol * abs(value of A)`. The source options say how
     to read A, except that `drop` and `accept` hold for both. To give B others, `open` it first.
+    `training_state` compares the optimizer state too.
     """
     for name, value in (("--atol", atol), ("--rtol", rtol)):
         if not 0 <= value < float("inf"):
@@ -50,6 +52,18 @@ def diff(
     reading = Pass([*first.locations, *second.locations], threads)
     reading.enforce([*first.findings.checks, *second.findings.checks])
     tolerance = Tolerance(atol, rtol)
+    found = _compared(first, second, tolerance, reading, progress)
+    if not training_state:
+        return found
+    from weightferry.pipeline.compare_training import with_state_compared
+
+    reading = Pass([*first.locations, *second.locations], threads)
+    return with_state_compared(found, first, second, tolerance, reading)
+
+
+def _compared(
+    first: Input, second: Input, tolerance: Tolerance, reading: Pass, progress: Progress | None
+) -> Comparison:
     if not (first.known_model and second.known_model):
         if first.source.dialect.name != second.source.dialect.name:
             for side in (first, second):

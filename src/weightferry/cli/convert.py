@@ -46,6 +46,12 @@ Examples:
     "--init-head", is_flag=True, help="Give a random, seeded head to a source without one."
 )
 @click.option(
+    "--training-state/--no-training-state",
+    default=None,
+    help="Keep the optimizer state, so that the run can go on.  [default: from Megatron or NeMo "
+    "to megatron, and from Cerebras to Cerebras]",
+)
+@click.option(
     "--max-shard-size", metavar="SIZE", help="The size of one weight file.  [default: 5GB]"
 )
 @click.option("--tp", type=int, metavar="N", help="Megatron's tensor-parallel size.")

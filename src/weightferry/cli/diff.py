@@ -25,6 +25,7 @@ _MOST_LISTED = 8
 @click.option(
     "--rtol", default=0.0, metavar="X", help="Allow X times the value in A on top of that."
 )
+@click.option("--training-state", is_flag=True, help="Compare the optimizer state too.")
 @source_options
 @threads_option
 @json_option

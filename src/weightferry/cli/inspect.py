@@ -3,11 +3,12 @@
 from typing import Any, cast
 
 import click
+import msgspec
 
 from weightferry.api.checkpoint import Checkpoint
 from weightferry.cli.options import Sectioned, json_option, source_options
 from weightferry.cli.output import say, say_json, say_list, say_table
-from weightferry.errors import show
+from weightferry.errors import WeightferryError, show
 from weightferry.model.architecture import DEFAULTS
 from weightferry.options import SourceOptions
 from weightferry.pipeline import accepted_names
@@ -40,7 +41,7 @@ def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
     found = load(source, cast(SourceOptions, options))
     accepted_names.reject_unknown(found.findings)
     checkpoint, model = Checkpoint(found), found.known_model
-    listed = {}
+    training, listed = _training_of(checkpoint), {}
     if tensors:  # under Hugging Face's names, unless no family there has this architecture
         weights = model.weights if model and not checkpoint.family else checkpoint.weights
         listed = {
@@ -48,6 +49,7 @@ def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
         }
     if as_json:
         described = {name: getattr(checkpoint, name) for name in _FIELDS}
+        described["training_state"] = training
         say_json(described | ({"tensors": listed} if tensors else {}))
         return
 
@@ -70,9 +72,25 @@ def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
         say("\nConfig:")
         shown = list(checkpoint.config.items())
     say_table(((name, show(value)) for name, value in shown), indent="  ")
+    if training:
+        say("\nOptimizer state:")
+        say_table(((name, show(v)) for name, v in training.items() if v is not None), indent="  ")
     say_list("Not weights", checkpoint.left_behind)
     say_list("Notes", checkpoint.notes)
     say_list("A conversion would stop at", checkpoint.refusals)
     if tensors:
         say("\nTensors:")
         say_table(((n, str(t["dtype"]), str(list(t["shape"]))) for n, t in listed.items()), "  ")
+
+
+def _training_of(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """The weights can be converted whatever is wrong with the optimizer's files."""
+    try:
+        state = checkpoint.training_state
+    except WeightferryError as error:
+        checkpoint.notes.append(f"Its optimizer state cannot be read: {error}")
+        return None
+    if state is None:
+        return None
+    settings = msgspec.structs.asdict(state.settings)
+    return {name: msgspec.to_builtins(v) for name, v in settings.items() if name != "native"}

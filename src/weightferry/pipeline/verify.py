@@ -8,6 +8,7 @@ from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import StorageError, WeightferryError, some
 from weightferry.findings import Findings
 from weightferry.formats.interface import Format
+from weightferry.model import Model
 from weightferry.model.compare import real_differences
 from weightferry.model.edits import with_architecture
 from weightferry.pipeline.write import Planned
@@ -15,6 +16,7 @@ from weightferry.pipeline.written import Written
 from weightferry.plan import Plan
 from weightferry.proof.passes import MEMORY, Pass
 from weightferry.proof.values import Tolerance, gaps, paired
+from weightferry.state_dict import StateDict, Training
 from weightferry.storage import Location
 from weightferry.tensors import Stored, Tensor
 from weightferry.units import parse_size
@@ -65,6 +67,8 @@ def _wrong_contents(
     source = writer.read_adapter(output, options, findings) or writer.read(
         output, options, findings
     )
+    if training := written.state.training:
+        yield from _wrong_slots(training, source.state, written.model, reading)
     if (model := written.model) is None:
         yield from _unequal(written.state.tensors, source.state.tensors, reading)
         return
@@ -82,6 +86,22 @@ def _wrong_contents(
         yield from _unequal(written.state.tensors, source.state.tensors, reading)
     else:
         yield from _unequal(model.weights, found.weights, reading)
+
+
+def _wrong_slots(
+    training: Training, stored: StateDict, model: Model | None, reading: Pass
+) -> Iterator[object]:
+    """The format gives them back under the names that they were written with."""
+    assert stored.saved_training
+    if stored.saved_training.settings().step != training.settings.step:
+        yield "the optimizer's step"
+    found = stored.saved_training.slots(model, Findings())
+    for slot, tensors in training.slots.items():
+        # A format may keep the masters as its weights, and leave out what is not trained.
+        theirs = (stored.tensors if slot == "master" else {}) | found.get(slot, StateDict()).tensors
+        names = tensors.keys() - training.untrained
+        ours, theirs = ({n: each[n] for n in names if n in each} for each in (tensors, theirs))
+        yield from (f"{slot} of {name}" for name in _unequal(ours, theirs, reading))
 
 
 def _unequal(

@@ -159,7 +159,8 @@ def _write_activation(a: Architecture) -> Values:
     words = _GATED if a.gated_mlp else _PLAIN
     nearest = a.hidden_act.removesuffix("_tanh").removesuffix("2")
     act = a.hidden_act if a.hidden_act in words.values() else nearest
-    return {"nonlinearity": next(word for word, meaning in words.items() if meaning == act)}
+    # Any word does for an activation that has none, since reading it back shows the loss.
+    return {"nonlinearity": min(words, key=lambda word: words[word] != act)}
 
 
 def _read_experts(cfg: TypedConfig, features: Features) -> Values:

@@ -1,10 +1,12 @@
 """The three kinds of Megatron checkpoint that we write. Each reads every kind."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from weightferry import side_files
+from weightferry.containers import dcp
 from weightferry.containers.documents import read_yaml, yaml_bytes
 from weightferry.containers.pickling import Global, Instance
 from weightferry.dialects.interface import ReadOptions
@@ -17,14 +19,12 @@ from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source, Steps
 from weightferry.formats.megatron import global_keys, iterations, rank_writer, reader
+from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.plan import OutputFile
 from weightferry.side_files import sidecar
-from weightferry.state_dict import ConfigFile, StateDict
+from weightferry.state_dict import ConfigFile, StateDict, Training
 from weightferry.storage import Location
-
-# Under this name the loader skips optimizer and random-number state, and every release accepts it.
-_FOLDER = f"{iterations.RELEASE}/"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,33 +79,50 @@ class _MegatronRun(Format):
         return TORCH_DIST
 
     def lay_out(self, state: StateDict) -> Output:
-        header = {
-            ARGS: Instance(Global("argparse", "Namespace"), state.configs[ARGS].values),
-            "checkpoint_version": 3.0,
-            "iteration": 0,
-        }
+        step = _step_of(state)
+        folder = f"{_folder_of(state)}/"
         files = [
-            *self._weight_files(state, header),
-            *side_files.lay_out(state.files, f"{_FOLDER}{reader.SIDE_FILES}/"),
-            OutputFile(iterations.TRACKER, iterations.RELEASE.encode()),
+            *self._weight_files(state, folder),
+            *side_files.lay_out(state.files, f"{folder}{reader.SIDE_FILES}/"),
+            OutputFile(iterations.TRACKER, str(step or iterations.RELEASE).encode()),
         ]
-        return Output(files, sidecar_path=_FOLDER + sidecar.NAME)
+        return Output(files, sidecar_path=folder + sidecar.NAME)
 
     def how_to_load(
         self, state: StateDict, model: Model | None, destination: str, findings: Findings
     ) -> str:
         assert model
-        weights = f"{destination}/{iterations.RELEASE}"
+        weights = f"{destination}/{_folder_of(state)}"
         paths = Paths(destination, weights, f"{weights}/{reader.SIDE_FILES}")
+        if state.training:
+            from weightferry.dialects.megatron import resuming
+
+            return resuming.how_to_resume(self.dialect, model, state.training, paths, findings)
         return self.dialect.how_to_load(model, paths, findings)
 
     @abstractmethod
-    def _weight_files(self, state: StateDict, header: dict[str, Any]) -> list[OutputFile]: ...
+    def _weight_files(self, state: StateDict, folder: str) -> list[OutputFile]: ...
+
+
+def _step_of(state: StateDict) -> int:
+    return state.training.settings.iteration if state.training else 0
+
+
+def _folder_of(state: StateDict) -> str:
+    """In `release` the loader skips optimizer and random state, and every release accepts it."""
+    return f"iter_{step:07}" if (step := _step_of(state)) else iterations.RELEASE
+
+
+def _header(args: Values) -> dict[str, Any]:
+    namespace = Instance(Global("argparse", "Namespace"), args)
+    return {ARGS: namespace, "checkpoint_version": 3.0, "iteration": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TorchDist(_MegatronRun):
     """The loader reshards it, so a layout only goes into the printed flags."""
+
+    resumes: ClassVar = frozenset({"megatron", "nemo"})
 
     max_shard_size: int | None = None
 
@@ -113,12 +130,30 @@ class TorchDist(_MegatronRun):
     def dialect(self) -> Megatron:
         return Megatron(layout=self.layout)
 
-    def _weight_files(self, state: StateDict, header: dict[str, Any]) -> list[OutputFile]:
-        most = self.max_shard_size or SHARD_BYTES
+    def _weight_files(self, state: StateDict, folder: str) -> list[OutputFile]:
+        args, most = state.configs[ARGS].values, self.max_shard_size or SHARD_BYTES
+        header, more = _header(args), []
+        if training := state.training:
+            from weightferry.dialects.megatron import resuming
+
+            experts = state.configs[RUN_CONFIG].values["model"].get("num_moe_experts")
+            apart = bool(experts) and resuming.has_experts_apart(self.layout)
+            header = _header(args | resuming.saved_arguments(training.settings))
+            header |= resuming.common_state(training.settings, experts_apart=apart)
+            more = list(_optimizer_pieces(state, training))
         return [
-            *global_keys.lay_out(state, _FOLDER, header, most_file_bytes=most),
-            OutputFile(_FOLDER + RUN_CONFIG, yaml_bytes(state.configs[RUN_CONFIG].values)),
+            *global_keys.lay_out(state, folder, header, most_file_bytes=most, more=more),
+            OutputFile(folder + RUN_CONFIG, yaml_bytes(state.configs[RUN_CONFIG].values)),
         ]
+
+
+def _optimizer_pieces(state: StateDict, training: Training) -> Iterator[dcp.Piece]:
+    """Without the distributed optimizer, Megatron looks for the masters under `fp32_param`."""
+    for slot, tensors in training.slots.items():
+        kind, *others = ("param", "fp32_param") if slot == "master" else (slot,)
+        for piece in global_keys.pieces_of(replace(state, tensors=tensors))[0]:
+            key, *also = (f"optimizer.state.{each}.{piece.key}" for each in (kind, *others))
+            yield piece._replace(key=key, also=tuple(also))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,10 +176,11 @@ class PerRank(_MegatronRun):
             layout=self.layout, legacy_model=self.legacy_model, engine=choice != "local"
         )
 
-    def _weight_files(self, state: StateDict, header: dict[str, Any]) -> list[OutputFile]:
+    def _weight_files(self, state: StateDict, folder: str) -> list[OutputFile]:
+        header = _header(state.configs[ARGS].values)
         legacy, engine = self.legacy_model, self.dialect.engine
         return rank_writer.lay_out(
-            state, self.layout, _FOLDER, header, legacy_model=legacy, engine=engine
+            state, self.layout, folder, header, legacy_model=legacy, engine=engine
         )
 
 

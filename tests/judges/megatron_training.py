@@ -1,0 +1,183 @@
+"""Megatron-LM trains with Adam, saves, and resumes, at any layout.
+
+Every step has its own random text, which depends on the step alone, so that any layout sees the
+same data.
+"""
+
+from judges import serving  # isort: skip
+from judges import on_cpu  # isort: skip
+
+import shlex
+import sys
+
+import torch
+import torch.distributed as dist
+
+on_cpu.without_triton()
+
+from judges import engine_stand_in  # noqa: E402
+
+
+class FusedAdam(torch.optim.Optimizer):
+    """Transformer Engine's keeps the step in each group, where torch's keeps it in each state."""
+
+    def __init__(self, params, lr, betas, eps, weight_decay, bias_correction=True, **unused):
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings | {"bias_correction": bias_correction})
+
+    @torch.no_grad()
+    def step(self):
+        for group in (group for group in self.param_groups if group["params"]):
+            assert group["bias_correction"]
+            states = [self.state[parameter] for parameter in group["params"]]
+            for parameter, state in zip(group["params"], states, strict=True):
+                for moment in {"exp_avg", "exp_avg_sq"} - state.keys():
+                    state[moment] = torch.zeros_like(parameter)
+            pairs = [
+                (p, s) for p, s in zip(group["params"], states, strict=True) if p.grad is not None
+            ]
+            torch.optim._functional.adamw(
+                [p for p, _ in pairs],
+                [p.grad for p, _ in pairs],
+                [state["exp_avg"] for _, state in pairs],
+                [state["exp_avg_sq"] for _, state in pairs],
+                [],
+                [torch.tensor(float(group.get("step", 0))) for _ in pairs],
+                amsgrad=False,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                lr=group["lr"],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                maximize=False,
+            )
+            group["step"] = group.get("step", 0) + 1
+
+
+engine_stand_in.install()
+on_cpu.stand_in_for("transformer_engine", "transformer_engine_torch")
+# With nothing else in this module, Megatron takes the gradient's norm with torch.
+engine_stand_in._add_module(".pytorch.optimizers", FusedAdam=FusedAdam, FusedSGD=torch.optim.SGD)
+del sys.modules["transformer_engine.pytorch.optimizers"].__path__
+torch.full = on_cpu._on_cpu(torch.full)
+torch.cuda.default_stream = torch.cuda.current_stream
+torch.cuda.device_count = lambda: 1  # or Megatron would make no process groups
+on_cpu.patch_megatron()
+
+import argparse  # noqa: E402
+
+from megatron.core import parallel_state  # noqa: E402
+from megatron.core.distributed import finalize_model_grads  # noqa: E402
+from megatron.core.enums import ModelType  # noqa: E402
+from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
+from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
+from megatron.core.rerun_state_machine import RerunDataIterator  # noqa: E402
+from megatron.core.transformer import attention  # noqa: E402
+from megatron.core.transformer.moe import moe_utils  # noqa: E402
+from megatron.core.utils import unwrap_model  # noqa: E402
+from megatron.training import (  # noqa: E402
+    argument_utils,
+    arguments,
+    checkpointing,
+    global_vars,
+    initialize,
+    training,
+)
+
+attention.SplitAlongDim = moe_utils.te_general_gemm = None  # only placeholders here
+training.report_memory = lambda *args, **kwargs: None
+_PARSER = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
+arguments.add_megatron_arguments = lambda parser: _PARSER
+
+
+def _type_as_on_gpu(tensor, *args, real=torch.Tensor.type, **kwargs):
+    found = real(tensor, *args, **kwargs)
+    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+
+torch.Tensor.type = _type_as_on_gpu
+
+# What no checkpoint decides, and what the CPU forces on us.
+_FLAGS = """
+    --micro-batch-size 1 --seq-length 8 --eval-iters 0 --eval-interval 1 --distributed-backend gloo
+    --use-cpu-initialization --no-gradient-accumulation-fusion --no-masked-softmax-fusion
+    --no-rope-fusion
+"""
+
+
+def _start(flags):
+    words = shlex.split(flags)
+    if "--tokenizer-type" not in words:
+        words += ["--tokenizer-type", "NullTokenizer", "--vocab-size", "8"]
+    sys.argv = ["pretrain_gpt.py", *_FLAGS.split(), *words]
+    args = arguments.parse_and_validate_args()
+    run = argument_utils.pretrain_cfg_container_from_args(
+        args, argument_utils.gpt_config_from_args(args)
+    )
+    run.validate()
+    run.finalize()
+    on_cpu.join_process_group()
+    global_vars.set_run_config(run)
+    initialize.initialize_megatron(
+        allow_no_cuda=True, skip_dependency_compilation=True, training=True
+    )
+    return args, *training.setup_model_and_optimizer(
+        ModelType.encoder_or_decoder,
+        cfg_container=run,
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+    )
+
+
+def _step(args, model, optimizer, scheduler, iteration, tokens):
+    """The mean loss of the step's whole batch."""
+    random = torch.Generator().manual_seed(iteration)
+    texts = torch.randint(
+        tokens, (args.global_batch_size, 1, args.seq_length + 1), generator=random
+    )
+    ranks = parallel_state.get_data_parallel_world_size()
+    own = texts.chunk(ranks)[parallel_state.get_data_parallel_rank()]
+    positions = torch.arange(args.seq_length)[None]
+    future = torch.ones(1, 1, args.seq_length, args.seq_length).triu(1).bool()
+    total = torch.zeros(())
+
+    def mean_loss(losses):
+        own_sum, count = losses.float().sum(), torch.tensor(losses.numel())
+        total.add_(own_sum.detach())
+        return own_sum, count.int(), {"lm loss": torch.stack([own_sum.detach(), count])}
+
+    def forward_step(batches, chunk):
+        text = next(batches)
+        labels, mask = text[:, 1:].contiguous(), torch.ones(1, args.seq_length)
+        return chunk(text[:, :-1], positions, future, labels=labels, loss_mask=mask), mean_loss
+
+    config = unwrap_model(model[0]).config
+    config.grad_scale_func = optimizer.scale_loss
+    config.finalize_model_grads_func = finalize_model_grads
+    batches = [RerunDataIterator(iter(own)) for _ in model]
+    training.train_step(
+        forward_step,
+        batches if len(model) > 1 else batches[0],
+        *(model, optimizer, scheduler, config, get_forward_backward_func(), iteration),
+    )
+    dist.all_reduce(total)
+    return total.item() / args.tensor_model_parallel_size / texts[..., 1:].numel()
+
+
+def train(flags, steps, tokens=50):
+    """Goes on for `steps` steps on ids below `tokens`, and then saves if `flags` has --save."""
+    args, model, optimizer, scheduler = _start(flags)
+    progress = global_vars.get_train_state()
+    found = {"start": progress.iteration, "samples": progress.consumed_train_samples}
+    found |= {"losses": [], "rates": []}
+    for _ in range(steps):
+        found["rates"].append(max(group["lr"] for group in optimizer.param_groups))
+        found["losses"].append(_step(args, model, optimizer, scheduler, progress.iteration, tokens))
+        progress.iteration += 1
+        progress.consumed_train_samples += args.global_batch_size
+    if args.save:
+        checkpointing.save_checkpoint(progress.iteration, model, optimizer, scheduler, 0)
+        dist.barrier()
+    return found
+
+
+serving.serve(train)
