@@ -10,6 +10,7 @@ import msgspec
 from weightferry.model.blocks import (
     ADDITIONS,
     FEED_FORWARDS,
+    FINAL_NORMS,
     HEADS,
     KINDS,
     MIXERS,
@@ -18,7 +19,7 @@ from weightferry.model.blocks import (
 )
 from weightferry.model.blocks.attention import AnyAttention
 from weightferry.model.blocks.base import Block, params_of
-from weightferry.model.blocks.embedding import Embedding, FinalNorm
+from weightferry.model.blocks.embedding import Embedding
 from weightferry.model.blocks.experts import Experts
 from weightferry.model.blocks.prediction import PredictionNorm
 from weightferry.model.blocks.towers import OpaqueTower
@@ -97,7 +98,8 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
         layers = [build.layer(number) for number in range(self.num_hidden_layers)]
         placed = [Placed(None, build.block(Embedding))]
         placed += [Placed(n, block) for n, layer in enumerate(layers) for block in layer]
-        placed += [Placed(None, block) for block in build.those_present([FinalNorm, *HEADS])]
+        last = *build.those_present(FINAL_NORMS)[:1], *build.those_present(HEADS)
+        placed += [Placed(None, block) for block in last]
         for number in self.prediction_layers:
             placed += [Placed(number, block) for block in build.prediction_layer()]
         return (*placed, *(Placed(None, block) for block in build.those_present(TOWERS)))

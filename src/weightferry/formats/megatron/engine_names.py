@@ -51,8 +51,8 @@ def _has_sparse_attention(names: Collection[str]) -> bool:
 
 
 _LINEAR = re.compile(
-    r"(.*\.(?:linear_\w+|eh_proj|_linear|vision_projection\.encoder|fc\d_latent_proj"
-    r"|(?:mixer|self_attention)\.(?:in|out)_proj))\.weight(?:\.z)?"
+    r"(.*\.(?:linear_\w+|eh_proj|_linear|vision_projection\.encoder|fc\d_latent_proj|index_qk_proj"
+    r"|(?:mixer|self_attention)\.(?:in|out)_proj)|(?:.*\.)?per_layer_model_proj)\.weight(?:\.z)?"
 )
 _FREE_NORM = re.compile(r"(.*(?:(?<!mixer\.)norm|ln_pre|ln_post))\.weight")
 
@@ -64,4 +64,7 @@ def modules_with_extra_state(name: str, *, engine: bool) -> list[str]:
         return []
     if engine and match[1].endswith(".linear_proj"):
         return [match[1], match[1].replace("linear_proj", "core_attention")]
+    if match[1].endswith(".indexer.index_qk_proj"):  # Qwen4 wraps the attention that it serves
+        inner = "core_attention.dense_core_attention"
+        return [match[1], match[1].replace("indexer.index_qk_proj", inner)]
     return [match[1]]

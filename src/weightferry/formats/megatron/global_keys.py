@@ -31,7 +31,7 @@ _BACKENDS = {
 Rename = Callable[[str], str]  # takes a framework's prefix off a key
 
 _EXPERTS = ".experts.experts."
-_HYBRID_NORM = "decoder.final_norm.weight"
+_HYBRID_NORM = "decoder.final_norm."
 # Every Transformer Engine release accepts None, and Megatron ignores a surplus entry.
 _NO_EXTRA_STATE = [None]
 _SINGLETON_HALF = re.compile(r"(.*\.(?:weight|bias))_([wv])")
@@ -198,7 +198,7 @@ def pieces_of(state: StateDict, prefix: str = "") -> tuple[list[dcp.Piece], dict
         shard = "_".join(".".join(map(str, numbers)) for numbers in (index or (0,), sizes or (1,)))
         for module in engine_names.modules_with_extra_state(key, engine=True):
             objects[f"{module}._extra_state/shard_{shard}"] = _NO_EXTRA_STATE
-        if key.endswith(_HYBRID_NORM):  # unlike the plain model, the hybrid one asks for this
-            head = key.removesuffix(_HYBRID_NORM) + "output_layer"
+        if _HYBRID_NORM in key:  # unlike the plain model, the hybrid one asks for this
+            head = key.partition(_HYBRID_NORM)[0] + "output_layer"
             objects[f"{head}._extra_state/shard_0_1"] = _NO_EXTRA_STATE
     return pieces, objects

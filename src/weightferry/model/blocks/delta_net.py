@@ -1,7 +1,7 @@
 """The gated delta net, which is the linear attention of Qwen3-Next and Qwen3.5."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from weightferry.model.blocks.attention import AnyAttention
 from weightferry.model.blocks.base import Residual
@@ -25,6 +25,7 @@ class DeltaNet(Residual, frozen=True, kw_only=True):
     linear_key_head_dim: Size
     linear_value_head_dim: Size
     linear_conv_kernel_dim: Size = 4
+    output_gate_type: Literal["silu", "sigmoid"] = "silu"
     # Of the norm on each head's output. transformers never centres it, whatever the others are.
     zero_centered_gated_norm: bool = False
 

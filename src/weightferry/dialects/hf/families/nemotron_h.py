@@ -71,7 +71,7 @@ def _from_stored(name: str, a: Architecture) -> str:
     if match := re.fullmatch(r"mtp\.layers\.([01])\.(.*)", name):
         rest = "mlp_" + match[2] if match[1] == "1" and match[2].startswith("norm.") else match[2]
         return _LAYER.format(layer=a.num_hidden_layers) + rest
-    return re.sub(r"^model\.", "backbone.", name)  # as transformers has them in memory
+    return name
 
 
 def _write_tensors(
@@ -124,12 +124,10 @@ _SETTINGS = Table(
 
 _RULES = [
     Rule("backbone.embeddings.*", "embedding"),
-    Rule("backbone.embedding.*", "embedding"),  # some releases of transformers save it so
     *under(
         _LAYER,
         Rule("norm.*", "attention_norm"),
         Rule("norm.*", "mlp_norm"),
-        Rule("mlp_norm.*", "mlp_norm"),
         Rule("enorm.*", "next_embedding_norm"),
         Rule("hnorm.*", "next_hidden_norm"),
         Rule("eh_proj.*", "next_projection"),
@@ -160,6 +158,12 @@ _RULES = [
     Rule("backbone.norm_f.*", "final_norm"),
     *blocks.HEAD_RULES,
 ]
+_ALSO_READ = [
+    Rule("backbone.embedding.*", "embedding"),  # some releases of transformers save it so
+    Rule(_LAYER + "mlp_norm.*", "mlp_norm"),  # as `_from_stored` names it
+    # transformers 5 has these names in memory, and so have trainers' files.
+    *(rule.renamed(rule.name.replace("backbone.", "model.")) for rule in _RULES),
+]
 
 NEMOTRON_H = Family(
     model_type="nemotron_h",
@@ -179,7 +183,7 @@ NEMOTRON_H = Family(
         "ssm_state_size": 128,
     },
     settings=[_SETTINGS],
-    rules=_RULES,
+    rules=[*_RULES, *_ALSO_READ],
     admits=lambda a: (
         a.has_single_blocks and bool(a.shared_expert_intermediate_size or not a.num_experts)
     ),
