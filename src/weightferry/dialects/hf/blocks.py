@@ -8,6 +8,8 @@ from weightferry.mapping.rules import Fuse, Rule, under
 from weightferry.mapping.settings import Carry, Derived, Features, Spelling, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
+from weightferry.model.blocks.base import Block
+from weightferry.tensors import Shape, Tensor
 
 LAYER = "model.layers.{layer}."
 
@@ -95,6 +97,16 @@ def as_in_memory(rules: Iterable[Rule]) -> list[Rule]:
     return [rule.renamed(re.sub(r"^model\.", "model.language_model.", rule.name)) for rule in rules]
 
 
+class _QueryThenGate(Fuse):
+    """A rule must name the optional gate first, but each head has it after its query."""
+
+    def apply(self, tensors: list[Tensor], block: Block) -> list[Tensor]:
+        return super().apply(tensors[::-1], block) if len(tensors) > 1 else tensors
+
+    def undo(self, tensors: list[Tensor], before: list[Shape], block: Block) -> list[Tensor]:
+        return super().undo(tensors, before, block)[::-1] if len(before) > 1 else tensors
+
+
 HEAD_RULES = [
     Rule("lm_head.*", "head"),
     Rule("score.*", "score"),
@@ -107,9 +119,11 @@ DECODER_RULES = [
         LAYER,
         Rule("input_layernorm.*", "attention_norm"),
         Rule(
-            "self_attn.q_proj.*", "q", "q_gate", via=[Fuse(lambda block: block.num_attention_heads)]
+            "self_attn.q_proj.*",
+            "q_gate",
+            "q",
+            via=[_QueryThenGate(lambda block: block.num_attention_heads)],
         ),
-        Rule("self_attn.q_proj.*", "q"),
         Rule("self_attn.k_proj.*", "k"),
         Rule("self_attn.v_proj.*", "v"),
         Rule("self_attn.q_norm.*", "q_norm"),

@@ -10,7 +10,7 @@ ENGINE = "megatron.core.extensions.transformer_engine"
 CORE = "megatron.core.transformer"
 _CAUSAL = 2  # in the enum AttnMaskType
 # What a spec has where it has nothing, as `_classes_in` gives it.
-_EMPTY = None, ("", {}), ("IdentityOp", {}), ("IdentityFuncOp", {})
+_EMPTY: list[object] = [None, ("", {}), ("IdentityOp", {}), ("IdentityFuncOp", {})]
 
 
 def with_post_norms(first_linear: str, **attention_parts: str) -> Values:

@@ -93,7 +93,7 @@ def _read_dense_windows(cfg: TypedConfig, features: Features) -> Values:
     """This class takes the window as megatron-core does, but a list of any kind as its pattern."""
     before, _ = cfg.get("window_size", tuple[Count, int], (511, 0))
     if isinstance(cfg.raw(_SKIP), list | tuple):
-        slides = features.per_layer(_SKIP, bool | int | str) or []  # type: ignore[arg-type]
+        slides = features.per_layer(_SKIP, bool | int | str) or []
         full = features.layers(lambda layer: slides[layer] not in (1, "sliding_attention"))
     else:
         period = cfg.get(_SKIP, Size)
