@@ -81,8 +81,7 @@ def _object_to_losses(
     lacking = _of_missing_kinds(ours, missing_kinds(ours, held), lost, holder) if misfits else {}
     if len(contrasts) >= _MANY and contrasts.keys() - findings.accept and not lacking:
         raise RefusedError(
-            f"{holder} cannot hold this model, since it would differ in {some(contrasts)}. "
-            + way_out
+            f"The model has {some(contrasts)}, which {holder} cannot hold. {way_out}"
         )
     if misfits:
         contrasts = lacking or contrasts
