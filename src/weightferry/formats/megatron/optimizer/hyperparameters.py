@@ -1,0 +1,111 @@
+"""The step, hyperparameters and schedule of a run, from its parameter groups and its `args`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from weightferry.containers.torch_file import TorchFile
+from weightferry.errors import RefusedError, show, some
+from weightferry.formats.megatron.optimizer.run import Recorded, Values, number, plain
+from weightferry.model.training import Schedule, TrainingSettings
+
+_OTHER_UPDATES = {"amsgrad": True, "maximize": True, "bias_correction": False}
+
+
+def chained(saved: Any) -> Iterator[Values]:
+    """The state of each optimizer. Megatron has one for experts, and NeMo wraps all in a list."""
+    if isinstance(saved, dict) and not all(isinstance(key, int) for key in saved):
+        yield saved
+    elif saved:
+        for inner in saved.values() if isinstance(saved, dict) else saved:
+            if isinstance(inner, list) or (inner and isinstance(inner, dict)):
+                yield from chained(inner)
+
+
+def groups_in(saved: Any, file: TorchFile) -> list[Values]:
+    """Each gets the `step`, which fused Adam keeps in the group and torch's with the moments."""
+    groups = []
+    for optimizer in chained(saved):
+        adam = optimizer.get("optimizer", optimizer)
+        state = adam.get("state") or {}
+        steps = (each.get("step") for each in state.values() if isinstance(each, dict))
+        step = state.get("common_step", next(steps, None))
+        for group in adam.get("param_groups", ()):
+            counted = {"step": number(file, group.get("step", step))}
+            groups.append({k: v for k, v in plain(group).items() if k != "params"} | counted)
+    return groups
+
+
+def settings(groups: list[Values], run: Recorded, where: object) -> TrainingSettings:
+    args = run.args
+    _require_adamw(groups, args, where)
+
+    def only(key: str, among: list[Values]) -> Any:
+        values = [group[key] for group in among]
+        if others := [value for value in values if value != values[0]]:
+            raise RefusedError(
+                f"{where}: the optimizer's parameter groups differ in {key} ({show(values[0])} and "
+                f"{show(others[0])}), and weightferry can carry only one value of it."
+            )
+        return values[0]
+
+    # A group that is empty on the rank that saved it has not counted.
+    if not (counting := [group for group in groups if group.get("step") is not None]):
+        raise RefusedError(f"{where}: the optimizer's state lacks the number of Adam's steps.")
+    step = only("step", [group for group in counting if group["step"]] or counting)
+    decaying = [group for group in groups if group["weight_decay"]]
+    values = {
+        "step": step,
+        "iteration": run.iteration if isinstance(run.iteration, int) else step,
+        **{key: only(key, groups) for key in ("lr", "betas", "eps")},
+        "weight_decay": only("weight_decay", decaying) if decaying else 0.0,
+        "decays_vectors": len(decaying) == len(groups) if decaying else None,
+        "clip_grad": args.get("clip_grad"),
+        "batch_size": args.get("global_batch_size"),
+        "consumed_samples": args.get("consumed_train_samples"),
+        "total_steps": args.get("train_iters"),
+        "schedule": _schedule(run),
+    }
+    typed = msgspec.convert(values, TrainingSettings, strict=False)
+    groups = [group | {"step": typed.step} for group in groups]
+    native = {"args": args, "param_groups": groups, "opt_param_scheduler": run.scheduler}
+    return msgspec.structs.replace(typed, native={"megatron": native})
+
+
+def _require_adamw(groups: list[Values], args: Values, where: object) -> None:
+    kind = str(args.get("optimizer") or "adam")
+    if kind.lower() != "adam" or not groups or not all("betas" in group for group in groups):
+        named = f"is {show(kind)}" if kind.lower() != "adam" else "has no settings of Adam"
+        raise RefusedError(
+            f"{where}: the optimizer {named}, and weightferry can carry only the state of Adam."
+        )
+    changed = {k for group in groups for k, v in _OTHER_UPDATES.items() if group.get(k) is v}
+    if any(group["weight_decay"] for group in groups):
+        changed |= {
+            "weight decay that is added to the gradient"
+            for values in (args, *groups)
+            if values.get("decoupled_weight_decay") is False
+        }
+    if changed:
+        raise RefusedError(
+            f"{where}: the optimizer differs from AdamW in {some(sorted(changed))}, which "
+            "weightferry cannot carry."
+        )
+
+
+def _schedule(run: Recorded) -> Schedule | None:
+    """Megatron's counts samples, so it has steps only where all batches are of one size."""
+    saved, args = run.scheduler, run.args
+    if "max_lr" not in saved:
+        return None
+    style, batch = saved["lr_decay_style"], args.get("global_batch_size")
+    if not batch or args.get("rampup_batch_size") or args.get("step_batch_size_schedule"):
+        style += " by samples, in batches of no fixed size"
+    elif args.get("lr_warmup_init") and saved["lr_warmup_steps"]:
+        style += f" after a warm-up from {args['lr_warmup_init']}"
+    values = {"style": style, "peak_lr": saved["max_lr"], "min_lr": saved["min_lr"] or 0.0}
+    if batch and "lr_decay_steps" in saved:
+        values["warmup_steps"] = round(saved["lr_warmup_steps"] / batch)
+        values["decay_steps"] = round(saved["lr_decay_steps"] / batch)
+    return msgspec.convert(values, Schedule, strict=False)

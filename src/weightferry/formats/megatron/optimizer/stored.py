@@ -1,0 +1,105 @@
+"""What all the forms of Megatron's optimizer state have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from weightferry.errors import DamagedError, RefusedError, some
+from weightferry.findings import Findings
+from weightferry.formats.megatron.optimizer import hyperparameters, run
+from weightferry.model.training import SLOTS, Slot, TrainingSettings
+from weightferry.plan import Check
+from weightferry.state_dict import StateDict
+from weightferry.storage import Location
+from weightferry.tensors import DType, Tensor
+from weightferry.tensors.arithmetic import cast
+
+Slots = dict[Slot, Tensor]  # of one parameter, or of one flat buffer
+
+_SLOT_NAMES: dict[str, Slot] = {
+    "param": "master",
+    "fp32_param": "master",
+    "exp_avg": "exp_avg",
+    "exp_avg_sq": "exp_avg_sq",
+}
+_SAMPLE = 256  # elements at each end of a tensor
+
+
+class StoredState(ABC):
+    """The optimizer state in `folder`, which belongs to `weights`."""
+
+    def __init__(self, weights: StateDict, folder: Location) -> None:
+        self.weights, self.folder = weights, folder
+
+    @property
+    @abstractmethod
+    def common(self) -> dict[str, Any]:
+        """What Megatron saves beside the tensors, such as `iteration`."""
+
+    @abstractmethod
+    def groups(self) -> list[dict[str, Any]]:
+        """The parameter groups of all chained optimizers."""
+
+    @abstractmethod
+    def slots(self, findings: Findings) -> dict[Slot, StateDict]: ...
+
+    def settings(self) -> TrainingSettings:
+        groups = self.groups()
+        recorded = run.recorded(self.common, self.weights.configs, self.folder)
+        return hyperparameters.settings(groups, recorded, self.folder)
+
+    def require_exact_weights(self) -> None:
+        """Only a weight that is its rounded master can prove which parameter a state is of."""
+        args = run.recorded(self.common, self.weights.configs, self.folder).args
+        for key in ("fp8_param_gather", "fp4_param_gather"):
+            if args.get(key):
+                raise RefusedError(
+                    f"{self.folder}: the run had {key}, and weightferry cannot map the optimizer "
+                    "state of such quantised parameter buffers."
+                )
+
+
+def as_slots(tensors: Mapping[str, Tensor], subject: str, where: object) -> Slots:
+    """From the tensors that Megatron keeps for `subject`, under its names for them."""
+    if others := sorted(tensors.keys() - _SLOT_NAMES.keys() - {"step"}):
+        raise RefusedError(
+            f"{where}: the optimizer keeps {some(others)} for {subject}, so it is not plain Adam. "
+            "weightferry cannot carry the state of Muon, SGD or any other optimizer."
+        )
+    slots = {slot: tensors[kind] for kind, slot in _SLOT_NAMES.items() if kind in tensors}
+    if absent := [slot for slot in SLOTS[1:] if slot not in slots]:
+        raise RefusedError(
+            f"{where}: the optimizer has no {some(absent)} for {subject}, so it is not Adam, which "
+            "is the only one whose state weightferry can carry."
+        )
+    for slot, tensor in slots.items():
+        if tensor.shape != slots["exp_avg"].shape:
+            raise DamagedError(where, f"the optimizer's tensors for {subject} differ in shape")
+        if tensor.dtype is not DType.float32:
+            raise RefusedError(
+                f"{where}: the {slot} of {subject} is {tensor.dtype}, as the precision-aware "
+                "optimizer keeps it. weightferry can only carry optimizer state in float32."
+            )
+    return slots
+
+
+def rounds_to(master: Tensor, weight: Tensor) -> bool:
+    """A quick look at both ends. `check_of` compares all of it, while the output is written."""
+    length = min(weight.size, _SAMPLE)
+    rounded, flat = cast(master.flatten(), weight.dtype), weight.flatten()
+    return all(
+        np.array_equal(rounded.narrow(0, at, length).read(), flat.narrow(0, at, length).read())
+        for at in sorted({0, weight.size - length})
+    )
+
+
+def check_of(master: Tensor, weight: Tensor, name: str, where: object) -> Check:
+    return Check(
+        cast(master, weight.dtype),
+        weight,
+        f"{where}: the optimizer's master of {name} does not round to that weight, so the state "
+        "belongs to other weights, or is laid out in a way that weightferry does not know. "
+        "To convert the weights alone, pass --no-training-state.",
+    )
