@@ -262,7 +262,7 @@ def test_a_sentencepiece_model_loads_from_where_the_release_has_it(name, tmp_pat
     weightferry.convert(source, out)
     theirs = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
     ours = transformers.AutoTokenizer.from_pretrained(out)
-    assert ours(TEXTS[0]).input_ids == theirs.encode(TEXTS[0], add_bos=True)
+    assert ours(TEXTS).input_ids == theirs.encode(TEXTS, add_bos=True)
 
 
 def test_a_damaged_tokenizer_is_named(tmp_path, out):

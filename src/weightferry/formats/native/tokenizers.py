@@ -11,19 +11,19 @@ from weightferry import side_files
 from weightferry.containers.documents import json_bytes, parsing
 from weightferry.findings import Findings
 from weightferry.side_files.known import TOKENIZER_CONFIG
-from weightferry.side_files.ranked_tokens import RankedTokens, tokenizer_json
+from weightferry.side_files.tokenizer_json import RankedTokens, from_sentencepiece, from_tiktoken
 from weightferry.side_files.vocabularies import data_of, sentencepiece_pieces, shown
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
 from weightferry.tensors.in_memory import InMemory
 
 _MODEL, _TEKKEN, _JSON = "tokenizer.model", "tekken.json", "tokenizer.json"
-_LONGEST_TOKEN = 1024  # in bytes; finding the merges of a token takes the square of its length
 
 _LLAMA_3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_LLAMA_3_ENDS = ("<|begin_of_text|>", "<|end_of_text|>")
 _LLAMA_3_SPECIAL_COUNT = 256
 # By their place after the table's own tokens. Those between them are reserved.
 _LLAMA_3_SPECIAL = {
@@ -81,35 +81,34 @@ def for_transformers(
     """`files`, with what transformers needs if the release has only its maker's own file."""
     if _JSON in files or TOKENIZER_CONFIG in files:
         return files
-    if _TEKKEN in files:
-        with parsing(shown(files[_TEKKEN], _TEKKEN), "tokenizer file"):
-            table = _tekken(data_of(files[_TEKKEN], _TEKKEN))
-            return files | _built(table, "</s>", _TEKKEN, findings)
     # Mistral adds the version to the name, as in tokenizer.model.v3.
-    if not (name := min((name for name in files if name.startswith(_MODEL)), default=None)):
+    models = sorted(name for name in files if name.startswith(_MODEL))
+    if not (name := _TEKKEN if _TEKKEN in files else next(iter(models), None)):
         return files
-    data = bytes(data_of(files[name], name))
-    if sentencepiece_pieces(data):
-        config = _sentencepiece_config(data)
-        return files | {_MODEL: files[name], TOKENIZER_CONFIG: config}
+    data, ends = bytes(data_of(files[name], name)), ("<s>", "</s>")
     with parsing(shown(files[name], name), "tokenizer file"):
-        table = _llama_3(data, _LLAMA_3_SPECIAL | (_SINCE_LLAMA_3_1 if since_llama_3_1 else {}))
-        built = _built(table, "<|end_of_text|>", name, findings)
-    # Other programs would take a file of this name for a SentencePiece model.
-    return {other: file for other, file in files.items() if other != name} | built
-
-
-def _sentencepiece_config(data: bytes) -> Tensor:
+        if name == _TEKKEN:
+            built: bytes | None = from_tiktoken(_tekken(data))
+        elif sentencepiece_pieces(data):
+            built = from_sentencepiece(data)
+        else:
+            named = _LLAMA_3_SPECIAL | (_SINCE_LLAMA_3_1 if since_llama_3_1 else {})
+            built, ends = from_tiktoken(_llama_3(data, named)), _LLAMA_3_ENDS
+            # Other programs would take a file of this name for a SentencePiece model.
+            files = {other: file for other, file in files.items() if other != name}
+    if built is None:
+        return files
+    findings.note(
+        f"Built {_JSON} from {name}. The release has no chat template, so the output has none."
+    )
     config = {
-        "tokenizer_class": "LlamaTokenizer",
-        "add_bos_token": True,
-        "add_eos_token": False,
-        "legacy": False,
-        "bos_token": "<s>",
-        "eos_token": "</s>",
-        "unk_token": "<unk>",
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": ends[0],
+        "eos_token": ends[1],
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
     }
-    return InMemory(json_bytes(config))
+    return files | {_JSON: InMemory(built), TOKENIZER_CONFIG: InMemory(json_bytes(config))}
 
 
 def _llama_3(data: bytes, named: dict[int, str]) -> RankedTokens:
@@ -120,10 +119,10 @@ def _llama_3(data: bytes, named: dict[int, str]) -> RankedTokens:
         f"<|{named.get(place) or next(reserved)}|>": len(tokens) + place
         for place in range(_LLAMA_3_SPECIAL_COUNT)
     }
-    return RankedTokens(tokens, 0, special, _LLAMA_3_PATTERN, "<|begin_of_text|>")
+    return RankedTokens(tokens, 0, special, _LLAMA_3_PATTERN, _LLAMA_3_ENDS[0])
 
 
-def _tekken(data: memoryview) -> RankedTokens:
+def _tekken(data: bytes) -> RankedTokens:
     """The file has more tokens than the model, which takes the first of them."""
     tekken = msgspec.json.decode(data, type=_Tekken)
     count, size = tekken.config.default_num_special_tokens, tekken.config.default_vocab_size
@@ -140,20 +139,4 @@ def _tekken(data: memoryview) -> RankedTokens:
 def _in_order(ranked: list[tuple[int, bytes]]) -> list[bytes]:
     if not ranked or any(rank != place for place, (rank, _) in enumerate(ranked)):
         raise ValueError("its tokens are not numbered in order")
-    if any(len(token) > _LONGEST_TOKEN for _, token in ranked):
-        raise ValueError(f"a token is past the limit of {_LONGEST_TOKEN:,} bytes")
     return [token for _, token in ranked]
-
-
-def _built(table: RankedTokens, eos: str, origin: str, findings: Findings) -> dict[str, Tensor]:
-    findings.note(
-        f"Built {_JSON} from {origin}. The release has no chat template, so the output has none."
-    )
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": table.bos,
-        "eos_token": eos,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    return {_JSON: InMemory(tokenizer_json(table)), TOKENIZER_CONFIG: InMemory(json_bytes(config))}
