@@ -36,7 +36,7 @@ class Embedding(Block, frozen=True, kw_only=True):
         if width := self.hidden_size_per_layer_input:
             widths = self.num_hidden_layers * width
             yield Param("layer_embedding", (self.vocab_size_per_layer_input, widths), "plain")
-            yield Param("layer_embedding_projection", (widths, self.hidden_size), "plain")
+            yield Param("layer_embedding_projection", (widths, self.hidden_size), "matrix")
             yield Param("layer_embedding_norm", (width,), "plain")
 
     def in_effect(self, length: int) -> Self:

@@ -146,6 +146,7 @@ _RULES = [
         Rule("experts.gate_up_proj", "expert_gate", "expert_up", via=[Fuse()]),
         Rule("experts.down_proj", "expert_down"),
         Rule("pre_feedforward_layernorm.*", "shared_norm"),
+        Rule("pre_feedforward_layernorm_2.*", "routed_norm"),
         Rule("post_feedforward_layernorm_1.*", "shared_out_norm"),
         Rule("post_feedforward_layernorm_2.*", "routed_out_norm"),
     ),

@@ -186,6 +186,7 @@ GEMMA4_EXPERTS = Provider(
         _LAYER,
         *_QKV_RULES,
         ShardedRule("self_attention.linear_qkv.layer_norm_weight", "attention_norm", tp=COPIED),
+        ShardedRule("pre_mlp_layernorm.*", "routed_norm", tp=COPIED),
         ShardedRule("post_ffn_layernorm.*", "mlp_out_norm", tp=COPIED),
     ),
     to_stored=_to_stored,
