@@ -65,6 +65,7 @@ class SlicedSafetensors(TrainerFormat):
             absent = [file for file in expected if file not in present]
             if absent and all(len(slices[name]) + len(absent) == most for name in names):
                 raise _missing(folder, absent)
+        _require_like_other_layers(slices, folder)
         return Joined({name: _whole(name, of, folder) for name, of in slices.items()}, folder)
 
     def check_against(self, document: Document, joined: Joined) -> None:
@@ -78,14 +79,12 @@ class SlicedSafetensors(TrainerFormat):
         }
         for key, found in lengths.items():
             if found and type(size := sizes.get(key)) is int and max(found.values()) < size:
-                name, last = max(found, key=found.__getitem__), _files(joined.folder)[-1]
-                following = last._replace(rank=last.rank + 1, part=1)
-                raise DamagedError(
+                name = max(found, key=found.__getitem__)
+                raise _last_ranks_missing(
                     joined.folder,
                     f"{name} has {found[name]:,} of the {size:,} rows that the config's {key} "
-                    f"asks for, so rank {last.rank} ({following}) and any later ones are missing",
-                    "Copy the files of every rank there. If none is missing, the config is that "
-                    "of another model.",
+                    "asks for",
+                    " If none is missing, the config is that of another model.",
                 )
 
 
@@ -107,6 +106,29 @@ def _missing(folder: Location, files: Iterable[_File]) -> DamagedError:
     return DamagedError(
         folder, f"files are missing: {listed}", "Copy the files of every rank there."
     )
+
+
+def _last_ranks_missing(folder: Location, evidence: str, more: str = "") -> DamagedError:
+    last = _files(folder)[-1]
+    following = last._replace(rank=last.rank + 1, part=1)
+    return DamagedError(
+        folder,
+        f"{evidence}, so rank {last.rank} ({following}) seems to be missing, and any after it",
+        f"Copy the files of every rank there, and no others.{more}",
+    )
+
+
+def _require_like_other_layers(slices: dict[str, list[Chunk]], folder: Location) -> None:
+    """Ranks that hold copies share the writing, so a missing one shortens only some tensors."""
+    alike: dict[tuple[str, Shape], dict[str, int]] = defaultdict(dict)
+    for name, chunks in slices.items():
+        if all(tensor.size for _, tensor in chunks):  # an empty slice marks the true end
+            first = min(chunks, key=lambda chunk: chunk[0])[1]
+            alike[re.sub(r"\.\d+\.", ".", name), first.shape][name] = len(chunks)
+    for counts in alike.values():
+        short, long = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+        if counts[short] < counts[long]:
+            raise _last_ranks_missing(folder, f"{short} has fewer slices than {long}")
 
 
 def _read(file: Location) -> dict[str, Chunk]:
@@ -133,9 +155,7 @@ def _whole(name: str, chunks: list[Chunk], folder: Location) -> Tensor:
     try:
         return assemble(shape, chunks)
     except CoverageError as error:
-        raise DamagedError(
-            folder, f"in {name}, {error}", "Copy the files of every rank there, and no others."
-        ) from None
+        raise _last_ranks_missing(folder, f"in {name}, {error}") from None
 
 
 SLICED_SAFETENSORS = SlicedSafetensors()
