@@ -105,6 +105,10 @@ class Format(SourceFormat):
         """The format whose config file `convert_config` gives for this one."""
         return self
 
+    def with_masters(self, state: StateDict) -> StateDict:
+        """For a state dict with optimizer state, in a format whose weights are the masters."""
+        return state
+
     @abstractmethod
     def lay_out(self, state: StateDict) -> Output: ...
 
