@@ -160,7 +160,7 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
     def has_single_blocks(self) -> bool:
         """Whether each layer is a mixer or a feed-forward block, and not both."""
         single = len(self.mixer_only_layers) + len(self.feed_forward_only_layers)
-        return single == self.num_hidden_layers
+        return bool(single == self.num_hidden_layers)
 
     @property
     def has_unlike_layers(self) -> bool:

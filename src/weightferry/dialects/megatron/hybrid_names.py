@@ -6,7 +6,7 @@ from weightferry.dialects.megatron.names import DECODER, PREDICTION, Name
 from weightferry.errors import DamagedError
 from weightferry.state_dict import StateDict
 
-_FINAL_NORMS = "decoder.final_layernorm.", "decoder.final_norm."
+_PLAIN_NORM, _HYBRID_NORM = "decoder.final_layernorm.", "decoder.final_norm."
 # The parts of a prediction layer that are outside the hybrid stack within it.
 _AROUND_PREDICTION = "enorm.", "hnorm.", "eh_proj.", "e_proj.", "h_proj.", "hc_head_", "final_layer"
 
@@ -15,7 +15,7 @@ def hybrid_name(text: str, *, pairs: bool) -> str:
     """A plain model's name as a hybrid one has it. With `pairs`, each layer becomes two."""
     name = Name.parse(text)
     if name.layer is None:
-        return text.replace(*_FINAL_NORMS)
+        return text.replace(_PLAIN_NORM, _HYBRID_NORM)
     second = name.in_experts or name.rest.startswith(("mlp", "pre_mlp", "post_mlp"))
     if name.stack == DECODER:
         return str(name._replace(layer=2 * name.layer + second)) if pairs else text
@@ -29,7 +29,7 @@ def plain_name(text: str, *, pairs: bool) -> str:
     """The inverse of `hybrid_name`. The format has taken the prediction layers' wrappers off."""
     name = Name.parse(text)
     if name.layer is None:
-        return text.replace(*reversed(_FINAL_NORMS))
+        return text.replace(_HYBRID_NORM, _PLAIN_NORM)
     return str(name._replace(layer=name.layer // 2)) if pairs and name.stack == DECODER else text
 
 

@@ -90,7 +90,9 @@ def as_plain(cfg: TypedConfig, of_letters: Callable[[str], Values] = lambda _: {
         )
     if any(each[1:] != decoder[-1] or each[0] == DELTA_NET for each in predictions):
         cfg.object_to(KEY, cfg.raw(KEY))
-    lists = {key: cfg.get(key, list[int]) for key in _MIXER_LISTS if isinstance(cfg.raw(key), list)}
+    lists = {
+        key: cfg.get(key, list[int], []) for key in _MIXER_LISTS if isinstance(cfg.raw(key), list)
+    }
     return {
         **{key: entries[::2] for key, entries in lists.items()},
         "num_layers": len(mixers),

@@ -31,7 +31,7 @@ def from_engine(name: str) -> str:
 
 def to_engine(names: Collection[str]) -> dict[str, str]:
     """Transformer Engine's names. A norm with no such linear layer after it keeps its own."""
-    fused = _FUSED_NORMS[:-2] if _has_sparse_attention(names) else _FUSED_NORMS
+    fused = _FUSED_NORMS[:-2] if has_sparse_attention(names) else _FUSED_NORMS
 
     def renamed(name: str) -> str:
         for norm, linear in fused if "layernorm." in name else ():
@@ -45,7 +45,7 @@ def to_engine(names: Collection[str]) -> dict[str, str]:
     return {name: renamed(name) for name in names}
 
 
-def _has_sparse_attention(names: Collection[str]) -> bool:
+def has_sparse_attention(names: Collection[str]) -> bool:
     """Its indexer needs the normed latents, so their norms stay apart."""
     return any(".indexer." in name or "linear_o_group_proj" in name for name in names)
 

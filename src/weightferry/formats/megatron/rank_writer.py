@@ -104,6 +104,8 @@ def _core_state_dict(
             # Among local layers too, a dense model's last norm is Transformer Engine's if that is
             # installed. Releases up to 0.12 then refuse a file without this entry.
             state["decoder.final_layernorm._extra_state"] = None
+    if engine_names.has_sparse_attention(tensors):  # whose core is not Transformer Engine's
+        return {k: v for k, v in state.items() if not k.endswith("core_attention._extra_state")}
     return state
 
 
