@@ -49,8 +49,8 @@ def _key_size(args: TypedConfig, base: Architecture | None) -> int:
     raise DamagedError(
         args.where,
         "they do not state the size of the delta nets' key heads",
-        f"Pass --base with the model that the run started from, or --set {_KEY_SIZE}=128, which "
-        "is the size in Qwen's releases.",
+        f"Pass --base with the model that the run started from, or --set {_KEY_SIZE}=N. It is "
+        "128 in Qwen's releases.",
     )
 
 

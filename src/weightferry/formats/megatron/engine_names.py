@@ -50,10 +50,11 @@ def has_sparse_attention(names: Collection[str]) -> bool:
     return any(".indexer." in name or "linear_o_group_proj" in name for name in names)
 
 
-_LINEAR = re.compile(
-    r"(.*\.(?:linear_\w+|eh_proj|_linear|vision_projection\.encoder|fc\d_latent_proj|index_qk_proj"
-    r"|(?:mixer|self_attention)\.(?:in|out)_proj)|(?:.*\.)?per_layer_model_proj)\.weight(?:\.z)?"
-)
+_LINEAR_NAMES = r"""
+    linear_\w+ _linear (?:e|h|eh)_proj fc\d_latent_proj index_qk_proj per_layer_model_proj
+    (?:mixer|self_attention)\.(?:in|out)_proj vision_projection\.encoder multi_modal_projector\.proj
+"""
+_LINEAR = re.compile(rf"((?:.*\.)?(?:{'|'.join(_LINEAR_NAMES.split())}))\.weight(?:\.z)?")
 _FREE_NORM = re.compile(r"(.*(?:(?<!mixer\.)norm|ln_pre|ln_post))\.weight")
 
 

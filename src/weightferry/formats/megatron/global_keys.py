@@ -83,7 +83,7 @@ def read_torch_dist(
             raise DamagedError(where, f"{key} is a pickled object where a tensor belongs")
         else:
             findings.leave_behind(f"the object {key.partition('/')[0]}")
-    return _unstacked(tensors, where, strip)
+    return unstacked(tensors, where, strip)
 
 
 def read_adapter(folder: Location, findings: Findings, strip: Rename = str) -> StateDict:
@@ -108,7 +108,7 @@ def read_adapter(folder: Location, findings: Findings, strip: Rename = str) -> S
 def read_zarr(folder: Location, findings: Findings, strip: Rename = str) -> StateDict:
     keys = [name for name in folder.names() if "." in name or name.endswith("_state")]
     keys = _weight_keys([key for key in keys if (folder / key).is_dir()], findings)
-    return _unstacked({key: zarr.read(folder / key) for key in keys}, folder, strip)
+    return unstacked({key: zarr.read(folder / key) for key in keys}, folder, strip)
 
 
 def _weight_keys(keys: list[str], findings: Findings) -> list[str]:
@@ -118,7 +118,7 @@ def _weight_keys(keys: list[str], findings: Findings) -> list[str]:
     return [key for key, group in groups.items() if group is None]
 
 
-def _unstacked(tensors: Mapping[str, Tensor], where: Location, strip: Rename) -> StateDict:
+def unstacked(tensors: Mapping[str, Tensor], where: Location, strip: Rename) -> StateDict:
     state = StateDict(where=where)
     for key, tensor in tensors.items():
         text = engine_names.from_engine(strip(key)).replace(_EXPERTS, ".experts.")

@@ -150,7 +150,7 @@ class StateInKeys(StoredState):
             self.require_exact_weights()
             findings.checks += flattened
         states = {
-            slot: global_keys._unstacked(tensors, self.folder, self._strip)
+            slot: global_keys.unstacked(tensors, self.folder, self._strip)
             for slot, tensors in by_slot.items()
         }
         if unknown := sorted(states["exp_avg"].tensors.keys() - self.weights.tensors.keys()):
