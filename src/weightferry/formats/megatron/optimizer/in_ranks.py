@@ -8,9 +8,10 @@ from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, RefusedError
 from weightferry.findings import Findings
 from weightferry.formats.megatron.optimizer import buffers, hyperparameters
-from weightferry.formats.megatron.optimizer.buffers import NoFitError, Parameter, Place
+from weightferry.formats.megatron.optimizer.places import Parameter, Place, locate
 from weightferry.formats.megatron.optimizer.run import Values
 from weightferry.formats.megatron.optimizer.stored import (
+    NoFitError,
     Slots,
     StoredState,
     as_slots,
@@ -113,7 +114,7 @@ class StateInRanks(StoredState):
             # The ranks of a stage are alike, so looking at one of them is enough.
             alike = stage, buffers.sizes(stages), *((name, w.size) for name, w in parameters)
             if alike not in self._places:
-                self._places[alike] = buffers.locate(stages, parameters)
+                self._places[alike] = locate(stages, parameters)
             for name, weight in parameters:
                 if place := self._places[alike].get(name):
                     state[name] = place.slots(stages, weight.size)
@@ -159,7 +160,7 @@ def _matched(members: Sequence[Slots], candidates: Sequence[Parameter]) -> dict[
             matched[name] = members[count]
         elif count and _may_be_of(members[count - 1], weight):
             other = next(reversed(matched))
-            raise NoFitError(f"one state fits both {other} and {name}, as if one was frozen")
+            raise NoFitError(f"one state fits both {other} and {name}")
     if len(matched) < len(members):
         raise NoFitError("some of the numbered state fits no weight")
     return matched

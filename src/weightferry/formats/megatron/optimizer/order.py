@@ -1,50 +1,70 @@
-"""The order in which Megatron's models register their parameters, and how ranks divide each.
+"""The order in which Megatron's models register their parameters, which torch_dist does not record.
 
-torch_dist records neither. The tests hold these lists against the real models.
+The tests hold these lists against the real models.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from weightferry.dialects.megatron.names import PREDICTION, Name
+from weightferry.dialects.megatron.blocks.embedding import EMBEDDING
+from weightferry.dialects.megatron.names import DECODER, PREDICTION, Name
 from weightferry.state_dict import StateDict
 
 
-def _parameters(prefix: str, modules: str) -> list[str]:
-    """Transformer Engine fuses a norm into the layer after it. A name with `=` has no parts."""
+def _modules(prefix: str, modules: str) -> list[str]:
+    """The parameters that each may have. Transformer Engine fuses a norm into the next layer."""
     parts = "layer_norm_weight", "layer_norm_bias", "weight", "bias"
-    return [
-        prefix + name
-        for module in modules.split()
-        for name in ([module[1:]] if module[0] == "=" else [f"{module}.{part}" for part in parts])
-    ]
+    return [f"{prefix}{module}.{part}" for module in modules.split() for part in parts]
 
 
-_BEFORE_LAYERS = _parameters("embedding.", "word_embeddings position_embeddings")
-_AFTER_LAYERS = _parameters("decoder.", "final_layernorm final_norm")
-_AFTER_PREDICTION = _parameters("", "output_layer")
-_IN_LAYER = [
-    *_parameters("", "enorm hnorm eh_proj input_layernorm"),
-    *_parameters(
-        "self_attention.",
-        """=core_attention.softmax_offset linear_proj linear_qkv linear_q_proj linear_q_down_proj
-        linear_q_up_proj linear_kv_down_proj linear_kv_up_proj q_layernorm k_layernorm kv_layernorm
-        =dt_bias =A_log in_proj conv1d out_norm out_proj""",
-    ),
-    *_parameters("mixer.", "=dt_bias =A_log =D in_proj conv1d norm out_proj"),
-    *_parameters("", "pre_mlp_layernorm"),
-    *_parameters("mlp.", "router fc1_latent_proj fc2_latent_proj linear_fc1 linear_fc2 =experts"),
-    *_parameters("mlp.shared_experts.", "=gate_weight linear_fc1 linear_fc2"),
-    *_parameters("", "final_layernorm"),
-]
-_IN_EXPERT = _parameters("", "linear_fc1 linear_fc2")
+def _bare(prefix: str, parameters: str) -> list[str]:
+    return [prefix + parameter for parameter in parameters.split()]
+
+
+def _numbered(*names: str) -> dict[str, int]:
+    return {name: number for number, name in enumerate(names)}
+
+
+_EXPERTS = "mlp.experts."
+_IN_MODEL = _numbered(
+    *_modules("embedding.", "word_embeddings position_embeddings"),
+    DECODER,
+    *_modules("decoder.", "final_layernorm final_norm"),
+    PREDICTION,
+    *_modules("", "output_layer per_layer_embedding per_layer_model_proj per_layer_proj_norm"),
+)
+# A module's own parameters come before those of its parts.
+_IN_LAYER = _numbered(
+    *_modules("", "enorm hnorm eh_proj input_layernorm"),
+    *_bare("self_attention.", "dt_bias A_log core_attention.softmax_offset"),
+    *_modules("self_attention.", "in_proj conv1d out_norm out_proj"),
+    *_modules("self_attention.", "linear_proj linear_proj.post_layernorm linear_qkv"),
+    *_modules("self_attention.", "linear_q_proj linear_q_down_proj linear_q_up_proj"),
+    *_modules("self_attention.", "linear_kv_down_proj linear_kv_up_proj"),
+    *_modules("self_attention.", "q_layernorm k_layernorm kv_layernorm"),
+    *_bare("mixer.", "conv1d_weight conv1d_bias dt_bias A_log D"),
+    *_modules("mixer.", "in_proj conv1d norm out_proj"),
+    *_modules("", "pre_mlp_layernorm"),
+    *_modules("mlp.", "linear_fc1 linear_fc2 linear_fc2.post_layernorm router"),
+    *_bare("mlp.router.", "per_expert_scale scale"),
+    *_modules("mlp.", "fc1_latent_proj fc2_latent_proj"),
+    _EXPERTS,
+    *_bare("mlp.shared_experts.", "gate_weight"),
+    *_modules("mlp.shared_experts.", "linear_fc1 linear_fc2"),
+    *_modules("mlp.", "post_moe_layernorm post_shared_expert_layernorm"),
+    *_modules("", "pre_shared_expert_layernorm post_ffn_layernorm"),
+    *_modules("", "post_self_attn_layernorm post_mlp_layernorm"),
+    *_modules("", "per_layer_input_gate per_layer_projection post_per_layer_input_norm"),
+    *_modules("", "final_layernorm"),
+)
+_IN_EXPERT = _numbered(*_modules("", "linear_fc1 linear_fc2"))
 
 _FUSED_NORM = re.compile(r"(?:self_attention|mixer|mlp)\.\w+\.layer_norm_\w+$")
-_SECTION = re.compile(r"(.*\.(?:weight|bias))\.(\w+)")
-_SECTIONS = "query key value z x B C dt beta alpha".split()  # noqa: SIM905
+_SECTIONS = _numbered(*_bare("", "query key value z x B C dt beta alpha"))
+
+_Position = tuple[int, ...]
 
 
 class Layers(NamedTuple):
@@ -52,57 +72,58 @@ class Layers(NamedTuple):
 
     engine: bool  # Transformer Engine's layers, and not Megatron's own
     grouped_experts: bool
+    bare_convolution: bool  # since megatron-core 0.21, Mamba's is not a module
 
 
-EVERY_CHOICE = [Layers(*choice) for choice in product((True, False), repeat=2)]
-
-Position = tuple[int, ...]
+EVERY_CHOICE = [Layers(*choice) for choice in product((True, False), repeat=3)]
 
 
 class Registered(NamedTuple):
     """Each parameter is a list of names, since torch_dist stores some in several sections."""
 
-    known: list[list[str]]
-    unknown: list[str]
+    in_order: list[list[str]]
+    # The embedding, of which a later stage can have a copy, and all that the lists here lack.
+    anywhere: list[list[str]]
+
+
+def prefix_in(weights: StateDict) -> str:
+    """A model with a tower has its language model under a prefix."""
+    return next((t.removesuffix(EMBEDDING) for t in weights.tensors if t.endswith(EMBEDDING)), "")
 
 
 def registered(weights: StateDict, layers: Layers) -> Registered:
-    by_position: dict[Position, list[tuple[int, str]]] = defaultdict(list)
-    unknown = []
+    sections: dict[str, dict[int, str]] = defaultdict(dict)
     for text in weights.tensors:
-        section = _SECTION.fullmatch(text)
-        whole, index = text, 0
-        if section and section[2] in _SECTIONS:
-            whole, index = section[1], _SECTIONS.index(section[2])
-        name = Name.parse(whole)
-        if layers.engine and (fused := _FUSED_NORM.search(weights.stored_names[text])):
+        whole, _, last = text.rpartition(".")
+        is_section = last in _SECTIONS and whole.endswith((".weight", ".bias"))
+        sections[whole if is_section else text][_SECTIONS[last] if is_section else 0] = text
+
+    prefix, placed, anywhere = prefix_in(weights), {}, []
+    for whole, by_number in sections.items():
+        names = [by_number[number] for number in sorted(by_number)]
+        name = Name.parse(whole.removeprefix(prefix))
+        if layers.engine and (fused := _FUSED_NORM.search(weights.stored_names[names[0]])):
             name = name._replace(rest=fused[0])
-        if position := next(_positions(name, layers), None):
-            by_position[position].append((index, text))
+        is_listed = whole.startswith(prefix) and name.rest != EMBEDDING
+        if is_listed and (position := _position(name, layers)):
+            placed[position] = names
         else:
-            unknown.append(text)
-    known = [[text for _, text in sorted(by_position[at])] for at in sorted(by_position)]
-    return Registered(known, unknown)
+            anywhere.append(names)
+    return Registered([placed[position] for position in sorted(placed)], anywhere)
 
 
-def _positions(name: Name, layers: Layers) -> Iterator[Position]:
-    """At most one."""
+def _position(name: Name, layers: Layers) -> _Position | None:
     rest = name.rest
     if name.layer is None:
-        for part, names in ((0, _BEFORE_LAYERS), (2, _AFTER_LAYERS), (4, _AFTER_PREDICTION)):
-            if rest in names:
-                yield part, names.index(rest)
-        return
-    layer = (3 if PREDICTION in name.stack else 1, name.layer)
+        return (_IN_MODEL[rest],) if rest in _IN_MODEL else None
+    if name.stack not in (DECODER, PREDICTION):
+        return None
+    layer = _IN_MODEL[name.stack], name.layer
+    if layers.bare_convolution:
+        rest = rest.replace("mixer.conv1d.", "mixer.conv1d_")
     if not name.in_experts:
-        if rest in _IN_LAYER:
-            yield *layer, _IN_LAYER.index(rest)
-    elif rest in _IN_EXPERT:
-        module = int(rest.startswith("linear_fc2")) if layers.grouped_experts else 0
-        yield (
-            *layer,
-            _IN_LAYER.index("mlp.experts"),
-            module,
-            name.expert or 0,
-            _IN_EXPERT.index(rest),
-        )
+        return (*layer, _IN_LAYER[rest]) if rest in _IN_LAYER else None
+    if rest not in _IN_EXPERT:
+        return None
+    module = layers.grouped_experts and rest.startswith("linear_fc2")
+    return *layer, _IN_LAYER[_EXPERTS], module, name.expert or 0, _IN_EXPERT[rest]

@@ -12,8 +12,9 @@ from weightferry.dialects.megatron.sharding import COPIED, Sharding
 from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.findings import Findings
 from weightferry.formats.megatron.optimizer import buffers, order
-from weightferry.formats.megatron.optimizer.buffers import Buffer, NoFitError, Parameter, Place
-from weightferry.formats.megatron.optimizer.stored import check_of
+from weightferry.formats.megatron.optimizer.buffers import Buffer
+from weightferry.formats.megatron.optimizer.places import Parameter, Place, locate
+from weightferry.formats.megatron.optimizer.stored import NoFitError, check_of
 from weightferry.model.training import SLOTS, Slot
 from weightferry.state_dict import StateDict
 from weightferry.tensors import Tensor, concat
@@ -90,6 +91,8 @@ class _Optimizer:
             )
         experts = (Name.parse(text).expert for text in weights.tensors)
         self._local_experts = (1 + max(expert or 0 for expert in experts)) // self._ep
+        self._prefix = order.prefix_in(weights)
+        self._vocabulary = weights.tensors[self._prefix + EMBEDDING].shape[0]
 
     def states(self) -> Iterator[tuple[str, dict[Slot, Tensor]]]:
         """All ranks have their parameters at the same places as the first ones."""
@@ -104,22 +107,25 @@ class _Optimizer:
         """Tries each kind of layers. In the wrong order, a matrix is soon left without a place."""
         errors, tried = [], []
         for layers in order.EVERY_CHOICE:
-            known, unknown = order.registered(self._weights, layers)
-            known = [names for names in known if self._is_on_first_rank(names[0])]
+            in_order, anywhere = (
+                [names for names in each if self._is_on_first_rank(names[0])]
+                for each in order.registered(self._weights, layers)
+            )
             for engine_copies in (True, False):
-                parameters = [
-                    self._parameter(names, engine_copies=engine_copies) for names in known
-                ]
-                if (sizes := [(name, weight.size) for name, weight in parameters]) in tried:
+                first, second = (
+                    [self._parameter(names, engine_copies=engine_copies) for names in each]
+                    for each in (in_order, anywhere)
+                )
+                if (sizes := [(name, weight.size) for name, weight in first + second]) in tried:
                     continue
                 tried.append(sizes)
-                embedding = next((p for p in parameters if p.name.endswith(EMBEDDING)), None)
-                others = [each for each in parameters if each is not embedding]
                 try:
-                    return known, buffers.locate(self._stages[0], others, embedding), engine_copies
+                    places = locate(self._stages[0], first, second)
                 except NoFitError as error:
                     errors.append(error)
-        unknown = [name for name in unknown if not name.endswith("expert_bias")]
+                else:
+                    return in_order + anywhere, places, engine_copies
+        unknown = [name for name, *_ in anywhere if not name.endswith((EMBEDDING, "expert_bias"))]
         reason = f" weightferry does not know the place of {some(unknown, 3)}." if unknown else ""
         raise RefusedError(
             f"{self._weights.where}: the optimizer's flat buffers cannot be mapped to parameters: "
@@ -142,22 +148,23 @@ class _Optimizer:
 
     def _division(self, text: str, *, engine_copies: bool) -> _Division:
         name, shape = Name.parse(text), self._weights.tensors[text].shape
-        rest = name.rest.replace("decoder.final_norm.", "decoder.final_layernorm.")
-        sharding = _SHARDINGS.get((name.in_experts, rest), COPIED)
-        if self._tp == 1 or (sharding.engine_copies and engine_copies):
+        sharding = _SHARDINGS.get((name.in_experts, name.rest.removeprefix(self._prefix)), COPIED)
+        part = "bias" if text.endswith(".bias") else "weight"
+        is_score = name.rest.startswith("output_layer.") and shape[0] < self._vocabulary
+        if self._tp == 1 or is_score or (sharding.engine_copies and engine_copies):
             sharding = COPIED
         rows = list(shape[:1])
-        if sharding.by_sections:  # the gate and the up projection, if the MLP has both
-            down = self._weights.tensors[re.sub(r"linear_fc1\.\w+$", "linear_fc2.weight", text)]
-            rows = [down.shape[1]] * (shape[0] // down.shape[1])
-        return _Division(sharding, "bias" if text.endswith(".bias") else "weight", rows)
+        down = self._weights.tensors.get(re.sub(r"linear_fc1\.\w+$", "linear_fc2.weight", text))
+        if sharding.by_sections and down and shape[0] == 2 * down.shape[-1]:
+            rows = [shape[0] // 2] * 2  # the gate and the up projection
+        axis = sharding.axis_of(part)
+        if axis is not None and (axis >= len(shape) or shape[axis] % (self._tp * len(rows))):
+            sharding = COPIED  # a tower may have the names of a layer without its division
+        return _Division(sharding, part, rows)
 
     def _shards(self, name: str, division: _Division) -> list[Tensor]:
         sharding, part, rows = division
-        tensor, axis = self._weights.tensors[name], sharding.axis_of(part)
-        if axis is not None and tensor.shape[axis] % (self._tp * (len(rows) if axis == 0 else 1)):
-            raise DamagedError(self._weights.where, f"{self._tp} ranks cannot divide {name}")
-        return sharding.split(tensor, part, rows, self._tp)
+        return sharding.split(self._weights.tensors[name], part, rows, self._tp)
 
     def _parameter(self, names: list[str], *, engine_copies: bool) -> Parameter:
         """As the first rank has it."""

@@ -1,7 +1,7 @@
 """What all the forms of Megatron's optimizer state have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from weightferry.state_dict import StateDict
 from weightferry.storage import Location
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.arithmetic import cast
+from weightferry.tensors.dtypes import Bits
 
 Slots = dict[Slot, Tensor]  # of one parameter, or of one flat buffer
 
@@ -24,7 +25,11 @@ _SLOT_NAMES: dict[str, Slot] = {
     "exp_avg": "exp_avg",
     "exp_avg_sq": "exp_avg_sq",
 }
-_SAMPLE = 256  # elements at each end of a tensor
+_SAMPLE = 256  # elements
+
+
+class NoFitError(Exception):
+    """The state is not that of these parameters in this order. The text says where."""
 
 
 class StoredState(ABC):
@@ -85,14 +90,16 @@ def as_slots(tensors: Mapping[str, Tensor], subject: str, where: object) -> Slot
     return slots
 
 
+def samples_of(tensor: Tensor) -> Iterator[Bits]:
+    """Some elements from its start, its middle and its end."""
+    length, flat = min(tensor.size, _SAMPLE), tensor.flatten()
+    last = tensor.size - length
+    return (flat.narrow(0, start, length).read() for start in sorted({0, last // 2, last}))
+
+
 def rounds_to(master: Tensor, weight: Tensor) -> bool:
-    """A quick look at both ends. `check_of` compares all of it, while the output is written."""
-    length = min(weight.size, _SAMPLE)
-    rounded, flat = cast(master.flatten(), weight.dtype), weight.flatten()
-    return all(
-        np.array_equal(rounded.narrow(0, at, length).read(), flat.narrow(0, at, length).read())
-        for at in sorted({0, weight.size - length})
-    )
+    """A quick look. `check_of` compares all elements, while the output is written."""
+    return all(map(np.array_equal, samples_of(cast(master, weight.dtype)), samples_of(weight)))
 
 
 def check_of(master: Tensor, weight: Tensor, name: str, where: object) -> Check:
