@@ -10,7 +10,7 @@ on_cpu.without_triton()
 
 from judges import engine_stand_in, recurrent_stand_in  # noqa: E402
 
-engine_stand_in.install("2.12.0")  # Megatron asks for 2.8 before it builds attention sinks
+engine_stand_in.install(engine_stand_in.WITH_SINKS)
 on_cpu.stand_in_for(*on_cpu.NEEDED_BY_BRIDGE, "transformer_engine_torch", "mamba_ssm")
 recurrent_stand_in.install()
 on_cpu.patch_megatron()
@@ -26,14 +26,14 @@ from megatron.core.transformer import TransformerConfig  # noqa: E402
 from megatron.core.utils import unwrap_model  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
-from judges import adapting  # noqa: E402
+from judges import adapting, indexer_stand_in  # noqa: E402
+
+indexer_stand_in.install()
 
 _WITHOUT_A_GPU = {
     # Only placeholders here. Without them Megatron uses torch.
     "SplitAlongDim": None,
     "te_general_gemm": None,
-    # The indexer's Hadamard kernel turns both sides of a dot product, which changes nothing.
-    "rotate_activation": lambda x: x,
 }
 for _name, _module in list(sys.modules.items()):
     if _name.startswith("megatron."):
@@ -46,10 +46,6 @@ def _without_kernels(config, finish=TransformerConfig.__post_init__):
     for name in vars(config):
         if name.endswith("_fusion") or name in ("persist_layer_norm", "moe_shared_expert_overlap"):
             setattr(config, name, False)
-    # The indexer rounds to 16 and 8 bits for speed, which makes near ties fall the other way.
-    config.dsa_indexer_weights_proj_output_dtype = "fp32"
-    config.dsa_indexer_weights_proj_use_quantization = False
-    config.dsa_indexer_kpool_use_quantization = False
     finish(config)
 
 

@@ -16,6 +16,8 @@ from torch.nn import functional
 
 from judges.on_cpu import Placeholder, unused_class
 
+WITH_SINKS = "2.12.0"  # a version for `install`: Megatron builds attention sinks from 2.8 on
+
 
 def _parameter(shape, options):
     return torch.nn.Parameter(torch.zeros(shape, dtype=options.get("params_dtype")))

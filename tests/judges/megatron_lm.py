@@ -15,10 +15,11 @@ import torch.distributed as dist
 on_cpu.without_triton()
 ENGINE = "engine" in sys.argv
 if ENGINE:
-    from judges import engine_stand_in
+    from judges import engine_stand_in, recurrent_stand_in
 
-    engine_stand_in.install()
-    on_cpu.stand_in_for("transformer_engine", "transformer_engine_torch")
+    engine_stand_in.install(engine_stand_in.WITH_SINKS)
+    on_cpu.stand_in_for("transformer_engine", "transformer_engine_torch", "fla", "mamba_ssm")
+    recurrent_stand_in.install()
     sys.modules["transformer_engine.pytorch.optimizers"] = None  # Megatron then takes torch's
 on_cpu.patch_megatron()
 
@@ -39,6 +40,10 @@ from megatron.training import (  # noqa: E402
     initialize,
     training,
 )
+
+from judges import indexer_stand_in  # noqa: E402
+
+indexer_stand_in.install()
 
 # Only placeholders here. Without them Megatron uses torch.
 attention.SplitAlongDim = moe_utils.te_general_gemm = None
@@ -86,7 +91,8 @@ def _configure(flags, length, extra=(), fork_flags=()):
         words += ["--global-batch-size", os.environ["WORLD_SIZE"]]
     sys.argv = ["pretrain_gpt.py", *_USER_FLAGS.split(), f"--seq-length={length}", *extra, *words]
     args = arguments.parse_and_validate_args(add_fork_flags)
-    model = argument_utils.gpt_config_from_args(args)
+    kind = "hybrid" if args.hybrid_layer_pattern else "gpt"  # as in the script of that name
+    model = getattr(argument_utils, f"{kind}_config_from_args")(args)
     run = argument_utils.pretrain_cfg_container_from_args(args, model)
     run.validate()
     run.finalize()

@@ -87,7 +87,9 @@ except weightferry.UsageError as error: print(error)
 )
 def test_load_transformers_gives_the_same_logits(saved, out, recipe, to):
     convert(saved(recipe), out, to)
-    model = load_transformers(out, dtype=torch.float32, attn_implementation="eager")
+    model = load_transformers(
+        out, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
     with torch.no_grad():
         logits = model(torch.tensor([models.IDS])).logits[0].numpy()
     assert np.array_equal(logits, models.logits(saved(recipe)))

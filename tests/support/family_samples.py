@@ -11,7 +11,7 @@ def by_name():
     return {
         name: folder
         for name, folder in samples.folders("families").items()
-        if samples.about(folder)["model_type"] in families.by_model_type().keys() - {"mistral3"}
+        if samples.about(folder)["model_type"] in families.by_model_type()
     }
 
 

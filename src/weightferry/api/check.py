@@ -9,7 +9,6 @@ from weightferry import formats
 from weightferry.api.checkpoint import AnySource, without_refusals
 from weightferry.errors import RefusedError, UsageError
 from weightferry.findings import Findings
-from weightferry.mapping.rules import write_weights
 from weightferry.model import Model
 from weightferry.model.params import EMBEDDING
 from weightferry.options import SourceOptions
@@ -88,9 +87,7 @@ def check(
     menders = suspects(runner.model) if slips else {}
     variants = [Variant(lambda weight: None, len(ids))]
     variants += [Variant(mend, min(len(ids), _TRIAL_TOKENS)) for mend in menders.values()]
-    # A family's later rules have the names that transformers uses in memory.
-    tensors = write_weights(family.rules, model.weights, a)
-    tensors |= write_weights(family.rules[::-1], model.weights, a)
+    tensors = family.write_tensors(family.rules_for(a), model.weights, model)
     with transformers_model.consulting("run this model", "Upgrade it, or correct the config."):
         skeleton = streamed.skeleton(model_class, settings)
         losses, *undone = runner.losses(

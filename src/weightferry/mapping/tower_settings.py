@@ -93,6 +93,23 @@ _GLM = _PATCHES | {
     "rms_norm_eps": 1e-5,
     "rope_theta": 10000.0,
 }
+_GLM5 = _GLM | {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_heads": 16,
+    "out_hidden_size": 1536,
+    "attention_bias": True,
+    "projection_intermediate_size": 10240,
+    "swiglu_limit": 10.0,
+}
+_GLM5_IDS = {
+    "image_token_id": 154854,
+    "video_token_id": 154855,
+    "image_start_token_id": 154830,
+    "image_end_token_id": 154831,
+    "video_start_token_id": 154832,
+    "video_end_token_id": 154833,
+}
 _GEMMA4 = {
     "hidden_size": 768,
     "intermediate_size": 3072,
@@ -134,6 +151,7 @@ OPAQUE = {
     "pixtral": TowerSettings({VISION: _PIXTRAL}, _PIXTRAL_PROJECTOR),
     "qwen2_5_vl_vision": TowerSettings({VISION: _QWEN2_5}, QWEN_IDS),
     "glm4v_moe_vision": TowerSettings({VISION: _GLM}, {"image_token_id": 151363}),
+    "glm5_next_vision": TowerSettings({VISION: _GLM5}, _GLM5_IDS),
     "siglip_vision_model": TowerSettings(
         {VISION: _SIGLIP}, {"image_token_index": 262144, "mm_tokens_per_image": 256}
     ),

@@ -1,5 +1,6 @@
 """Whether two models are the same, and if not, where and why they differ."""
 
+import dataclasses
 from typing import Any
 
 from msgspec.structs import replace
@@ -36,6 +37,7 @@ def compare(
     """`sides` has what the result calls the two."""
     notes: list[str] = []
     first, second = align(a, b, reading, notes)
+    first, second = _without_lone_unused(first, second), _without_lone_unused(second, first)
     tokenizer = tokens.differences(
         (first.files, first.hf_config), (second.files, second.hf_config), notes
     )
@@ -65,6 +67,15 @@ def compare(
     return replace(
         result, slips=slips, layers=max(ours.num_hidden_layers, theirs.num_hidden_layers)
     )
+
+
+def _without_lone_unused(model: Model, other: Model) -> Model:
+    """A weight that the model never uses is no difference if only one side stores it."""
+    lone = {
+        w for w in model.weights.keys() - other.weights.keys() if model.architecture.param(w).unused
+    }
+    kept = {weight: tensor for weight, tensor in model.weights.items() if weight not in lone}
+    return dataclasses.replace(model, weights=kept)
 
 
 def _has_fp8(model: Model) -> bool:

@@ -5,8 +5,8 @@ is the only one in memory.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from weightferry.model import Model, Weight
 from weightferry.proof import streamed
 from weightferry.proof.passes import Pass
+from weightferry.proof.paused_pass import PausedPass
 from weightferry.proof.undoings import Mender
 from weightferry.tensors import Reader, Shape, Tensor
 from weightferry.tensors.copying import copy
@@ -90,10 +91,6 @@ class TokenLosses(NamedTuple):
     with_padding: NDArray[np.float64]  # with one over every row of the head
 
 
-class _RecordedError(Exception):
-    """Ends a forward pass before its head."""
-
-
 class Runner:
     def __init__(self, model: Model, reading: Pass) -> None:
         self._store, self._reader = _Store(reading), reading.reader
@@ -121,7 +118,7 @@ class Runner:
 
         `tensors` are views of `switched`. The rows of the head beyond `vocab_size` are padding.
         """
-        path, layers = _decoder_layers(skeleton)
+        decoder, layers, path = _decoder_of(skeleton)
         sockets = defaultdict(list)
         for name, socket in streamed.sockets(skeleton, tensors).items():
             if name.startswith(path):
@@ -135,66 +132,59 @@ class Runner:
             for socket in sockets[-1 if layer is None else layer]:
                 socket.plug(self._reader)
 
-        text = torch.tensor([ids])
-        switch(None, Variant(lambda weight: None, 0))
-        calls = {
-            n: _layer_calls(skeleton, layers, text[:, :n]) for n in {v.tokens for v in variants}
-        }
-        states = [calls[variant.tokens][0][0] for variant in variants]
-        for number, layer in enumerate(layers):
-            progress(number, len(layers) + 1)
-            self._store.clear(MOST_HELD)
-            for index, variant in enumerate(variants):
-                switch(number, variant)
-                _, arguments, keywords = calls[variant.tokens][number]
-                states[index] = type(layer).forward(layer, states[index], *arguments, **keywords)
+        text, found = torch.tensor([ids]), []
+        for layer in layers:
+            layer.forward = PausedPass.layer
+        passes = [
+            PausedPass(
+                partial(decoder.forward, input_ids=text[:, : variant.tokens], use_cache=False)
+            )
+            for variant in variants
+        ]
+        with ExitStack() as cleanup:
+            switch(None, Variant(lambda weight: None, 0))
+            for each in passes:
+                cleanup.callback(each.abandon)
+            # For each variant, the call of its next layer, and in the end the last layer's output.
+            steps = [each.begin() for each in passes]
+            for number, layer in enumerate(layers):
+                progress(number, len(layers) + 1)
+                self._store.clear(MOST_HELD)
+                for index, variant in enumerate(variants):
+                    switch(number, variant)
+                    arguments, keywords = steps[index]
+                    steps[index] = type(layer).forward(layer, *arguments, **keywords)
+                    if layer is not layers[-1]:
+                        steps[index] = passes[index].resume(steps[index])
 
-        self._store.clear(MOST_HELD)
-        found = []
-        for variant, state in zip(variants, states, strict=True):
-            switch(None, variant)
-            seen = text[:, : variant.tokens]
-            found.append(_token_losses(skeleton, layers, state, seen, vocab_size))
+            self._store.clear(MOST_HELD)
+            for variant, each, last in zip(variants, passes, steps, strict=True):
+                switch(None, variant)
+                seen = text[:, : variant.tokens]
+                found.append(_token_losses(skeleton, each.resume(last), seen, vocab_size))
         progress(len(layers) + 1, len(layers) + 1)
         return found
 
 
-def _decoder_layers(skeleton: Any) -> tuple[str, Any]:
-    decoder = skeleton.get_decoder()
-    layers = next(m for m in decoder.modules() if isinstance(m, torch.nn.ModuleList))
-    return next(f"{name}." for name, m in skeleton.named_modules() if m is layers), layers
+def _decoder_of(skeleton: Any) -> tuple[Any, Any, str]:
+    """The module that holds the layers, the list of them, and the start of their tensors' names."""
+    path, layers = next(
+        (name, module)
+        for name, module in skeleton.named_modules()
+        if name.rpartition(".")[2] in ("layers", "h")  # the second is GPT-2's
+    )
+    return skeleton.get_submodule(path.rpartition(".")[0]), layers, f"{path}."
 
 
-def _layer_calls(
-    skeleton: Any, layers: Sequence[Any], ids: torch.Tensor
-) -> list[tuple[torch.Tensor, tuple[Any, ...], dict[str, Any]]]:
-    """What the model would call each layer with: the embedded text, masks and positions."""
-    calls = []
-
-    def record(state: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        calls.append((state, arguments, keywords))
-        if len(calls) == len(layers):
-            raise _RecordedError
-        return state
-
-    for layer in layers:
-        layer.forward = record
-    with suppress(_RecordedError):
-        skeleton(input_ids=ids, use_cache=False)
-    return calls
-
-
-def _token_losses(
-    skeleton: Any, layers: Iterable[Any], state: torch.Tensor, ids: torch.Tensor, vocab_size: int
-) -> TokenLosses:
-    """Runs the model with `state` in the place of its layers: the last norm, the head, any cap."""
+def _token_losses(skeleton: Any, decoded: Any, ids: torch.Tensor, vocab_size: int) -> TokenLosses:
+    """Runs the model with `decoded` in the place of its decoder: the head, and any cap."""
+    state = decoded.last_hidden_state
+    _decoder_of(skeleton)[0].forward = lambda *_, **__: decoded
     own, padded = [], []
     loss = partial(torch.nn.functional.cross_entropy, reduction="none")
     for start in range(0, ids.shape[1] - 1, _TOKENS_AT_ONCE):
         targets = ids[:, start + 1 : start + 1 + _TOKENS_AT_ONCE]
-        part = state[:, start : start + targets.shape[1]]
-        for layer in layers:
-            layer.forward = partial(lambda result, *_, **__: result, part)
+        decoded.last_hidden_state = state[:, start : start + targets.shape[1]]
         logits = skeleton(input_ids=torch.zeros_like(targets), use_cache=False).logits
         own.append(loss(logits[0, :, :vocab_size], targets[0]))
         padded.append(loss(logits[0], targets[0]))

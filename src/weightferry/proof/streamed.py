@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from weightferry.errors import RefusedError
 from weightferry.proof.arrays import as_torch
+from weightferry.proof.in_memory_names import as_in_memory
 from weightferry.tensors import Reader, Tensor
+from weightferry.tensors.dtypes import FLOATS
 
 _BLOCK = 1 << 22  # elements
 
@@ -23,11 +26,24 @@ class Streamed:
         self.shape = torch.Size(tensor.shape)
 
     def whole(self) -> torch.Tensor:
-        return as_torch(self._tensor.read(self._reader), self._tensor.dtype).float()
+        values = as_torch(self._tensor.read(self._reader), self._tensor.dtype)
+        return values.float() if values.is_floating_point() else values
 
-    def __getitem__(self, index: int | torch.Tensor) -> "Streamed":
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, int) and not (torch.is_tensor(index) and index.numel() == 1):
+            return self.whole()[index]
         row = self._tensor.narrow(0, int(index), 1).reshape(self._tensor.shape[1:])
-        return Streamed(row, self._reader)
+        return (
+            Streamed(row, self._reader)
+            if len(row.shape) > 1
+            else Streamed(row, self._reader).whole()
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        """Any other method is that of the whole tensor. Models call those on small weights."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.whole(), name)
 
     def to(self, *where: Any, **how: Any) -> "Streamed":
         return self
@@ -58,11 +74,11 @@ class Streamed:
                 return out if bias is None else out + bias
             case (ids, Streamed() as table, *_) if function is functional.embedding:
                 distinct, places = ids.unique(return_inverse=True)
-                return torch.stack([table[row].whole() for row in distinct])[places]
+                return torch.stack([table[row] for row in distinct])[places]
             case (inputs, Streamed() as experts) if function is torch.bmm:
                 return torch.stack([rows @ experts[i].whole() for i, rows in enumerate(inputs)])
-        loaded = (value.whole() if isinstance(value, Streamed) else value for value in arguments)
-        return function(*loaded, **keywords or {})
+        arguments, keywords = tree_map_only(Streamed, Streamed.whole, (arguments, keywords or {}))
+        return function(*arguments, **keywords or {})
 
 
 def skeleton(model_class: Any, config: Any) -> Any:
@@ -91,13 +107,13 @@ class Socket:
     def plug(self, reader: Reader) -> None:
         streamed = Streamed(self._tensor, reader)
         # An entry in __dict__ hides the parameter, and need not be one.
-        vars(self._module)[self._attribute] = (
-            streamed if len(streamed.shape) > 1 else streamed.whole()
-        )
+        is_large = len(streamed.shape) > 1 and self._tensor.dtype in FLOATS
+        vars(self._module)[self._attribute] = streamed if is_large else streamed.whole()
 
 
-def sockets(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Socket]:
-    """By name. `tensors` may have spellings that this release of transformers does not use."""
+def sockets(model: Any, in_files: Mapping[str, Tensor]) -> dict[str, Socket]:
+    """By their names in memory. `in_files` has the names that a checkpoint stores."""
+    tensors = as_in_memory(model, in_files)
     entries = model.state_dict(keep_vars=True)
     # Tied parameters are one object under two names.
     stored = {id(entry): tensors[name] for name, entry in entries.items() if name in tensors}

@@ -11,7 +11,7 @@ PIXTRAL = {
     "patch_size": 6,
 }
 
-MORE_RECIPES = {
+BRIDGE_RECIPES = {
     "mistral3": (
         "mistral3",
         {"text_config": {"model_type": "mistral", "sliding_window": None}}

@@ -197,6 +197,7 @@ def write(model: Model, family: Family) -> Document:
         [family.bare_class] if bare and not architecture.num_labels else written["architectures"]
     )
     config["torch_dtype"] = config.get("torch_dtype") or config.get("dtype") or str(model.dtype)
+    config |= {key: written[key] for key in family.respelt_keys if config.get(key)}
     config |= {key: config.get(key) or written[key] for key in family.serving_keys}
     if family.text_type and (architecture.tie_word_embeddings or _TIE in config):
         config[_TIE] = architecture.tie_word_embeddings  # the source may have said so only outside

@@ -53,6 +53,8 @@ class Family:
     released_module: str | None = None
     # transformers saves a config without these keys, but SGLang or vLLM cannot do without them.
     serving_keys: Sequence[str] = ()
+    # transformers 4 rejects these keys as 5 saves them, so they are always written anew.
+    respelt_keys: Sequence[str] = ()
     # Keys that its config lacks and that only the names of its tensors show.
     seen_in_names: Callable[[Collection[str]], Values] = lambda names: {}
     # For tensors that are stored apart from the rules' names, such as those under `mtp.`.

@@ -58,6 +58,6 @@ def older(config: Document) -> Document:
         config |= {k: rope.pop(k) for k in ("rope_theta", "partial_rotary_factor") if k in rope}
         # A tower's "axial" is the only kind that its class has.
         is_plain = rope.get("rope_type", rope.get("type", "default")) in ("default", "axial")
-        if not is_plain or "mrope_section" in rope:
+        if not is_plain or rope.keys() & {"mrope_section", "llama_4_scaling_beta"}:
             config["rope_scaling"] = rope
     return config

@@ -1,7 +1,7 @@
 """Towers: the encoders of images or sound that feed a language model."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -26,6 +26,8 @@ class OpaqueTower(Tower, frozen=True, kw_only=True):
     placed_by: ClassVar = {"tower": Feature(str | None, None)}
 
     tower: str  # the `model_type` in its config
+    # "vision" lets the tokens of one image see each other in the language model.
+    use_bidirectional_attention: Literal["all", "vision"] | None = None
 
     @classmethod
     def is_in(cls, features: Any, layer: int | None) -> bool:

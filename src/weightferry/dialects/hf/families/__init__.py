@@ -12,7 +12,7 @@ EXPORTED = (
     *("llama", "deepseek_v3", "glm4_moe", "gemma", "gemma2", "gpt2", "llama4_text", "llama4"),
     *("mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
     *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"),
-    *("gpt_oss", "deepseek_v32", "glm_moe_dsa", "smollm3"),
+    *("gpt_oss", "deepseek_v32", "glm_moe_dsa", "smollm3", "qwen4_exp_text"),
 )
 
 

@@ -1,20 +1,16 @@
-"""Mistral, Mixtral, and Mistral 3, which is Mistral with a vision tower."""
-
-from dataclasses import replace
+"""Mistral and Mixtral."""
 
 from weightferry.dialects.hf.blocks import (
     DECODER,
     DECODER_RULES,
     EXPERT_RULES,
     LAYER,
-    OUTER_TIE,
-    as_in_memory,
     mlp,
 )
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
-from weightferry.mapping.rules import Rule, under
-from weightferry.mapping.settings import Carry, Fixed, Switch
+from weightferry.mapping.rules import Rule
+from weightferry.mapping.settings import Carry, Switch
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
 
@@ -50,18 +46,4 @@ MIXTRAL = Family(
     admits=lambda a: a.num_experts > 0,
 )
 
-MISTRAL3 = replace(
-    MISTRAL,
-    model_type="mistral3",
-    text_type="mistral",
-    causal_class="Mistral3ForConditionalGeneration",
-    bare_class="",
-    classifiers={},
-    prefix="language_model.",
-    tower=("vision_tower.", "multi_modal_projector."),
-    settings=[*MISTRAL.settings, OUTER_TIE, Fixed(tower="pixtral")],
-    rules=[*under("language_model.", *DECODER_RULES), *as_in_memory(DECODER_RULES)],
-    admits=lambda a: a.tower is not None,
-)
-
-FAMILIES = [MISTRAL, MIXTRAL, MISTRAL3]
+FAMILIES = [MISTRAL, MIXTRAL]

@@ -55,6 +55,7 @@ FAMILIES = [
             Rule(LAYER + "mlp.gate_up_proj.*", "gate", "up", via=[Fuse()]),
             *DECODER_RULES,
         ],
+        respelt_keys=("rope_scaling",),
         admits=lambda a: isinstance(a.rope_scaling, LongRopeScaling | None),
     )
 ]

@@ -85,4 +85,4 @@ QWEN3_VL_MOE = with_tower(
     admits=lambda a: a.deepstack_vision is not None,
 )
 
-FAMILIES = [QWEN2_5_VL]
+FAMILIES = [QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE]

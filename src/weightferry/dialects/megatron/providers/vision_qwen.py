@@ -56,4 +56,4 @@ QWEN3_VL_MOE = deepstack_tower.with_tower(
     "Qwen3VLMoeVisionConfig",
 )
 
-PROVIDERS = [QWEN2_5_VL]
+PROVIDERS = [QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE]
