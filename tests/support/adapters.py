@@ -14,7 +14,9 @@ from support import models
 def _base(folder):
     vision = "vision_config" in models.config(folder)
     cls = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-    return cls.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return cls.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 @torch.no_grad()

@@ -25,6 +25,8 @@ from weightferry.model.params import Weight
 from weightferry.tensors import DType, Shape, Tensor, Zeros, concat, stack
 from weightferry.tensors.dtypes import FLOATS
 
+_INDICES = DType.int32, DType.int64
+
 
 class Step(ABC):
     """A rearrangement with its inverse."""
@@ -233,7 +235,7 @@ def read_weights(
             whole = (*shape[:axis], len(contents), *shape[axis:])
             parts = _take(inventory, name, whole).unstack(axis)
         else:
-            parts = [_take(inventory, name, shape)]
+            parts = [_take(inventory, name, shape, is_exact=architecture.use_of(first) == "exact")]
         for member, part in zip(contents, parts, strict=True):
             found.update(zip(member, rule.undo(part, known, block), strict=True))
 
@@ -260,13 +262,14 @@ def _lacking(
     return dict.fromkeys(names.get(weight, weight) for weight in expected if weight not in found)
 
 
-def _take(inventory: Inventory, name: str, shape: Shape) -> Tensor:
+def _take(inventory: Inventory, name: str, shape: Shape, *, is_exact: bool = False) -> Tensor:
+    """A weight that is never cast may be a table of indices."""
     tensor, shown = inventory.take(name), inventory.stored_name(name)
-    if tensor.dtype not in FLOATS:
+    if tensor.dtype not in FLOATS and not (is_exact and tensor.dtype in _INDICES):
         raise RefusedError(
             f"{inventory.where}: {shown} is {tensor.dtype}, quantised in a way that weightferry "
-            "cannot decode. It reads FP8 that a quantization_config declares. Restore that, or "
-            "convert the unquantised checkpoint."
+            "cannot decode. It reads the schemes that a quantization_config declares. "
+            "Restore that, or convert the unquantised checkpoint."
         )
     if tensor.shape != shape:
         raise DamagedError(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from weightferry.dialects.hf import adapter_config, config
 from weightferry.dialects.hf.adapter_config import AdapterConfig
+from weightferry.dialects.hf.experts import DeclaredTranspose
 from weightferry.dialects.hf.family import Family
 from weightferry.errors import DamagedError, RefusedError, UsageError
 from weightferry.findings import Findings
@@ -15,6 +16,7 @@ from weightferry.mapping.wrappers import unwrapped
 from weightferry.model import Architecture, Model, Weight
 from weightferry.model.adapter import Adapter, Update, untied
 from weightferry.model.blocks.embedding import Embedding
+from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.model.params import EMBEDDING, HEAD
 from weightferry.plan import Check
 from weightferry.state_dict import StateDict
@@ -46,7 +48,15 @@ def read(state: StateDict, base: Model | None, findings: Findings) -> Adapter:
 
     inventory, apart = Inventory(folder, tensors, findings, stored_names), untied(architecture)
     updates = _take_updates(inventory, family, apart, settings)
+    updates |= _take_tower_updates(inventory, list(tensors), family, base, settings, findings)
     replaced = take_replaced(family.rules, inventory, apart, findings)
+    replaced |= {
+        weight: inventory.take(name)
+        for name, tensor in tensors.items()
+        if (weight := _in_tower(name, family)) in base.weights
+        and tensor.shape == base.weights[weight].shape
+        and not findings.drops(stored_names[name])
+    }
     adapter = Adapter(
         folder,
         architecture,
@@ -83,7 +93,8 @@ def _tidy(
         if ".original_module." in name:
             findings.leave_behind("the adapter's untrained copies of modules_to_save")
             continue
-        if name.partition(".")[0] not in roots:  # trained on the class without a head
+        if name.partition(".")[0] not in roots and not name.startswith(family.tower):
+            # It was trained on the class without a head.
             name = family.prefix + name
         if ".lora_" not in name:
             name = name.replace(WRAPPED, "").replace(".modules_to_save.", ".")
@@ -107,7 +118,7 @@ def _take_updates(
         if stacked and f"{module}{LINEAR[0]}" not in inventory:
             prefix += WRAPPED
         block = architecture.block_of(first)
-        endings = LOOKUP if isinstance(block, Embedding) and not targeted else LINEAR
+        endings = LOOKUP if is_looked_up(first, architecture) and not targeted else LINEAR
         if (stacked and not targeted) or not (
             factors := take_factors(inventory, *(prefix + ending for ending in endings))
         ):
@@ -128,12 +139,51 @@ def _take_updates(
     return {weight: updates[weight] for weight in every if weight in updates}
 
 
+def is_looked_up(weight: Weight, a: Architecture) -> bool:
+    """Whether it is a table of embeddings, and not the matrix of a linear layer."""
+    return isinstance(a.block_of(weight), Embedding) and a.param(weight).use != "matrix"
+
+
+def _in_tower(name: str, family: Family) -> Weight:
+    return Weight(OpaqueTower.role, family.released_name(name.removeprefix("model.")))
+
+
+def _take_tower_updates(
+    inventory: Inventory,
+    names: list[str],
+    family: Family,
+    base: Model,
+    settings: AdapterConfig,
+    findings: Findings,
+) -> dict[Weight, Update]:
+    """An opaque tower has no rules, so each pair of matrices is matched to a weight by its name."""
+    updates = {}
+    for module in (name.removesuffix(LINEAR[0]) for name in names if name.endswith(LINEAR[0])):
+        weight, shown = (
+            _in_tower(f"{module}.weight", family),
+            inventory.stored_name(module + LINEAR[0]),
+        )
+        shape = base.weights[weight].shape if weight in base.weights else ()
+        if len(shape) != 2 or findings.drops(shown):
+            continue
+        if factors := take_factors(inventory, *(module + ending for ending in LINEAR)):
+            update = Update(*factors, settings.alphas[module], settings.stabilised)
+            block = base.architecture.block_of(weight)
+            (updates[weight],) = unfuse(update, Rule(module), [shape], block, shown)
+    return updates
+
+
 def _t(matrix: Tensor) -> Tensor:
     return matrix.permute(1, 0)
 
 
 def is_transposed(rule: Rule) -> bool:
-    return any(isinstance(step, Transpose) for step in rule.steps)
+    """Whether peft's product of the factors is the transpose of the neutral matrix."""
+    return any(isinstance(step, Transpose) for step in rule.steps) and not _is_declared(rule)
+
+
+def _is_declared(rule: Rule) -> bool:
+    return any(isinstance(step, DeclaredTranspose) for step in rule.steps)
 
 
 def _unstack(
@@ -149,7 +199,7 @@ def _unstack(
     rank, rows, columns = a.shape[0] // experts, sum(shape[0] for shape in parts), parts[0][1]
     if not rank or not a.shape[0] == b.shape[1] == rank * experts:
         raise DamagedError(shown, f"its shape {list(b.shape)} is not that of {experts} experts")
-    if rows == columns and settings.version < SWAPPED_SINCE:
+    if rows == columns and settings.version < SWAPPED_SINCE and not _is_declared(rule):
         raise RefusedError(
             f"{shown} is for square matrices, and before release 0.19.1 peft stored those one way "
             "round or the other. Merge it with the release that trained it."

@@ -9,6 +9,7 @@ from weightferry.dialects.hf.adapter import (
     PREFIX,
     WRAPPED,
     as_trained,
+    is_looked_up,
     is_transposed,
 )
 from weightferry.errors import RefusedError
@@ -17,7 +18,6 @@ from weightferry.mapping.adapters import fusion_of
 from weightferry.mapping.rules import Rule, bind, write_weights
 from weightferry.model import Model, Weight
 from weightferry.model.adapter import Adapter, Update, untied
-from weightferry.model.blocks.embedding import Embedding
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import DType, Tensor, concat, stack
 from weightferry.tensors.arithmetic import cast
@@ -60,7 +60,7 @@ def write(
                 if key in tensors:
                     tensors[key.replace(module, module + WRAPPED)] = tensors.pop(key)
             parameters.append(name)
-        elif isinstance(architecture.block_of(held[0]), Embedding):
+        elif is_looked_up(held[0], architecture):
             b, a, endings = b.permute(1, 0), a.permute(1, 0), LOOKUP
         else:
             transposed |= is_transposed(rule)

@@ -1,12 +1,17 @@
-"""The ways in which several families state their dense layers and shared experts."""
+"""The ways in which several families state and store their experts."""
 
 from collections.abc import Callable
 from typing import Literal
 
+from weightferry.mapping.rules import Transpose
 from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.features import Count
+
+
+class DeclaredTranspose(Transpose):
+    """The class tells peft that its experts are [in, out], so an adapter's are not transposed."""
 
 
 def shared_experts(key: str, least: int = 1) -> Derived:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from msgspec.structs import replace
 
 from weightferry.model.blocks.mlp import FeedForward
-from weightferry.model.features import Count, Feature, HasBias, Layers, Positive, Size
+from weightferry.model.features import ByLayer, Count, Feature, HasBias, Layers, Positive, Size
 from weightferry.model.params import Param
 
 
@@ -18,6 +18,8 @@ class Experts(FeedForward, frozen=True, kw_only=True):
         "num_experts": Feature(Count, 0),
         "dense_layers": Feature(Layers, ()),  # those that have a dense MLP instead
     }
+    layer_lists: ClassVar = {"hash_routed_layers": {"routes_by_token": True}}
+    decoder_only_lists: ClassVar = ("hash_routed_layers",)
 
     num_experts: Size
     moe_intermediate_size: Size
@@ -27,7 +29,7 @@ class Experts(FeedForward, frozen=True, kw_only=True):
     # The routed and the shared experts each have a norm of their own before and after them.
     separate_expert_norms: bool = False
     num_experts_per_tok: Count = 0
-    router_score: Literal["softmax", "sigmoid"] = "softmax"
+    router_score: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     norm_topk_prob: bool = True  # the chosen experts' scores sum to one
     routed_scaling_factor: Positive = 1.0
     router_bias: bool = False  # is added to the scores, but only to choose the experts
@@ -38,14 +40,23 @@ class Experts(FeedForward, frozen=True, kw_only=True):
     n_group: Size = 1  # experts are chosen from the best `topk_group` of these groups,
     topk_group: Size = 1
     experts_scored_per_group: Count = 2  # which are ranked by the sum of this many scores
+    routes_by_token: ByLayer = False  # a table of token ids chooses the experts, and not the scores
+    hash_vocab_size: Size | None = None  # the rows of that table, which is never padded
 
     def __post_init__(self) -> None:
         if not 0 < self.num_experts_per_tok <= self.num_experts:
             raise ValueError("num_experts_per_tok must be between 1 and num_experts")
+        if self.routes_by_token and not self.hash_vocab_size:
+            raise ValueError("it has hash_routed_layers but no hash_vocab_size")
 
     @classmethod
     def is_in(cls, features: Any, layer: int | None) -> bool:
         return bool(features.num_experts) and layer not in features.dense_layers
+
+    def params(self) -> Iterator[Param]:
+        for param in super().params():
+            is_of_routed = self.separate_expert_norms and param.role == self.norm_roles[0]
+            yield param._replace(role="routed_norm") if is_of_routed else param
 
     def _branch(self) -> Iterator[Param]:
         yield from self._router()
@@ -60,7 +71,10 @@ class Experts(FeedForward, frozen=True, kw_only=True):
             yield Param("router_input_scale", (self.hidden_size,), "plain")
             yield Param("router_expert_scale", (self.num_experts,), "plain")
         yield Param("router", (self.num_experts, self.hidden_size), "plain", self.router_logit_bias)
-        if self.router_bias:  # its values differ by less than 16 bits can tell apart
+        if self.routes_by_token:
+            rows = self.hash_vocab_size or 0
+            yield Param("token_experts", (rows, self.num_experts_per_tok), "exact")
+        elif self.router_bias:  # its values differ by less than 16 bits can tell apart
             yield Param("router_bias", (self.num_experts,), "exact")
 
     def _routed_experts(self) -> Iterator[Param]:
@@ -90,6 +104,8 @@ class Experts(FeedForward, frozen=True, kw_only=True):
 
     def in_effect(self, length: int) -> Self:
         idle = [] if self.shared_expert_intermediate_size else ["shared_expert_gate"]
+        if not self.routes_by_token:
+            idle.append("hash_vocab_size")
         if self.topk_group >= self.n_group:
             idle += "n_group", "topk_group", "experts_scored_per_group"
         return self._with_defaults(*idle)

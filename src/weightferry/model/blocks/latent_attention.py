@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from weightferry.model.blocks.attention import AnyAttention
-from weightferry.model.features import ByLayer, Feature, Layers, Positive, Size
+from weightferry.model.features import ByLayer, Count, Feature, Layers, Positive, Size
 from weightferry.model.params import Param, RopeRows
 from weightferry.model.rope import RopeScaling, YarnScaling
 
@@ -21,7 +21,7 @@ class LatentAttention(AnyAttention, frozen=True, kw_only=True):
 
     q_lora_rank: Size | None = None
     kv_lora_rank: Size
-    qk_rope_head_dim: Size  # RoPE rotates this many of the last rows of a head
+    qk_rope_head_dim: Count  # RoPE rotates this many of the last rows of a head
     v_head_dim: Size
 
     def __post_init__(self) -> None:
@@ -78,6 +78,8 @@ class IndexedAttention(LatentAttention, frozen=True, kw_only=True):
     index_head_dim: Size
     index_norm_eps: Positive = 1e-6
     index_rope_interleaved: bool = False
+    index_kpool: Size = 1  # the indexer ranks pools of this many tokens
+    index_kpool_always_select_tail: bool = True  # the tokens after the last whole pool are seen
     has_indexer: ByLayer = True  # a layer without one uses the choice of the layer before it
 
     def __post_init__(self) -> None:
@@ -97,6 +99,9 @@ class IndexedAttention(LatentAttention, frozen=True, kw_only=True):
             yield Param("index_k", (size, self.hidden_size), "matrix")
             yield self._norm("index_k_norm", size)._replace(bias=True)  # always a LayerNorm
             yield Param("index_weights", (heads, self.hidden_size), "plain")
+            if self.index_kpool > 1:
+                yield Param("index_pool_gate", (size, self.hidden_size), "plain")
+                yield Param("index_pool_positions", (self.index_kpool, size), "exact")
 
 
 def shares_index(layer: int, period: int, offset: int) -> bool:

@@ -149,4 +149,4 @@ GLM4_MOE = Family(
     admits=lambda a: a.num_experts > 0,
 )
 
-FAMILIES = [DEEPSEEK_V3, replace(DEEPSEEK_V3, model_type="kimi_k2"), GLM4_MOE]
+FAMILIES = [DEEPSEEK_V3, replace(DEEPSEEK_V3, model_type="kimi_k2"), DEEPSEEK_V32, GLM4_MOE]

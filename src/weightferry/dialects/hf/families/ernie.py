@@ -5,6 +5,7 @@ from weightferry.dialects.hf.blocks import LAYER
 from weightferry.dialects.hf.experts import shared_experts
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
+from weightferry.dialects.hf.spelling import PRIVATE
 from weightferry.mapping.rules import AddAxes, Rule
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -13,6 +14,18 @@ from weightferry.model.features import Size
 
 _FIRST, _LAST, _STEP = "moe_layer_start_index", "moe_layer_end_index", "moe_layer_interval"
 _BIAS = "moe_statics.e_score_correction_bias"
+_PREDICTS = PRIVATE + "prediction_layer"  # the config declares one even when it is not stored
+
+_PREDICTION_RULES = [
+    Rule("model.mtp_emb_norm.0.*", "dense_next_embedding_norm"),
+    Rule("model.mtp_hidden_norm.0.*", "dense_next_hidden_norm"),
+    Rule("model.mtp_linear_proj.0.*", "dense_next_projection"),
+    *(
+        Rule(rule.name.replace(LAYER, "model.mtp_block.0."), f"dense_{rule.roles[-1]}")
+        for rule in blocks.DECODER_RULES
+        if rule.name.startswith(LAYER)
+    ),
+]
 
 
 def _read_dense_layers(cfg: TypedConfig, features: Features) -> Values:
@@ -43,6 +56,7 @@ ERNIE4_5_MOE = Family(
         Carry("moe_k", "num_experts_per_tok", default=lambda f: 6, also=["num_experts_per_tok"]),
         shared_experts("moe_num_shared_experts", least=0),
         Derived(_read_dense_layers, _write_dense_layers),
+        Carry(_PREDICTS, "dense_prediction_layer"),
         Switch("use_bias", False),
         Switch("moe_norm_min", 1e-12),
     ],
@@ -52,7 +66,9 @@ ERNIE4_5_MOE = Family(
         *blocks.mlp("mlp.shared_experts.", "shared_"),
         Rule(f"{LAYER}mlp.{_BIAS}", "router_bias", via=[AddAxes(1)]),
         Rule(f"{LAYER}mlp.gate.{_BIAS}", "router_bias", via=[AddAxes(1)]),  # in memory
+        *_PREDICTION_RULES,
     ],
+    seen_in_names=lambda names: {_PREDICTS: any(".mtp_block." in name for name in names)},
     admits=lambda a: a.num_experts > 0 and a.router_bias and a.router_score == "softmax",
 )
 

@@ -2,9 +2,10 @@
 
 from weightferry.dialects.hf import blocks
 from weightferry.dialects.hf.blocks import DECODER_RULES, LAYER
+from weightferry.dialects.hf.experts import DeclaredTranspose
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
-from weightferry.mapping.rules import Fuse, Rule, Transpose, expert_rows, under
+from weightferry.mapping.rules import Fuse, Rule, expert_rows, under
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model.rope import YarnScaling
@@ -51,9 +52,9 @@ GPT_OSS = Family(
         *under(
             LAYER + "mlp.",
             Rule("router.*", "router"),
-            Rule("experts.gate_up_proj", *_GATE_UP, via=[Fuse(expert_rows), Transpose()]),
+            Rule("experts.gate_up_proj", *_GATE_UP, via=[Fuse(expert_rows), DeclaredTranspose()]),
             Rule("experts.gate_up_proj_bias", *_GATE_UP, via=[Fuse(expert_rows)], part="bias"),
-            Rule("experts.down_proj", "expert_down", via=[Transpose()]),
+            Rule("experts.down_proj", "expert_down", via=[DeclaredTranspose()]),
             Rule("experts.down_proj_bias", "expert_down", part="bias"),
         ),
         *DECODER_RULES,

@@ -136,6 +136,7 @@ SETTINGS = Table(
 LAYER_RULES = [
     ShardedRule("mlp.router.*", "router", tp=COPIED),
     ShardedRule("mlp.router.expert_bias", "router_bias", tp=COPIED),
+    ShardedRule("mlp.router.tid2eid", "token_experts", tp=COPIED),
     *mlp.rules("mlp.experts.{expert}.", "expert_"),
     ShardedRule("mlp.fc1_latent_proj.*", "latent_down", tp=COPIED),
     ShardedRule("mlp.fc2_latent_proj.*", "latent_up", tp=COPIED),

@@ -1,0 +1,87 @@
+"""Hyper-connections: several residual streams, which each branch reads and writes through gates."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from weightferry.model.blocks.base import Normed
+from weightferry.model.blocks.prediction import PredictionInput
+from weightferry.model.features import Feature, Positive, Size
+from weightferry.model.params import Param
+
+# The gates into a branch, out of it, and from stream to stream each have a learned scale.
+GATES = "pre", "post", "res"
+
+
+def scale_roles(branch: str) -> list[str]:
+    return [f"{branch}_streams_{gate}" for gate in GATES]
+
+
+class _Streams(Normed, frozen=True, kw_only=True):
+    """The weights of the gates are used in float32, so they keep their type."""
+
+    hc_mult: Size = 4  # the number of streams
+    hc_eps: Positive = 1e-6
+
+    def _gates(self, role: str, count: int) -> Param:
+        return Param(role, (count, self.hc_mult * self.hidden_size), "exact", bias=True)
+
+    def _join(self, role: str) -> list[Param]:
+        return [self._gates(role, self.hc_mult), Param(f"{role}_scale", (1,), "exact")]
+
+
+class HyperConnections(_Streams, frozen=True, kw_only=True):
+    """Takes the place of the residual sums around both branches of a layer."""
+
+    title: ClassVar = "hyper-connections"
+    placed_by: ClassVar = {"hyper_connections": Feature(bool, False)}
+
+    hc_sinkhorn_iters: Size = 20
+
+    @classmethod
+    def is_in(cls, features: Any, layer: int | None) -> bool:
+        """A prediction layer has them only in a model that joins its streams through gates."""
+        in_decoder = (layer or 0) < features.num_hidden_layers
+        return bool(features.hyper_connections and (in_decoder or features.learned_stream_join))
+
+    def params(self) -> Iterator[Param]:
+        for branch in ("attention", "mlp"):
+            yield self._gates(f"{branch}_streams", (2 + self.hc_mult) * self.hc_mult)
+            yield from (Param(role, (1,), "exact") for role in scale_roles(branch))
+
+
+class StreamJoin(_Streams, frozen=True, kw_only=True):
+    """Joins the streams through gates, before the final norm. Without it they are averaged."""
+
+    title: ClassVar = HyperConnections.title
+    placed_by: ClassVar = {"learned_stream_join": Feature(bool, False)}
+
+    @classmethod
+    def is_in(cls, features: Any, layer: int | None) -> bool:
+        return bool(features.learned_stream_join)
+
+    def params(self) -> Iterator[Param]:
+        yield from self._join("stream_join")
+
+
+class StreamPredictionInput(_Streams, frozen=True, kw_only=True):
+    """Starts a prediction layer that works on the streams, and has the gates that join them."""
+
+    title: ClassVar = PredictionInput.title
+    placed_by: ClassVar = StreamJoin.placed_by
+
+    @classmethod
+    def is_in(cls, features: Any, layer: int | None) -> bool:
+        return StreamJoin.is_in(features, layer)
+
+    def params(self) -> Iterator[Param]:
+        square = self.hidden_size, self.hidden_size
+        yield self._norm("next_embedding_norm")
+        yield self._norm("next_hidden_norm")
+        yield Param("next_embedding_projection", square, "matrix")
+        yield Param("next_hidden_projection", square, "matrix")
+        yield from self._join("next_stream_join")
+
+
+ADDITIONS = [HyperConnections]
+HEADS = [StreamJoin]
+PREDICTION_INPUTS = [StreamPredictionInput]
