@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from weightferry import formats
+from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError, RefusedError, UsageError, some
 from weightferry.findings import Findings
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.target import Target
 from weightferry.pipeline.written import Written
+from weightferry.tensors import DType
 
 _STATE = "optimizer state"
 
@@ -34,7 +36,21 @@ def with_training_state(
     if original := written.original:  # weightferry.json records the size without the padding
         size = found.model.architecture.vocab_size
         original = replace(original, architecture=original.architecture.replace(vocab_size=size))
-    return Written(replace(written.state, training=training), written.model, original)
+    state, model = replace(written.state, training=training), written.model
+    if (with_masters := target.format.with_masters(state)) is state:
+        return Written(state, model, original)
+    if target.dtype and target.dtype is not DType.float32:
+        findings.note(
+            f"In {target.name} the weights are the masters, so the run goes on from their values "
+            f"in {target.dtype}."
+        )
+        return Written(state, model, original)
+    if model:  # so that --verify expects the masters
+        stored = target.format.dialect.read(
+            with_masters, ReadOptions(), Findings(accept=["auto_map"])
+        )
+        model = replace(model, weights=stored.weights)
+    return Written(with_masters, model, original)
 
 
 def _is_kept(found: Input, target: Target) -> bool:

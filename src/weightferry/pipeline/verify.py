@@ -96,11 +96,12 @@ def _wrong_slots(
     if stored.saved_training.settings().step != training.settings.step:
         yield "the optimizer's step"
     found = stored.saved_training.slots(model, Findings())
-    for slot, tensors in training.slots.items():
-        # A format may keep the masters as its weights, and leave out what is not trained.
-        theirs = (stored.tensors if slot == "master" else {}) | found.get(slot, StateDict()).tensors
-        names = tensors.keys() - training.untrained
-        ours, theirs = ({n: each[n] for n in names if n in each} for each in (tensors, theirs))
+    for slot, state in found.items():
+        names = training.slots[slot].keys() - training.untrained
+        # A master that is the weight itself is not among them, and is compared as a weight.
+        names &= state.tensors.keys() if slot == "master" else names
+        both = training.slots[slot], state.tensors
+        ours, theirs = ({name: each[name] for name in names if name in each} for each in both)
         yield from (f"{slot} of {name}" for name in _unequal(ours, theirs, reading))
 
 
