@@ -1,13 +1,14 @@
 """torchtitan's checkpoints, which record no setting."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
-from support import models, native
+from support import models, native, samples
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import weightferry
@@ -17,13 +18,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 LLAMA, MOE = "torchtitan_llama3_final", "torchtitan_qwen3_moe"
 
 
-def resaved(name, folder, change):
+def resaved(name, folder, change, *, weights_only=True):
     """The sample's weights, as `change` gives them, in a run of their own."""
     folder.mkdir()
     dcp_to_torch_save(native.sample(name) / "checkpoint/step-2", folder / "whole.pt")
     state = torch.load(folder / "whole.pt", weights_only=False)
-    weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    dcp.save(change(weights), checkpoint_id=folder / "checkpoint/step-5", no_dist=True)
+    if weights_only:
+        state = {key: value for key, value in state.items() if re.match("tok|layers|norm|lm", key)}
+    dcp.save(change(state), checkpoint_id=folder / "checkpoint/step-5", no_dist=True)
     return folder
 
 
@@ -118,3 +120,46 @@ def test_a_missing_rank_is_named(tmp_path, out):
     (run / "step-2/__2_0.distcp").unlink()
     with pytest.raises(WeightferryError, match=r"__2_0\.distcp"):
         weightferry.convert(run, out, base=native.sample("torchtitan_llama3") / "expected_hf")
+
+
+@pytest.mark.parametrize("name", ["torchtitan_llama3", "torchtitan_qwen3", MOE])
+def test_the_optimizer_state(name):
+    sample = native.sample(name)
+    state = weightferry.open(sample / "checkpoint", base=sample / "expected_hf").training_state
+    adamw, settings = samples.about(sample)["adamw"], state.settings
+    assert (state.step, settings.iteration, settings.decays_vectors) == (2, 2, True)
+    assert {key: getattr(settings, key) for key in adamw} == adamw | {"betas": (0.9, 0.95)}
+    if not (file := sample / "expected_optimizer.safetensors").exists():
+        pytest.skip("only the full set of samples has the expected state")
+    expected = load_file(file)
+    for key in [key for key in expected if re.search("experts.(gate_up|down)_proj", key)]:
+        prefix, _, fused = key.rpartition(".")
+        for number, expert in enumerate(expected.pop(key)):
+            parts = fused.removesuffix("_proj").split("_")
+            for part, tensor in zip(parts, expert.chunk(len(parts)), strict=True):
+                expected[f"{prefix}.{number}.{part}_proj.weight"] = tensor
+    slots = {key.partition("/")[0] for key in expected}
+    found = {f"{slot}/{n}": weight for slot in slots for n, weight in state.slots[slot].items()}
+    assert found.keys() == expected.keys()
+    assert all((found[key].numpy() == expected[key].numpy()).all() for key in found)
+
+
+def test_the_last_step_has_no_optimizer_state():
+    sample = native.sample(LLAMA)
+    assert not weightferry.open(sample / "checkpoint", base=sample / "expected_hf").training_state
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"optimizer.state.norm.weight.momentum_buffer": torch.ones(32)}, "is not AdamW"),
+        ({"optimizer.param_groups.another.lr": 0.5}, "lr that differs"),
+    ],
+)
+def test_state_that_cannot_be_mapped_is_refused(change, problem, tmp_path, out):
+    name = "torchtitan_llama3"
+    run = resaved(name, tmp_path / "run", lambda state: state | change, weights_only=False)
+    base = native.sample(name) / "expected_hf"
+    with pytest.raises(RefusedError, match=problem):
+        weightferry.convert(run, out, "megatron", base=base, training_state=True)
+    weightferry.convert(run, out, "megatron", base=base)

@@ -1,12 +1,18 @@
 """The tensor names of Meta's Llama code, with the additions of Mistral and torchtitan."""
 
 from weightferry.mapping.rules import Fuse, Rule, key_value_heads, under
+from weightferry.mapping.wrappers import unwrapped
 
 EMBEDDING = "tok_embeddings.weight"
 HEADS = ("output.weight", "lm_head.weight")  # torchtitan has had the second name since 0.3
 LAYER = "layers.{layer}."
 # What the models compute again as they are built, and what only counts tokens in training.
 BUFFERS = ("rope.freqs", "freqs_cis", "rope_cache", "tokens_per_expert", "tokens_per_expert_E")
+
+
+def plain(key: str) -> str:
+    """A key of torchtitan's without wrappers, and without the prefix of its first releases."""
+    return unwrapped(key).removeprefix("model.")
 
 
 def _mlp(name: str, role: str = "") -> list[Rule]:

@@ -1,6 +1,6 @@
 """Reads one step of torchtitan: a torch.distributed.checkpoint with the trainer's whole state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from weightferry import side_files
@@ -8,11 +8,12 @@ from weightferry.containers.dcp import DistributedCheckpoint
 from weightferry.containers.documents import read_json
 from weightferry.dialects.hf import config
 from weightferry.dialects.interface import ReadOptions
+from weightferry.dialects.native import names
 from weightferry.dialects.native.torchtitan import Torchtitan
 from weightferry.findings import Findings
 from weightferry.formats import keys, plain_dcp
 from weightferry.formats.interface import Source, SourceFormat
-from weightferry.mapping.wrappers import unwrapped
+from weightferry.formats.native.torchtitan_optimizer import STATE, TorchtitanOptimizer
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location
 
@@ -29,8 +30,11 @@ class TorchtitanStep(SourceFormat):
         if options.config or file.is_file():
             configs[config.NAME] = ConfigFile(read_json(file), file)
         state = StateDict(where=folder, configs=configs, files=side_files.collect(folder, findings))
-        for key, tensor in plain_dcp.read_weights(DistributedCheckpoint(folder), findings).items():
-            state.add(unwrapped(key).removeprefix("model."), tensor, key)  # 0.0 had the prefix
+        checkpoint = DistributedCheckpoint(folder)
+        for key, tensor in plain_dcp.read_weights(checkpoint, findings).items():
+            state.add(names.plain(key), tensor, key)
+        if any(key.startswith(STATE) for key in checkpoint.keys):
+            state = replace(state, saved_training=TorchtitanOptimizer(checkpoint, state))
         return Source(
             state=state,
             dialect=Torchtitan(),
