@@ -1,15 +1,18 @@
 """The indexer of DeepSeek's sparse attention, which Megatron calls DSA."""
 
+from typing import Any
+
 from weightferry.dialects.megatron.sharding import COPIED, ShardedRule
-from weightferry.mapping.rules import under
+from weightferry.mapping.rules import Step, under
 from weightferry.mapping.settings import Carry, Derived, Features, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.blocks.latent_attention import shares_index, sharing_period
+from weightferry.model.blocks.latent_attention import IndexedAttention, shares_index, sharing_period
 from weightferry.model.features import Count, Size
+from weightferry.tensors import Shape, Tensor, concat
 
 VARIANT = "experimental_attention_variant"
-_PERIOD, _OFFSET = "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"
+PERIOD, OFFSET = "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"
 
 
 def _read_variant(cfg: TypedConfig, features: Features) -> Values:
@@ -33,13 +36,13 @@ def _write_variant(a: Architecture) -> Values:
 
 
 def _read_sharing(cfg: TypedConfig, features: Features) -> Values:
-    period, offset = cfg.get(_PERIOD, Size, 1), cfg.get(_OFFSET, Count, 0) or 1
+    period, offset = cfg.get(PERIOD, Size, 1), cfg.get(OFFSET, Count, 0) or 1
     return {"shared_index_layers": features.layers(lambda i: shares_index(i, period, offset))}
 
 
 def _write_sharing(a: Architecture) -> Values:
     period, offset = sharing_period(a.shared_index_layers)
-    return {_PERIOD: period, _OFFSET: offset}
+    return {PERIOD: period, OFFSET: offset}
 
 
 SIZES = Table(
@@ -63,6 +66,23 @@ LATER_SETTINGS = [
     ),
 ]
 
+
+class _RotatedRowsLast(Step):
+    """Moves the rows that RoPE rotates from the start of each head to its end."""
+
+    def apply(self, tensors: list[Tensor], block: Any) -> list[Tensor]:
+        return [_rolled(tensors[0], block, block.rotary_dim)]
+
+    def undo(self, tensors: list[Tensor], before: list[Shape], block: Any) -> list[Tensor]:
+        return [_rolled(tensors[0], block, block.index_head_dim - block.rotary_dim)]
+
+
+def _rolled(tensor: Tensor, block: IndexedAttention, first: int) -> Tensor:
+    size = block.index_head_dim
+    heads = tensor.reshape((tensor.shape[0] // size, size, *tensor.shape[1:]))
+    return concat(heads.split(1, [first, size - first])[::-1], axis=1).reshape(tensor.shape)
+
+
 LAYER_RULES = under(
     "self_attention.core_attention.indexer.",
     ShardedRule("linear_wq_b.*", "index_q", tp=COPIED),
@@ -71,4 +91,12 @@ LAYER_RULES = under(
     ShardedRule("linear_weights_proj.*", "index_weights", tp=COPIED),
     ShardedRule("index_kpool_compress_gate", "index_pool_gate", tp=COPIED),
     ShardedRule("index_kpool_compress_ape", "index_pool_positions", tp=COPIED),
+)
+# These are slime's, and are only read.
+LAYER_RULES += under(
+    "self_attention.",
+    ShardedRule("wq_b.*", "index_q", via=[_RotatedRowsLast()], tp=COPIED),
+    ShardedRule("wk.*", "index_k", via=[_RotatedRowsLast()], tp=COPIED),
+    ShardedRule("k_norm.*", "index_k_norm", via=[_RotatedRowsLast()], tp=COPIED),
+    ShardedRule("weights_proj.*", "index_weights", tp=COPIED),
 )

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from weightferry.dialects.megatron.blocks import hyper_connections, indexer
-from weightferry.dialects.megatron.model_config import name_of, named
+from weightferry.dialects.megatron.model_config import named
 from weightferry.dialects.megatron.overlay import Overlay
 from weightferry.dialects.megatron.provider import Nesting, Provider
 from weightferry.dialects.megatron.rope import latent_scaling
@@ -82,8 +82,6 @@ def _read_scaling(cfg: TypedConfig, features: Features) -> Values:
 
 
 def _check_class(cfg: TypedConfig, features: Features) -> Values:
-    if name_of(cfg.raw("hybrid_stack_spec")) not in ("", name_of(_STACK)):
-        cfg.object_to("hybrid_stack_spec", cfg.raw("hybrid_stack_spec"))
     key = "attention_latent_norm_epsilon"
     if cfg.get(key, Positive, features["norm_eps"]) != features["norm_eps"]:
         cfg.object_to(key, cfg.raw(key))

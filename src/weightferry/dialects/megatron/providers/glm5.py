@@ -22,7 +22,6 @@ _PLAIN = replace(
     classes=["MLAModelProvider"],
     preferred_for=lambda model: False,
     recognises=lambda cfg: cfg.raw(VARIANT) == "dsa",
-    layer_specs=["get_transformer_block_with_experimental_attention_variant_spec"],
 )
 
 PROVIDERS = [GLM5, _PLAIN]
