@@ -6,11 +6,13 @@ _WINDOW = {"sliding_window": 5}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _GEMMA4 = _WINDOW | {
     "layer_types": [_SLIDING, _FULL, _SLIDING, _FULL],
-    "global_head_dim": 16,
+    # Its attention logits are not scaled, so with some sizes float32 alone rounds by 1e-5.
+    "head_dim": 6,
+    "global_head_dim": 12,
     "rms_norm_eps": 1e-6,
     "rope_parameters": {
         _SLIDING: {"rope_type": "default", "rope_theta": 700.0},
-        _FULL: {"rope_type": "proportional", "rope_theta": 5000.0, "partial_rotary_factor": 0.5},
+        _FULL: {"rope_type": "proportional", "rope_theta": 5000.0, "partial_rotary_factor": 0.7},
     },
 }
 
@@ -34,7 +36,7 @@ BRIDGE_RECIPES = {
         "gemma4_text",
         _GEMMA4
         | {"num_kv_shared_layers": 2}
-        | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 101},
+        | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 101},
     ),
     "olmo3": ("olmo3", _WINDOW | {"rope_theta": 5e5}),
     "exaone4_full": ("exaone4", {"sliding_window": None, "layer_types": [_FULL] * 4}),

@@ -1,9 +1,12 @@
 """A layer that no function of Megatron-Bridge builds, spelt out as a `ModuleSpec` in the config."""
 
+from collections.abc import Iterator
+
 from weightferry.dialects.megatron import post_norms
 from weightferry.dialects.megatron.model_config import name_of, named
 from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model import Architecture
 
 NAME = "ModuleSpec"
 ENGINE = "megatron.core.extensions.transformer_engine"
@@ -39,13 +42,27 @@ def _module(name: str, parts: Values) -> Values:
     }
 
 
+def notes(a: Architecture, writing: bool) -> Iterator[str]:
+    yield from post_norms.notes(a, writing)
+    if writing:
+        yield (
+            "Megatron-Bridge has no layers for this model, so run_config.yaml spells them out, and "
+            "Bridge saves only a part of that. To load a later checkpoint in Bridge, copy "
+            "transformer_layer_spec into its run_config.yaml. weightferry reads it as it is."
+        )
+
+
 def is_in(cfg: TypedConfig, spec: Values) -> bool:
-    """Whether a config has this spec. Bridge adds every default when it saves one again."""
+    """Whether a config has this spec.
+
+    When Bridge saves one again, it adds every default and loses the parts of the MLP. The names of
+    the tensors still show those.
+    """
     return _classes_in(cfg.raw("transformer_layer_spec")) == _classes_in(spec)
 
 
 def _classes_in(spec: object) -> object:
     if not isinstance(spec, dict):
         return None
-    parts = {key: _classes_in(part) for key, part in spec.items()}
+    parts = {key: _classes_in(part) for key, part in spec.items() if key != "mlp"}
     return name_of(spec), {key: part for key, part in parts.items() if part not in _EMPTY}

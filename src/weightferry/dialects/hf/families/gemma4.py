@@ -129,7 +129,6 @@ def _write_experts(a: Architecture) -> Values:
     return {"enable_moe_block": True, "num_experts": a.num_experts, "intermediate_size": width}
 
 
-_EXPERTS_NORM = Rule(LAYER + "pre_feedforward_layernorm_2.*", "mlp_norm")
 _RULES = [
     Rule("model.embed_tokens_per_layer.*", "layer_embedding"),
     Rule("model.per_layer_model_projection.*", "layer_embedding_projection"),
@@ -200,7 +199,6 @@ GEMMA4_TEXT = Family(
         ),
     ],
     rules=_RULES,
-    layout_rules=lambda a, _: [_EXPERTS_NORM] if a.num_experts else [],
     seen_in_names=_seen_in_names,
     reads_per_layer_config=True,
     classifiers={},

@@ -101,7 +101,7 @@ PROVIDERS = [
             "masked_softmax_fusion": False,
         },
         after_loading=post_norms.correct_epsilon,
-        notes=post_norms.notes,
+        notes=layer_spec.notes,
     ),
     Provider(
         classes=["GemmaModelProvider"], family=lambda a: "gemma", settings=[gemma3.EVERY_GEMMA]

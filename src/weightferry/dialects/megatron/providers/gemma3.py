@@ -12,14 +12,11 @@ from weightferry.model.rope import LinearScaling
 PACKAGE = "megatron.bridge.models.gemma"
 _PATTERN = "interleaved_attn_pattern"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-
-
-def _write_activation(a: Architecture) -> Values:
-    """The fused kernel that the common settings ask for does not run inside experts."""
-    if a.hidden_act != "gelu_tanh":
-        return {}
-    function = named("megatron.core.activations.fast_gelu")
-    return {"activation_func": function, "bias_activation_fusion": False}
+# The fused kernel that the common settings ask for does not run inside experts.
+TANH_GELU: Values = {
+    "activation_func": named("megatron.core.activations.fast_gelu"),
+    "bias_activation_fusion": False,
+}
 
 
 def _read_windows(cfg: TypedConfig, features: Features) -> Values:
@@ -68,7 +65,7 @@ def _read_factor(cfg: TypedConfig, features: Features) -> Values:
 
 EVERY_GEMMA = Table(
     Derived(lambda _, features: {"embedding_scale": features["hidden_size"] ** 0.5}),
-    Derived(writer=_write_activation),
+    Derived(writer=lambda a: TANH_GELU if a.hidden_act == "gelu_tanh" else {}),
 )
 # These classes replace the rotary embedding, so that the common settings do not reach it.
 ROPE_KEYS = (

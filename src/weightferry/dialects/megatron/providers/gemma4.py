@@ -114,7 +114,9 @@ def _read_shared_layers(cfg: TypedConfig, features: Features) -> Values:
 
 
 def _write_dense(a: Architecture) -> Values:
-    return {
+    # The branch for a layer's own embedding has this activation, whatever the config says.
+    fixed = gemma3.TANH_GELU if a.hidden_size_per_layer_input else {}
+    return fixed | {
         "num_kv_shared_layers": len(a.kv_shared_layers),
         "use_double_wide_mlp": bool(a.double_wide_mlp_layers),
         "per_layer_embed_vocab_size": a.vocab_size_per_layer_input,
