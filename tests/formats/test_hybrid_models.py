@@ -149,3 +149,10 @@ def test_what_cannot_hold_the_model_says_so(name, kind, out):
         assert "--accept" not in str(refusal.value)
     with pytest.raises(UsageError, match=kind):
         weightferry.convert(original(name), out, "megatron-torch", tp=3)
+
+
+def test_the_plain_hybrid_class_may_have_pairs_of_layers_too(tmp_path, out):
+    plain = "megatron.bridge.models.hybrid.model_config.BridgeHybridModelConfig"
+    run = with_run_config("qwen3_5_text", tmp_path / "run", _target_=plain, hybrid_stack_spec=None)
+    weightferry.convert(run, out)
+    assert_same_model(original("qwen3_5_text"), out)

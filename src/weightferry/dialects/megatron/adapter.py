@@ -5,9 +5,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import arguments, model_config, names, run_settings
-from weightferry.dialects.megatron.blocks import RULES, heads
+from weightferry.dialects.megatron import (
+    arguments,
+    hybrid_names,
+    model_config,
+    names,
+    pattern,
+    provided,
+    providers,
+    run_settings,
+)
+from weightferry.dialects.megatron.blocks import RULES, heads, mamba
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.sharding import SECTIONS
 from weightferry.errors import DamagedError, RefusedError, show
 from weightferry.findings import Findings
 from weightferry.mapping.adapters import take_factors, take_replaced, unfuse
@@ -50,8 +60,26 @@ def read(state: StateDict, base: Model | None, options: ReadOptions, findings: F
         cfg.get("vocab_size", int),
         arguments.layout(cfg),
     )
-    adapter = from_weights(state, run, base, findings)
+    rules: Sequence[Rule] = RULES
+    if provider := providers.named_in(cfg):
+        state = provided.with_plain_names(provider, state, run.architecture, cfg)
+        rules = [*provider.rules, *RULES]
+    elif pattern.is_stated(cfg):
+        state = hybrid_names.with_plain_names(state, pairs=pattern.has_pairs(cfg))
+    adapter = from_weights(_with_joined_sections(state), run, base, findings, rules)
     return replace(adapter, base_name=cfg.get("hf_model_id", str))
+
+
+def _with_joined_sections(state: StateDict) -> StateDict:
+    """Bridge saves `b` of Mamba's in_proj in sections, as it does the weight."""
+    tensors, keys = dict(state.tensors), dict(state.stored_names)
+    for whole in [name.removesuffix(".z") for name in tensors if name.endswith(_B + ".z")]:
+        sections = [f"{whole}.{key}" for key in mamba.SECTION_KEYS.split()]
+        kinds = {(t.shape[1:], t.dtype) if (t := tensors.get(name)) else None for name in sections}
+        if len(kinds) == 1 and tensors[sections[0]].shape:
+            tensors[whole] = concat([tensors.pop(name) for name in sections])
+            keys[whole] = keys[sections[0]]
+    return replace(state, tensors=tensors, stored_names=keys)
 
 
 def settings_of(section: Any, file: object) -> TypedConfig:
@@ -96,6 +124,9 @@ def from_weights(
             halves = run.always_halves or architecture.gated_mlp
             if ".linear_fc1." in prefix and len(weights) == 1 and halves:
                 b = _unshuffled(b, run.layout.tp if weights[0].expert is None else run.layout.etp)
+            if ".self_attention.in_proj." in prefix and b.shape[0] % run.layout.tp == 0:
+                # Unlike a delta net's weight, it is saved with each rank's rows together.
+                b = SECTIONS.join(b.chunk(0, run.layout.tp), 0, [every[w][0] for w in weights])
             update = Update(b, a, run.peft.get("alpha", float, a.shape[0]))
             fusing = rule if len(weights) > 1 else Rule(rule.name)
             shown = f"{folder}: {inventory.stored_name(prefix + _B)}"

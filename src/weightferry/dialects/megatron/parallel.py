@@ -116,7 +116,7 @@ class Layout:
         subject = f"{layers} layers" + (", given those of the end stages" if any(ends) else "")
 
         # Such a layer takes its choice of tokens from an earlier one, which must be in its stage.
-        if sharing := set(getattr(a, "shared_index_layers", ())):
+        if sharing := set(a.shared_index_layers):
             subject += " into stages that each begin with an indexer"
 
         def stages_fit(pp: int, vp: int = 1) -> bool:

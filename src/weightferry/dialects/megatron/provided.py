@@ -90,9 +90,9 @@ def _has_pairs(provider: Provider, cfg: TypedConfig) -> bool:
     return provider.mixer_letter is not None and pattern.KEY in cfg
 
 
-def read(
-    provider: Provider, state: StateDict, a: Architecture, cfg: TypedConfig, findings: Findings
-) -> Model:
+def with_plain_names(
+    provider: Provider, state: StateDict, a: Architecture, cfg: TypedConfig
+) -> StateDict:
     pairs = _has_pairs(provider, cfg)
     renamed = replace(state, tensors={}, stored_names={})
     for stored, tensor in state.tensors.items():
@@ -100,6 +100,13 @@ def read(
         if pairs and not name.startswith(provider.tower):
             name = hybrid_names.plain_name(name, pairs=True)
         renamed.add(name, tensor, state.stored_names.get(stored, stored))
+    return renamed
+
+
+def read(
+    provider: Provider, state: StateDict, a: Architecture, cfg: TypedConfig, findings: Findings
+) -> Model:
+    renamed = with_plain_names(provider, state, a, cfg)
     model, inventory = tensors.take(renamed, a, findings, [*provider.rules, *RULES])
     model = with_origin(provider, model, cfg)
     left = [name for name in renamed.tensors if name.startswith(provider.tower)]

@@ -29,6 +29,7 @@ from weightferry.model.run import Run, UncertainLength
 from weightferry.state_dict import ConfigFile, StateDict
 
 _SLIME_LENGTH = 4096  # which it puts in place of a length that the user did not give
+_PADDING_KEYS = {"vocab_size", "make_vocab_size_divisible_by"}
 
 
 def read(
@@ -93,7 +94,8 @@ def provider_of(
 
 
 def _bridge_leads(state: StateDict, options: ReadOptions) -> bool:
-    alone = RUN_CONFIG in state.configs and ARGS not in state.configs
+    stated = state.configs[ARGS].values.keys() if ARGS in state.configs else set()
+    alone = RUN_CONFIG in state.configs and stated <= _PADDING_KEYS
     return alone or provider_of(state, options, Findings()) is not None
 
 

@@ -12,6 +12,8 @@ from weightferry.mapping.rules import Fuse, under
 from weightferry.mapping.settings import Carry, Fixed, Table
 from weightferry.model.blocks.mamba import CONVOLUTIONS, PROJECTIONS
 
+SECTION_KEYS = "z x B C dt"  # of in_proj
+
 LATER_SETTINGS = [
     pattern.SINGLE_BLOCKS,
     Table(
@@ -26,7 +28,7 @@ LATER_SETTINGS = [
 
 LAYER_RULES = under(
     "mixer.",
-    *in_sections("in_proj.*", "z x B C dt", PROJECTIONS),
+    *in_sections("in_proj.*", SECTION_KEYS, PROJECTIONS),
     # Rank files have this name since megatron-core 0.21, and had that of torch_dist before.
     ShardedRule("conv1d_*", *CONVOLUTIONS, via=[Fuse()], tp=SECTIONS, in_torch_dist=False),
     *in_sections("conv1d.*", "x B C", CONVOLUTIONS),
