@@ -68,6 +68,7 @@ _FLAGS = {
 _FLAGS_WHEN_OFF = {
     "add_bias_linear": "--disable-bias-linear",
     "apply_rope_fusion": "--no-rope-fusion",
+    "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "dsa_indexer_rotate_activation": "--no-dsa-indexer-rotate-activation",
     "masked_softmax_fusion": "--no-masked-softmax-fusion",

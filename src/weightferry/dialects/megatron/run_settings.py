@@ -12,6 +12,7 @@ from weightferry.dialects.megatron import (
     providers,
     releases,
     slime,
+    slime_indexer,
     source_limits,
 )
 from weightferry.dialects.megatron.arguments import ARGS
@@ -42,6 +43,7 @@ def read(
         a, base = _from_base_alone(cfg, options.base, state), None
     elif has_args:
         stock = slime.with_delta_nets(_unpaired(cfg), state, options.base)
+        stock = slime_indexer.with_indexers(stock, state)
         a, base = arguments.TABLE.architecture(stock, vocab_size=1), options.base
         slime.require_known_norm(a, cfg)
         if releases.is_slime(cfg) and a.max_position_embeddings == _SLIME_LENGTH:

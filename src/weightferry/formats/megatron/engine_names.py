@@ -53,8 +53,9 @@ def has_sparse_attention(names: Collection[str]) -> bool:
 _LINEAR_NAMES = r"""
     linear_\w+ _linear (?:e|h|eh)_proj fc\d_latent_proj index_qk_proj per_layer_model_proj
     (?:mixer|self_attention)\.(?:in|out)_proj vision_projection\.encoder multi_modal_projector\.proj
+    self_attention\.(?:beta|[fg]_[ab])_proj
 """
-_LINEAR = re.compile(rf"((?:.*\.)?(?:{'|'.join(_LINEAR_NAMES.split())}))\.weight(?:\.z)?")
+_LINEAR = re.compile(rf"((?:.*\.)?(?:{'|'.join(_LINEAR_NAMES.split())}))\.weight(?:\.z|\.query)?")
 _FREE_NORM = re.compile(r"(.*(?:(?<!mixer\.)norm|ln_pre|ln_post))\.weight")
 
 
