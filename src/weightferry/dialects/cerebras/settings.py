@@ -128,7 +128,7 @@ def _write_positions(a: Architecture) -> Values:
     scaling, arguments = a.rope_scaling, dict[str, object]()
     values: Values = {
         "position_embedding_type": "rotary",
-        "rotary_dim": a.rotary_dim,
+        "rotary_dim": a.rotary_dim or a.head_dim,
         "rope_theta": a.rope_theta,
         "pos_scaling_factor": scaling.factor if scaling else 1.0,
     }
