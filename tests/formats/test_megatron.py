@@ -212,7 +212,7 @@ def test_args_and_run_config_that_disagree_are_named(saved, out):
 @pytest.mark.parametrize(
     ("changes", "setting"),
     [
-        ({"attention_output_gate": True}, "attention_output_gate"),
+        ({"use_mup": True}, "use_mup"),
         (
             {"apply_residual_connection_post_layernorm": True},
             "apply_residual_connection_post_layernorm",
@@ -220,7 +220,6 @@ def test_args_and_run_config_that_disagree_are_named(saved, out):
         ({"position_embedding_type": "alibi"}, "position_embedding_type"),
         ({"spec": ["my.layers", "spec"]}, "spec"),
         ({"qk_l2_norm": True}, "qk_l2_norm_layers"),
-        ({"no_rope_freq": 2}, "layers_without_rope"),
     ],
 )
 def test_a_setting_that_the_target_lacks_stops_the_run_by_name(changes, setting, trained, out):
@@ -242,10 +241,10 @@ def test_only_the_legacy_model_heeds_openai_gelu(to, activation, trained):
 
 def test_a_switch_that_is_off_may_be_spelt_as_text(trained):
     run = trained()
-    edit_args(run, glu_linear_offset="0.0", attention_output_gate="false", softmax_type="Vanilla")
+    edit_args(run, dynamic_factor="1.0", use_mup="false", attention_head_type="MultiHead")
     assert not weightferry.open(run).refusals
-    edit_args(run, glu_linear_offset="1.0")
-    with pytest.raises(RefusedError, match="--accept glu_linear_offset"):
+    edit_args(run, dynamic_factor="2.0")
+    with pytest.raises(RefusedError, match="--accept dynamic_factor"):
         weightferry.open(run)
 
 
