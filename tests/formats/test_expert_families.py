@@ -1,14 +1,18 @@
 """Settings and tensors that the releases of these families have, and that their samples lack."""
 
 import json
+import re
 import shutil
 
+import numpy as np
 import pytest
-from support import family_samples
+from support import family_samples, slime_runs
+from support.arrays import stored
 
 import weightferry
 from weightferry import RefusedError
 from weightferry.dialects.hf import config
+from weightferry.dialects.megatron import arguments
 from weightferry.model import Model
 from weightferry.model.blocks.latent_attention import shares_index, sharing_period
 from weightferry.model.rope import YarnScaling
@@ -101,3 +105,41 @@ def test_deepseek_v4s_table_of_experts_is_never_cast(tmp_path):
     weightferry.convert(source, tmp_path / "run", "megatron", dtype="float16")
     weightferry.convert(tmp_path / "run", tmp_path / "back", dtype="float32")
     assert stored_in(tmp_path / "back")[name] == stored_in(source)[name]
+
+
+def test_glm_5_is_read_as_slime_saves_it(tmp_path, out):
+    tensors, _, sizes = slime_runs._parts("glm_moe_dsa_v06")
+    for key in [key for key in tensors if ".indexer." in key]:
+        tensor = tensors.pop(key)
+        if "weights_proj" not in key:  # slime swaps the halves of each head
+            heads = tensor.read().reshape(-1, sizes["index_head_dim"], *tensor.shape[1:])
+            swapped = np.roll(heads, sizes["index_head_dim"] // 2, axis=1)
+            tensor = stored(swapped.reshape(tensor.shape), tensor.dtype)
+        tensors[re.sub(r"core_attention\.indexer\.(linear_)?", "", key)] = tensor
+    args = arguments.TABLE.write(config.read(sizes, "here")[1].replace(indexed_attention=False))
+    args |= {"hf_checkpoint": "base", "mtp_num_layers": None, "vocab_size": sizes["vocab_size"]}
+    args["spec"] = ["slime_plugins.models.glm5.glm5", "get_glm5_spec"]
+
+    weightferry.convert(slime_runs._save(tensors, args, tmp_path / "run"), out)
+    assert stored_in(out) == stored_in(SAMPLES["glm_moe_dsa_v06"] / "expected_hf")
+    assert json.loads((out / "config.json").read_text())["model_type"] == "glm_moe_dsa"
+
+
+def test_the_prediction_layer_of_glm5_next_is_kept_or_stops_the_run(tmp_path, out):
+    text = config_of("glm5_next")["text_config"] | {"num_nextn_predict_layers": 1}
+    source = copy_with("glm5_next", tmp_path / "source", text_config=text)
+    tensors, layer = stored_in(source), "model.language_model.layers.2."
+    last = {n: t for n, t in tensors.items() if ".layers.1." in n and ".hc_" not in n}
+    tensors |= {name.replace(".layers.1.", ".layers.2."): t for name, t in last.items()}
+    norm = dtype, (width,), gains = tensors["model.language_model.norm.weight"]
+    tensors |= {f"{layer}{each}norm.weight": norm for each in ("e", "h", "shared_head.")}
+    tensors[f"{layer}eh_proj.weight"] = dtype, [width, 2 * width], gains * 2 * width
+    store(source, tensors)
+
+    weightferry.convert(source, out)
+    assert stored_in(out) == tensors
+    with pytest.raises(RefusedError, match="--accept num_nextn_predict_layers"):
+        weightferry.convert(source, tmp_path / "run", "megatron")
+    weightferry.convert(source, tmp_path / "run", "megatron", accept=["num_nextn_predict_layers"])
+    weightferry.convert(tmp_path / "run", tmp_path / "back")
+    assert stored_in(tmp_path / "back") == stored_in(SAMPLES["glm5_next"] / "expected_hf")

@@ -68,8 +68,9 @@ def assert_bridge_loads_it_and_it_comes_back(source, folder, bridge_engine):
 
 
 @pytest.mark.parametrize("original_names", [True, False])
-def test_deepseek_v4_is_read_as_transformers_saves_it(original_names, tmp_path):
-    release = SAMPLES["deepseek_v4"] / "expected_hf"
+@pytest.mark.parametrize("sample", ["deepseek_v4", "glm5_next", "hy_v3", "ernie4_5_moe"])
+def test_a_model_is_read_as_transformers_saves_it(sample, original_names, tmp_path):
+    release = SAMPLES[sample] / "expected_hf"
     models.load(release).save_pretrained(tmp_path / "saved", save_original_format=original_names)
     weightferry.convert(tmp_path / "saved", tmp_path / "out", dtype="bfloat16")
     found = weightferry.diff(release, tmp_path / "out")

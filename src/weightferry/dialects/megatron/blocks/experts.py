@@ -133,6 +133,11 @@ SETTINGS = Table(
     when="num_experts",
 )
 
+# Megatron's grouped experts refuse this kernel if they have biases.
+LATER_SETTINGS = [
+    Derived(writer=lambda a: {"bias_dropout_fusion": False} if a.num_experts and a.mlp_bias else {})
+]
+
 LAYER_RULES = [
     ShardedRule("mlp.router.*", "router", tp=COPIED),
     ShardedRule("mlp.router.expert_bias", "router_bias", tp=COPIED),
