@@ -48,10 +48,10 @@ def read(index: dcp.DistributedCheckpoint, folder: Location, findings: Findings)
         f"{NAME} holds only the optimizer's masters of the weights, so those were taken. A run in "
         "16 bits computed with them rounded, as --dtype bfloat16 rounds them."
     )
-    return global_keys.read_torch_dist(of_model, folder, findings, _rename)
+    return global_keys.read_torch_dist(of_model, folder, findings, rename)
 
 
-def _rename(key: str) -> str:
+def rename(key: str) -> str:
     name = unwrapped(key.removeprefix(_MODEL)).replace(".experts.local_experts.", ".experts.")
     return _GROUPED_EXPERT.sub(r".experts.\2.\1\3", name)
 

@@ -19,6 +19,7 @@ from weightferry.formats.megatron import (
     iterations,
     legacy,
     masters,
+    optimizer,
     rank_reader,
 )
 from weightferry.formats.megatron.global_keys import COMMON
@@ -42,11 +43,13 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         layout = run_settings.layout_of(state, options)
         by_rank = rank_reader.read_ranks(folder, first, layout, findings)
         state = rank_reader.with_shards(state, by_rank, layout, findings)
+        state = optimizer.with_state_in_ranks(state, folder, first, by_rank)
     elif index := fsdp_dtensor.index_in(folder):
         container = fsdp_dtensor.NAME
         configs = _configs(fsdp_dtensor.common_state(index), folder, folder)
         state = replace(fsdp_dtensor.read(index, folder, findings), configs=configs)
         fsdp_dtensor.require_parts_apart(state, run_settings.layout_of(state, options))
+        state = optimizer.with_state_in_keys(state, folder, index, fsdp_dtensor.rename)
     else:
         container = global_keys.backend_of(folder)
         index = dcp.DistributedCheckpoint(folder) if container == "torch_dist" else None
@@ -56,6 +59,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         else:
             state = global_keys.read_zarr(folder, findings, unwrapped)
         state = replace(state, configs=configs)
+        state = optimizer.with_state_in_keys(state, folder, index, unwrapped)
 
     if container != fsdp_dtensor.NAME:
         masters.note_if_unread(options, findings)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from weightferry import side_files
+from weightferry.containers import dcp
 from weightferry.containers.documents import Document, read_yaml
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.nemo import vision
@@ -11,8 +12,9 @@ from weightferry.dialects.nemo.dialect import TOKENIZER, Nemo
 from weightferry.dialects.nemo.model_yaml import MODEL_YAML
 from weightferry.findings import Findings
 from weightferry.formats.interface import Source
-from weightferry.formats.megatron import global_keys
+from weightferry.formats.megatron import global_keys, optimizer
 from weightferry.formats.megatron.global_keys import COMMON
+from weightferry.mapping.wrappers import unwrapped
 from weightferry.state_dict import ConfigFile
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
@@ -29,11 +31,17 @@ def read(folder: Location, findings: Findings) -> Source:
             "modelopt_state", f"{folder} was changed by ModelOpt, perhaps quantised."
         )
     document = read_yaml(file)
+    if global_keys.backend_of(weights) == "zarr":
+        index, state = None, global_keys.read_zarr(weights, findings, _strip)
+    else:
+        index = dcp.DistributedCheckpoint(weights)
+        state = global_keys.read_torch_dist(index, weights, findings, _strip)
     state = replace(
-        global_keys.read(weights, findings, _strip),
+        state,
         configs={MODEL_YAML: ConfigFile(document, file)},
         files=_side_files(folder, document, file, findings),
     )
+    state = optimizer.with_state_in_keys(state, weights, index, _strip)
     dialect = Nemo(was_trained=partial(_was_trained, weights))
     return Source(state=state, dialect=dialect, format="nemo", folder=folder, container="NeMo 2")
 
@@ -49,7 +57,7 @@ def read_adapter(folder: Location, findings: Findings) -> Source | None:
 
 
 def _strip(key: str) -> str:
-    return key.removeprefix(PREFIX).removeprefix(vision.TEXT_PREFIX)
+    return unwrapped(key).removeprefix(vision.TEXT_PREFIX)
 
 
 def _was_trained(weights: Location) -> bool:
