@@ -43,6 +43,12 @@ _TIMED = {
     "gpt-oss": {"model_type": "gpt_oss", "vocab_size": 2048, "num_hidden_layers": 2}
     | {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64}
     | {"num_local_experts": 28},
+    # Qwen3.5: three layers of gated delta net for each of gated attention.
+    "hybrid": _LLAMA
+    | {"model_type": "qwen3_5_text", "num_hidden_layers": 20, "head_dim": 256}
+    | {"num_attention_heads": 8, "num_key_value_heads": 2}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_conv_kernel_dim": 4}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "tiny": _LLAMA
     | {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4},
     # Nearly all of it is 5120 x 16384 matrices.

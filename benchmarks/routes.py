@@ -85,6 +85,7 @@ SOURCES = [
     *_both_ways("maverick", "nemo", most_mib=512),
     *_both_ways("wide", "ranks", "--to megatron-torch --tp 8", most_mib=512),
     *_both_ways("experts", "megatron"),
+    *_both_ways("hybrid", "megatron"),
     *_both_ways("odd", "megatron", dtype="--dtype float32"),
     *_both_ways("huge", "megatron"),
 ]

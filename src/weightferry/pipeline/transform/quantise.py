@@ -22,9 +22,9 @@ class _Marked(Quantised):
 
     __slots__ = ("matrix",)
 
-    def __init__(self, matrix: Tensor, scheme: Scheme) -> None:
+    def __init__(self, matrix: Tensor, scheme: Scheme, dtype: DType) -> None:
         super().__init__(matrix.shape, scheme)
-        self.matrix = matrix
+        self.matrix, self.dtype = matrix, dtype
 
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
         cast(self.matrix, self.dtype).fill(start, out, reader)
@@ -47,7 +47,10 @@ def before_edits(model: Model, source: Quantisation | None, findings: Findings) 
 
 def write(model: Model, scheme: Scheme, dialect: Dialect, findings: Findings) -> StateDict:
     """The model under the dialect's names, with codes and scales in the place of its matrices."""
-    marked = {w: _Marked(t, scheme) for w, t in model.weights_used_as("matrix").items()}
+    matrices = model.weights_used_as("matrix")
+    dtypes = {tensor.dtype for tensor in matrices.values()}
+    common = dtypes.pop() if len(dtypes) == 1 else DType.float32  # so that any can be fused
+    marked = {w: _Marked(t, scheme, common) for w, t in matrices.items()}
     plain = replace(model, weights=model.weights | marked).dtype
     others = {w: cast(t, plain) for w, t in model.weights.items() if isinstance(t, Quantised)}
     state = dialect.write(replace(model, weights=model.weights | others | marked), findings)
