@@ -27,6 +27,6 @@ def test_transformers_loads_dtype_fp8(name, saved, tmp_path, out, monkeypatch):
     quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
     monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
     _, info = type(ours).from_pretrained(out, output_loading_info=True)
-    assert not (info["missing_keys"] or info["mismatched_keys"]), info
+    assert not [*info["missing_keys"], *info["mismatched_keys"]]
     unused = set(info["unexpected_keys"])  # transformers builds no prediction layer
     assert {key.removesuffix("_scale_inv") for key in unused} <= unused

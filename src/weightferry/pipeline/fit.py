@@ -3,13 +3,12 @@
 from weightferry.codecs import Quantisation
 from weightferry.errors import RefusedError, show, some
 from weightferry.findings import Findings
-from weightferry.model import Architecture, Model
+from weightferry.model import Architecture, Model, Weight
 from weightferry.model.blocks.base import Block
 from weightferry.model.edits import losses, missing_kinds, needs_new_weights, with_architecture
 from weightferry.pipeline.target import Target
 from weightferry.pipeline.transform import dtype, heads, quantise
 
-_MANY = 3  # with this many differences, a list of --accept flags would be no real way out
 _TOWER = (
     "{target} cannot hold this model's vision tower. To convert the language model alone, pass "
     "--text-only."
@@ -78,41 +77,51 @@ def _object_to_losses(
     }
     way_out = "Leave --model out." if target.family else "Choose another target."
     misfits = bool(lost) and needs_new_weights(ours, held)
-    lacking = _of_missing_kinds(ours, missing_kinds(ours, held), lost, holder) if misfits else {}
-    if len(contrasts) >= _MANY and contrasts.keys() - findings.accept and not lacking:
+    if misfits and (lacking := _of_missing_kind(ours, missing_kinds(ours, held), lost, holder)):
+        contrasts = lacking
+    unaccepted = contrasts.keys() - findings.accept
+    homeless = _weights_without_a_place(ours, held) if unaccepted else []
+    own_way = next((text for name, text in _WAYS_OUT.items() if name in lost), None)
+
+    # A long list of --accept flags, or one that gives up trained weights, is no real way out.
+    most_flags = 1 if misfits or (homeless and not own_way) else 2
+    unexplained = contrasts.keys() - findings.objected_to  # a dialect's own advice is kept
+    if len(unexplained) > most_flags and (unaccepted or misfits):
         raise RefusedError(
             f"The model has {some(contrasts)}, which {holder} cannot hold. {way_out}"
         )
     if misfits:
-        contrasts = lacking or contrasts
         reasons = [findings.objected_to.get(name, text) for name, text in contrasts.items()]
         raise RefusedError(
             "\n".join([*reasons, f"No flag helps: the weights would not fit. {way_out}"])
         )
-
-    own_way = next((text for name, text in _WAYS_OUT.items() if name in lost), None)
     if own_way:
         findings.refusals.append(own_way.format(target=holder))
+    if own_way is _TOWER:  # the other differences may go with the tower
+        return
     for name, contrast in contrasts.items():
         if name not in findings.objected_to:
             findings.object_to(name, contrast)
-    if contrasts.keys() - findings.accept and not own_way:
-        kept = held.shapes()
-        if homeless := [weight for weight in ours.shapes() if weight not in kept]:
-            findings.refusals.append(
-                f"That leaves out trained weights, which converting back cannot restore: "
-                f"{some(homeless, 2)}."
-            )
+    if homeless and not own_way:
+        findings.refusals.append(
+            f"That leaves out trained weights, which converting back cannot restore: "
+            f"{some(homeless, 2)}."
+        )
 
 
-def _of_missing_kinds(
+def _weights_without_a_place(ours: Architecture, held: Architecture) -> list[Weight]:
+    kept = held.shapes()
+    return [weight for weight in ours.shapes() if weight not in kept]
+
+
+def _of_missing_kind(
     ours: Architecture, kinds: list[type[Block]], lost: list[str], holder: str
 ) -> dict[str, str]:
-    """Where the target lacks a whole kind of block, the settings of that block do not matter."""
-    return {
-        name: f"The model has {name} = {show(getattr(ours, name))}, and {holder} has no place for "
-        f"{kind.title}."
-        for kind in kinds
-        for name in list(kind.placed_by)[:1]
-        if name in lost and name not in _WAYS_OUT
-    }
+    """Where the target lacks a whole kind of block, no other difference matters."""
+    for kind in kinds:
+        if (name := next(iter(kind.placed_by), "")) in lost and name not in _WAYS_OUT:
+            return {
+                name: f"The model has {name} = {show(getattr(ours, name))}, and {holder} has no "
+                f"place for {kind.title}."
+            }
+    return {}

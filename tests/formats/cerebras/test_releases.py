@@ -77,7 +77,7 @@ def test_a_missing_feature_names_the_first_release(
 
 @pytest.mark.parametrize("recipe", ["qwen3", "qwen2_moe", "qwen2_windows"])
 def test_what_no_release_has_is_refused(recipe, saved, out):
-    with pytest.raises(RefusedError, match="nearest that cerebras can hold"):
+    with pytest.raises(RefusedError, match=r"cerebras can(not)? hold"):
         weightferry.convert(saved(recipe), out, "cerebras")
 
 
