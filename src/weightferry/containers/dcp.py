@@ -72,8 +72,12 @@ class DistributedCheckpoint:
 
     def object(self, key: str) -> Any:
         """A pickled object, as inert records."""
+        return self.archive(key).content
+
+    def archive(self, key: str) -> TorchFile:
+        """The file of a pickled object, for one that has tensors in it."""
         with parsing(self._index, f"object entry for {key}"):
-            return TorchFile(self._region(key, None)).content
+            return TorchFile(self._region(key, None))
 
     def _region(self, key: str, corner: Shape | None) -> Region:
         place = self._places[key, corner]

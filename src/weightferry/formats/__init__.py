@@ -38,6 +38,7 @@ ENTRIES = (
         "Megatron's file for each rank, with the legacy model.",
         "megatron.format:LEGACY",
     ),
+    trainers.FSDP,
     Entry(
         "hf",
         "Hugging Face safetensors. Also reads pytorch_model.bin.",

@@ -1,7 +1,7 @@
 """Reads and writes a Hugging Face folder, whatever model it holds."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from weightferry import side_files
@@ -32,6 +32,7 @@ class HuggingFaceFolder(Format):
     read_options: ClassVar = frozenset({"config"})
     config_name: ClassVar = config.NAME
     holds_quantised: ClassVar = True
+    resumes: ClassVar = frozenset()
 
     model: str | None = None
     max_shard_size: int | None = None
@@ -64,6 +65,11 @@ class HuggingFaceFolder(Format):
             findings.leave_behind(f"other files: {some(others)}")
         configs = {config.NAME: ConfigFile(document, where)}
         state = StateDict(where=folder, configs=configs, tensors=tensors, files=files)
+        if any(name.startswith("optimizer") for name in others):
+            from weightferry.formats.trainers.optimizer import adam, beside_model
+
+            saved = beside_model.find(adam.Weights(folder, tensors, document))
+            state = replace(state, saved_training=saved)
         return _source(
             state, folder, "safetensors" if ".safetensors" in entry.name else "torch.save"
         )
@@ -104,20 +110,28 @@ class HuggingFaceFolder(Format):
             StateDict(where=file, configs={config.NAME: ConfigFile(document, file)}), None
         )
 
+    def with_masters(self, state: StateDict) -> StateDict:
+        from weightferry.formats.trainers.optimizer import writer
+
+        return writer.with_masters(state)
+
     def lay_out(self, state: StateDict) -> Output:
-        settings = state.configs[config.NAME]
-        text = json_bytes(settings.values, sort=settings.is_new)  # a copy keeps its order
-        files = [
-            *shards.lay_out(state.tensors, self.max_shard_size or SHARD_BYTES),
-            *side_files.lay_out(state.files),
-            OutputFile(config.NAME, require_readable(config.NAME, text)),
-        ]
-        return Output(files)
+        files = shards.lay_out(state.tensors, self.max_shard_size or SHARD_BYTES)
+        if state.training:
+            from weightferry.formats.trainers.optimizer import writer
+
+            files += writer.whole(state)
+        return Output([*files, *side_files.lay_out(state.files), config_file(state)])
 
     def how_to_load(
         self, state: StateDict, model: Model | None, destination: str, findings: Findings
     ) -> str:
-        return config.loading_call(state.configs[config.NAME].values, destination)
+        call = config.loading_call(state.configs[config.NAME].values, destination)
+        if not state.training:
+            return call
+        from weightferry.formats.trainers.optimizer import resuming
+
+        return resuming.call(call, state.training, destination, {}, findings)
 
     def lay_out_adapter(
         self,
@@ -134,6 +148,12 @@ class HuggingFaceFolder(Format):
             OutputFile(adapter_config.NAME, json_bytes(state.configs[adapter_config.NAME].values)),
         ]
         return state, Output(files), f"peft.PeftModel.from_pretrained(base, {destination!r})"
+
+
+def config_file(state: StateDict) -> OutputFile:
+    settings = state.configs[config.NAME]
+    text = json_bytes(settings.values, sort=settings.is_new)  # a copy keeps its order
+    return OutputFile(config.NAME, require_readable(config.NAME, text))
 
 
 def _source(state: StateDict, folder: Location | None, container: str = "") -> Source:

@@ -17,8 +17,6 @@ def _has_no_whole_model(location: Location) -> bool:
 
 def _is_dcp(location: Location) -> bool:
     folder = keys.folder_of(location)
-    if (folder / FSDP_WEIGHTS).is_dir():
-        return _has_no_whole_model(folder)
     if any((folder / name).is_file() for name in _MEGATRON_FILES):
         return False
     return _has_no_whole_model(location) and not keys.mention(
@@ -35,12 +33,19 @@ def _is_deepspeed(location: Location) -> bool:
     return step is not None and is_trainers and "adapter_config.json" not in names
 
 
+FSDP = Entry(
+    "fsdp",
+    "The sharded checkpoint of Trainer and accelerate, which loads on any number of ranks.",
+    "trainers.fsdp:FSDP",
+    (FSDP_WEIGHTS,),
+    confirms=_has_no_whole_model,
+)
 SOURCES = (
     Entry(
         "dcp",
-        "torch.distributed.checkpoint, as Trainer, accelerate, NeMo Automodel and VeOmni save it.",
+        "torch.distributed.checkpoint, as NeMo Automodel and VeOmni save it.",
         "trainers.dcp:DCP",
-        (keys.DCP_INDEX, FSDP_WEIGHTS),
+        (keys.DCP_INDEX,),
         confirms=_is_dcp,
     ),
     Entry(

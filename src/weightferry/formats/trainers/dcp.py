@@ -11,6 +11,7 @@ from weightferry.findings import Findings
 from weightferry.formats import plain_dcp
 from weightferry.formats.trainers import FSDP_WEIGHTS
 from weightferry.formats.trainers.format import Joined, TrainerFormat
+from weightferry.formats.trainers.optimizer.dcp import find as find_optimizer
 from weightferry.storage import Location
 
 _MODEL = "model."
@@ -27,7 +28,9 @@ class Dcp(TrainerFormat):
         if (folder / FSDP_WEIGHTS).is_dir():
             folder = folder / FSDP_WEIGHTS
         checkpoint = DistributedCheckpoint(folder)
-        if not (weights := plain_dcp.read_weights(checkpoint, findings)):
+        # The pipeline says what becomes of an optimizer that can be read.
+        optimizer = find_optimizer(folder, checkpoint)
+        if not (weights := plain_dcp.read_weights(checkpoint, Findings() if optimizer else findings)):
             raise UsageError(
                 f"{folder} holds training state and no weights. Name the folder of the step, "
                 f"{folder.parent}."
@@ -35,7 +38,8 @@ class Dcp(TrainerFormat):
         _object_to_muon_experts(checkpoint, weights, findings)
         has_other_state = len(weights) < len(checkpoint.keys)
         prefix = _prefix(weights, is_nested=has_other_state or folder.name == FSDP_WEIGHTS)
-        return Joined({key.removeprefix(prefix): t for key, t in weights.items()}, folder)
+        tensors = {key.removeprefix(prefix): tensor for key, tensor in weights.items()}
+        return Joined(tensors, folder, optimizer)
 
 
 def _prefix(keys: Collection[str], *, is_nested: bool) -> str:

@@ -12,6 +12,7 @@ from weightferry.findings import Findings
 from weightferry.formats import keys
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.trainers import lora, model_files
+from weightferry.formats.trainers.optimizer.adam import Opener, Weights
 from weightferry.mapping.wrappers import without_wrappers
 from weightferry.plan import Check
 from weightferry.state_dict import StateDict
@@ -27,6 +28,7 @@ class Joined(NamedTuple):
 
     tensors: dict[str, Tensor]
     folder: Location  # of the files that hold them
+    optimizer: Opener | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,11 @@ class TrainerFormat(SourceFormat):
         )
         if HuggingFace().why_unknown(state, options, findings.copy()):
             state = replace(state, tensors=_without_tied_head(tensors, settings.values, findings))
+        if joined.optimizer and adapter:
+            findings.leave_behind("optimizer state, which is the adapter's")
+        elif joined.optimizer:
+            saved = joined.optimizer(Weights(folder, state.tensors, settings.values))
+            state = replace(state, saved_training=saved)
         return replace(self._source(state, folder), lora=folder if adapter else None)
 
     def read_adapter(

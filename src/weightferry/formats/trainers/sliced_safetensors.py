@@ -18,6 +18,7 @@ from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
 from weightferry.formats.trainers.format import Joined, TrainerFormat
+from weightferry.formats.trainers.optimizer.dcp import find as find_optimizer
 from weightferry.storage import Location, read_each
 from weightferry.tensors import Shape, Tensor, Zeros
 from weightferry.tensors.tiling import Chunk, CoverageError, assemble
@@ -66,7 +67,8 @@ class SlicedSafetensors(TrainerFormat):
             if absent and all(len(slices[name]) + len(absent) == most for name in names):
                 raise _missing(folder, absent)
         _require_like_other_layers(slices, folder)
-        return Joined({name: _whole(name, of, folder) for name, of in slices.items()}, folder)
+        tensors = {name: _whole(name, chunks, folder) for name, chunks in slices.items()}
+        return Joined(tensors, folder, find_optimizer(folder))
 
     def check_against(self, document: Document, joined: Joined) -> None:
         """Without the last ranks the tensors have no holes. They are only too small."""

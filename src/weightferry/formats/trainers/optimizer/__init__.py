@@ -1,0 +1,1 @@
+"""The state of AdamW as these trainers save it, and as transformers' Trainer resumes from it."""

@@ -1,0 +1,74 @@
+"""What Trainer records of a run beside the optimizer: its step, its batch and its schedule."""
+
+import math
+from typing import Any
+
+from weightferry.containers.documents import Document, parsing, read_json
+from weightferry.containers.torch_file import TorchFile
+from weightferry.containers.unpickling import Record
+from weightferry.formats import runs
+from weightferry.model.training import Schedule
+from weightferry.storage import Location
+
+STATE, ARGUMENTS = "trainer_state.json", "training_args.bin"
+NATIVE = "hf"  # the key in `TrainingSettings.native`
+
+
+def read(folder: Location) -> dict[str, Any]:
+    """Fields of `TrainingSettings`. `folder` is a step of Trainer, or the weights' folder in it."""
+    if not (folder / STATE).is_file() and not runs.is_step(folder.parent):
+        return {}
+    step = folder if (folder / STATE).is_file() else folder.parent
+    if not (step / STATE).is_file():
+        return {}
+    state = read_json(step / STATE)
+    with parsing(step / STATE, "state of Trainer"):
+        total = int(state.get("max_steps") or 0) or None
+        fields = {"iteration": int(state["global_step"]), "total_steps": total}
+    native: Document = {"state": state}
+    if (step / ARGUMENTS).is_file():
+        with parsing(step / ARGUMENTS, "TrainingArguments"):
+            arguments = TorchFile.open(step / ARGUMENTS).content.state
+            schedule, native["scheduler"] = _schedule(arguments, total)
+            batch = _batch_size(arguments, state)
+            return fields | {
+                "schedule": schedule,
+                "clip_grad": float(arguments.get("max_grad_norm") or 0),
+                "batch_size": batch,
+                "consumed_samples": batch and batch * int(state["global_step"]),
+                "native": {NATIVE: native},
+            }
+    return fields | {"native": {NATIVE: native}}
+
+
+def _batch_size(arguments: Document, state: Document) -> int | None:
+    ranks = getattr(arguments.get("distributed_state"), "state", None) or {}
+    if "num_processes" not in ranks or arguments.get("parallelism_config"):
+        return None  # some of the ranks may share their samples
+    accumulated = int(arguments["gradient_accumulation_steps"])
+    return int(state["train_batch_size"]) * accumulated * int(ranks["num_processes"])
+
+
+def _schedule(arguments: Document, total: int | None) -> tuple[Schedule, Document]:
+    """The schedule, and the arguments that choose its kind."""
+    kind = arguments["lr_scheduler_type"]
+    kind = str(kind.arguments[0] if isinstance(kind, Record) else kind)
+    given = arguments.get("lr_scheduler_kwargs")
+    options = dict(given) if isinstance(given, dict) else {}
+    peak = float(arguments["learning_rate"])
+    warmup = float(arguments.get("warmup_steps") or arguments.get("warmup_ratio") or 0)
+    warmup = math.ceil(warmup * (total or 0)) if warmup < 1 else warmup
+
+    style, least = kind + (" with options" if options else ""), 0.0
+    if kind in ("constant", "constant_with_warmup"):
+        style, total, warmup = "constant", None, 0 if kind == "constant" else warmup
+    elif kind == "cosine_with_min_lr" and options.keys() <= {"min_lr", "min_lr_rate"}:
+        style = "cosine"
+        least = float(options.get("min_lr") or peak * (options.get("min_lr_rate") or 0))
+    elif kind == "polynomial" and options.get("power", 1) == 1:
+        style, least = "linear", float(options.get("lr_end", 1e-7))
+    schedule = Schedule(
+        style=style, peak_lr=peak, min_lr=least, warmup_steps=int(warmup), decay_steps=total
+    )
+    plain = {str(k): v for k, v in options.items() if isinstance(v, int | float | str)}
+    return schedule, {"lr_scheduler_type": kind, "lr_scheduler_kwargs": plain}

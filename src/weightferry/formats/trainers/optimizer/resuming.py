@@ -1,0 +1,90 @@
+"""The call with which Trainer resumes a run that we wrote."""
+
+from typing import Any
+
+from weightferry.errors import some
+from weightferry.findings import Findings
+from weightferry.formats.trainers.optimizer import progress, writer
+from weightferry.model.training import Schedule, TrainingSettings
+from weightferry.state_dict import Training
+
+FSDP = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+
+
+def call(
+    model: str, training: Training, destination: str, more: dict[str, Any], findings: Findings
+) -> str:
+    """`model` is the call that builds the model, and `more` has further TrainingArguments."""
+    settings = training.settings
+    values = {
+        **_schedule(settings, findings),
+        "adam_beta1": settings.betas[0],
+        "adam_beta2": settings.betas[1],
+        "adam_epsilon": settings.eps,
+        "weight_decay": settings.weight_decay,
+        "max_grad_norm": settings.clip_grad,
+        **more,
+    }
+    arguments = [f"{name}={value!r}" for name, value in values.items() if value is not None]
+    if settings.batch_size:
+        arguments.append(f"per_device_train_batch_size={settings.batch_size} // ranks")
+    _note_what_is_lost(training, findings)
+    return (
+        f"transformers.Trainer({model}, transformers.TrainingArguments({', '.join(arguments)}), "
+        f"train_dataset=data).train(resume_from_checkpoint={destination!r})"
+    )
+
+
+def _schedule(settings: TrainingSettings, findings: Findings) -> dict[str, Any]:
+    schedule = settings.schedule
+    kind = settings.native.get(progress.NATIVE, {}).get("scheduler") or _kind(schedule)
+    if not schedule or not kind:
+        why = f"Trainer lacks the schedule {schedule.style!r}" if schedule else "none is recorded"
+        findings.note(
+            f"The schedule is not carried, as {why}. Set lr_scheduler_type, warmup_steps and "
+            "max_steps as the run had them."
+        )
+        rate = schedule.peak_lr if schedule else settings.lr
+        return {"learning_rate": rate, "lr_scheduler_type": "constant"} | _length(settings)
+    if schedule.decay_steps and settings.total_steps not in (None, schedule.decay_steps):
+        findings.note(
+            f"The run was to take {settings.total_steps:,} steps, but its rate decays over "
+            f"{schedule.decay_steps:,}. Trainer has one number for both, and is given the second."
+        )
+    given = {name: value for name, value in kind.items() if value}
+    rate = {"learning_rate": schedule.peak_lr, "warmup_steps": schedule.warmup_steps}
+    return rate | given | _length(settings)
+
+
+def _length(settings: TrainingSettings) -> dict[str, Any]:
+    schedule = settings.schedule
+    decay = schedule.decay_steps if schedule and schedule.style != "constant" else None
+    return {"max_steps": decay or settings.total_steps}
+
+
+def _kind(schedule: Schedule | None) -> dict[str, Any] | None:
+    if schedule and schedule.style == "constant":
+        return {"lr_scheduler_type": "constant_with_warmup"}
+    if not schedule or schedule.style not in ("linear", "cosine"):
+        return None
+    if not schedule.min_lr:
+        return {"lr_scheduler_type": schedule.style}
+    if schedule.min_lr >= schedule.peak_lr:
+        return {"lr_scheduler_type": "constant_with_warmup"}
+    kind, key = {"linear": ("polynomial", "lr_end"), "cosine": ("cosine_with_min_lr", "min_lr")}[
+        schedule.style
+    ]
+    return {"lr_scheduler_type": kind, "lr_scheduler_kwargs": {key: schedule.min_lr}}
+
+
+def _note_what_is_lost(training: Training, findings: Findings) -> None:
+    settings = training.settings
+    unknown = {"batch size": settings.batch_size, "gradient clipping": settings.clip_grad}
+    findings.note(
+        f"Trainer resumes at step {settings.iteration:,}, and skips that many batches of `data`. "
+        "The order of the data and the random state are not carried."
+    )
+    if lost := [name for name, value in unknown.items() if value is None]:
+        findings.note(f"The source does not record its {' or '.join(lost)}. Set that as it was.")
+    if names := writer.frozen(training):
+        findings.note(f"These were not trained, so freeze them before you resume: {some(names)}.")

@@ -1,0 +1,123 @@
+"""Lays out what Trainer needs beside the weights to resume a run."""
+
+from dataclasses import replace
+from typing import Any
+
+from weightferry.containers import dcp, torch_file
+from weightferry.containers.documents import json_bytes
+from weightferry.dialects.hf import config
+from weightferry.errors import RefusedError
+from weightferry.formats.trainers.optimizer import parameters, progress
+from weightferry.formats.trainers.optimizer.adam import MOMENTS
+from weightferry.formats.trainers.optimizer.dcp import TRAINERS_FOLDER
+from weightferry.model.training import TrainingSettings
+from weightferry.plan import OutputFile
+from weightferry.state_dict import StateDict, Training
+from weightferry.tensors import DType, Tensor
+from weightferry.tensors.generated import Constant
+
+# What torch's AdamW has in each group, apart from the hyperparameters.
+_SWITCHES = {
+    **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
+    **dict.fromkeys(("foreach", "fused"), None),
+    "decoupled_weight_decay": True,
+}
+
+
+def with_masters(state: StateDict) -> StateDict:
+    """Trainer keeps no master weights beside the model, so they are stored as its weights."""
+    assert state.training
+    file = state.configs[config.NAME]
+    recorded = {key: "float32" for key in ("dtype", "torch_dtype") if key in file.values}
+    configs = {config.NAME: file._replace(values=file.values | recorded)}
+    return replace(state, tensors=state.training.slots["master"], configs=configs)
+
+
+def whole(state: StateDict) -> list[OutputFile]:
+    """For a run on one device or with DDP. Its optimizer takes the parameters by their places."""
+    assert state.training
+    entries, model_type = _entries(state.training), state.configs[config.NAME].values["model_type"]
+    try:
+        groups = parameters.in_groups(parameters.in_order(entries, model_type, "The output"))
+    except RefusedError as error:
+        raise RefusedError(
+            f"{error} Trainer's sharded form has names: choose --to fsdp."
+        ) from None
+    numbers = {name: number for number, name in enumerate((*groups[0], *groups[1]))}
+    content = {
+        "state": {number: entries[name] for name, number in numbers.items()},
+        "param_groups": [
+            group | {"params": [numbers[name] for name in names], "param_names": names}
+            for group, names in zip(_groups(state.training.settings), groups, strict=True)
+        ],
+    }
+    return [torch_file.lay_out("optimizer.pt", content), *_progress(state.training.settings)]
+
+
+def sharded(training: Training, most_file_bytes: int) -> list[OutputFile]:
+    """For a run with FSDP. Any number of ranks can load tensors that are stored whole."""
+    entries = _entries(training)
+    pieces = [
+        dcp.Piece(f"optimizer.state.{name}.{kind}", tensor.shape, (0,) * len(tensor.shape), tensor)
+        for name, entry in entries.items()
+        for kind, tensor in entry.items()
+    ]
+    groups = zip(_groups(training.settings), parameters.in_groups(entries), strict=True)
+    objects = {
+        f"optimizer.param_groups.{number}.{key}": value
+        for number, (group, names) in enumerate(groups)
+        for key, value in (group | {"params": names}).items()
+    }
+    files = dcp.lay_out(f"{TRAINERS_FOLDER}/", pieces, objects, most_file_bytes)
+    return [*files, *_progress(training.settings)]
+
+
+def frozen(training: Training) -> list[str]:
+    """The parameters that have no state, under their names in memory."""
+    names = map(parameters.name_in_memory, sorted(training.untrained))
+    return list(filter(parameters.is_parameter, dict.fromkeys(names)))
+
+
+def _entries(training: Training) -> dict[str, dict[str, Tensor]]:
+    moments = {slot: parameters.fused(training.slots[slot]) for slot in MOMENTS}
+    left_out = set(frozen(training))
+    # Each parameter needs a step of its own, because Adam counts it up in place.
+    return {
+        name: {"step": Constant((), DType.float32, training.settings.step)}
+        | {slot: moments[slot][name] for slot in MOMENTS}
+        for name in moments["exp_avg"]
+        if parameters.is_parameter(name) and name not in left_out
+    }
+
+
+def _peak_lr(settings: TrainingSettings) -> float:
+    return settings.schedule.peak_lr if settings.schedule else settings.lr
+
+
+def _groups(settings: TrainingSettings) -> list[dict[str, Any]]:
+    shared = {"lr": settings.lr, "initial_lr": _peak_lr(settings), "eps": settings.eps}
+    decays = settings.weight_decay, settings.weight_decay if settings.decays_vectors else 0.0
+    return [
+        shared | _SWITCHES | {"betas": tuple(settings.betas), "weight_decay": decay}
+        for decay in decays
+    ]
+
+
+def _progress(settings: TrainingSettings) -> list[OutputFile]:
+    scheduler = {
+        "base_lrs": [_peak_lr(settings)] * 2,
+        "last_epoch": settings.iteration,
+        "_step_count": settings.iteration + 1,
+        "_last_lr": [settings.lr] * 2,
+        "lr_lambdas": [None, None],
+    }
+    state = settings.native.get(progress.NATIVE, {}).get("state") or {
+        "global_step": settings.iteration,
+        "max_steps": settings.total_steps or 0,
+        "train_batch_size": settings.batch_size or 1,
+        "stateful_callbacks": {"TrainerControl": {}},
+    }
+    return [
+        OutputFile("scheduler.pt", torch_file.without_tensors(scheduler)),
+        OutputFile(progress.STATE, json_bytes(state)),
+    ]
