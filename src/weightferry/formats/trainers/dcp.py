@@ -30,7 +30,9 @@ class Dcp(TrainerFormat):
         checkpoint = DistributedCheckpoint(folder)
         # The pipeline says what becomes of an optimizer that can be read.
         optimizer = find_optimizer(folder, checkpoint)
-        if not (weights := plain_dcp.read_weights(checkpoint, Findings() if optimizer else findings)):
+        if not (
+            weights := plain_dcp.read_weights(checkpoint, Findings() if optimizer else findings)
+        ):
             raise UsageError(
                 f"{folder} holds training state and no weights. Name the folder of the step, "
                 f"{folder.parent}."

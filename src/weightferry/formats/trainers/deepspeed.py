@@ -106,7 +106,9 @@ def _frozen(step: ZeroStep) -> dict[str, Tensor]:
     return tensors
 
 
-def _fragment(models: RankFiles[ModelFile], name: str, size: int, dtype: DType, rank: int) -> Tensor:
+def _fragment(
+    models: RankFiles[ModelFile], name: str, size: int, dtype: DType, rank: int
+) -> Tensor:
     piece = models[rank].fragments.get(name)
     if piece is None or (piece.shape, piece.dtype) != ((size,), dtype):
         raise DamagedError(models.files[rank], f"it lacks its {size:,} {dtype} values of {name}")

@@ -88,7 +88,9 @@ class Fsdp(Dcp, Format):
             )
         if not state.training:
             plugin = "accelerator.state.fsdp_plugin"
-            return f"accelerate.utils.load_fsdp_model({plugin}, accelerator, model, {destination!r})"
+            return (
+                f"accelerate.utils.load_fsdp_model({plugin}, accelerator, model, {destination!r})"
+            )
         call = config.loading_call(state.configs[config.NAME].values, destination)
         loader, _, arguments = call.partition(".from_pretrained")
         build = "from_config" if ".Auto" in loader else "_from_config"

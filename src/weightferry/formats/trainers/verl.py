@@ -3,28 +3,21 @@
 import re
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
-from math import prod
 from typing import ClassVar
 
 from weightferry.containers import dtensor
-from weightferry.containers.documents import parsing
 from weightferry.containers.dtensor import Slice
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
 from weightferry.formats.trainers import mesh, rank_files
-from weightferry.formats.trainers.optimizer.verl import VerlAdam, file_beside
 from weightferry.formats.trainers.format import Joined, TrainerFormat
+from weightferry.formats.trainers.optimizer.verl import VerlAdam, file_beside
 from weightferry.formats.trainers.rank_files import RankFiles
-from weightferry.plan import Check
 from weightferry.storage import Location
-from weightferry.tensors import Deferred, Shape, Tensor
-from weightferry.tensors.tiling import assemble
 
 _FILE = re.compile(r"model_world_size_(\d{1,9})_rank_(\d{1,9})\.pt")
-
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -131,7 +131,11 @@ def _read_model(file: TorchFile) -> ModelFile:
             _shapes(content.get("frozen_param_shapes") or {}),
             tensors(content.get("frozen_param_fragments") or {}),
             {str(name): str(to) for name, to in dict(content.get("shared_params") or {}).items()},
-            {key: int(content[key]) for key in ("global_steps", "global_samples") if key in content},
+            {
+                key: int(content[key])
+                for key in ("global_steps", "global_samples")
+                if key in content
+            },
         )
 
 

@@ -55,7 +55,7 @@ class StateInKeys(StoredState):
     def _archive(self, key: str) -> TorchFile:
         if not self._index:
             raise RefusedError(f"{self.folder}: weightferry does not read {key} from zarr.")
-        return TorchFile(self._index._region(key, None))
+        return self._index.archive(key)
 
     @cached_property
     def _common_file(self) -> TorchFile:

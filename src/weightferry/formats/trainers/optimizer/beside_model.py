@@ -10,5 +10,7 @@ from weightferry.formats.trainers.optimizer.whole import WholeAdam
 def find(weights: Weights) -> SavedAdam | None:
     files = (weights.folder / name for name in ("optimizer.pt", "optimizer.bin"))
     file = next((file for file in files if file.is_file()), None)
-    opener = partial(WholeAdam, file) if file else dcp.in_folder(weights.folder / dcp.TRAINERS_FOLDER)
+    opener = (
+        partial(WholeAdam, file) if file else dcp.in_folder(weights.folder / dcp.TRAINERS_FOLDER)
+    )
     return opener(weights) if opener else None

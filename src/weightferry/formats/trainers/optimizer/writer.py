@@ -40,9 +40,7 @@ def whole(state: StateDict) -> list[OutputFile]:
     try:
         groups = parameters.in_groups(parameters.in_order(entries, model_type, "The output"))
     except RefusedError as error:
-        raise RefusedError(
-            f"{error} Trainer's sharded form has names: choose --to fsdp."
-        ) from None
+        raise RefusedError(f"{error} Trainer's sharded form has names: choose --to fsdp.") from None
     numbers = {name: number for number, name in enumerate((*groups[0], *groups[1]))}
     content = {
         "state": {number: entries[name] for name, number in numbers.items()},

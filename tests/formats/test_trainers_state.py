@@ -1,0 +1,76 @@
+"""The optimizer state in the trainers' checkpoints, and in what we write for Trainer."""
+
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from support.trainers import FOLDERS, base_for, copy_of, edit_json, expected, weights
+
+import weightferry
+from weightferry import RefusedError
+
+WITH_STATE = [n for n, f in FOLDERS.items() if (f / "expected_optimizer.safetensors").exists()]
+
+
+def assert_state(source, name, **options):
+    state = weightferry.open(source, **options).training_state
+    wanted = load_file(FOLDERS[name] / "expected_optimizer.safetensors")
+    slots = {key.partition("/")[0] for key in wanted}
+    found = {f"{slot}/{n}": t.numpy() for slot in slots for n, t in state.slots[slot].items()}
+    assert found.keys() == wanted.keys()
+    assert [key for key in wanted if not np.array_equal(found[key], wanted[key])] == []
+    settings = state.settings
+    assert (state.step, settings.iteration, settings.lr) == (2, 2, 0.01)
+    assert (settings.betas, settings.eps, settings.weight_decay) == ((0.9, 0.95), 1e-8, 0.1)
+    return settings
+
+
+@pytest.mark.parametrize("name", WITH_STATE)
+def test_the_state_is_that_of_the_live_optimizer(name):
+    assert_state(FOLDERS[name] / "checkpoint", name, **base_for(name))
+
+
+@pytest.mark.parametrize("name", ["deepspeed_zero2", "deepspeed_zero3_moe"])
+def test_deepspeeds_own_folder_has_the_state_and_trainers_settings(name):
+    settings = assert_state(FOLDERS[name] / "checkpoint/checkpoint-2/global_step2", name)
+    assert (settings.batch_size, settings.consumed_samples, settings.clip_grad) == (12, 24, 0)
+    assert (settings.schedule.style, settings.decays_vectors) == ("constant", False)
+
+
+@pytest.mark.parametrize("to", ["hf", "fsdp"])
+@pytest.mark.parametrize("name", ["deepspeed_zero3", "deepspeed_zero3_moe", "verl_fsdp1"])
+def test_the_state_survives_a_move(name, to, out):
+    source = FOLDERS[name] / "checkpoint"
+    weightferry.convert(source, out, to, training_state=True, verify=True)
+    assert_state(out, name)
+
+
+def test_a_damaged_optimizer_does_not_hold_up_the_weights(tmp_path, out):
+    run = copy_of("trainer_plain", tmp_path)
+    (run / "checkpoint-2/optimizer.pt").write_bytes(b"damaged")
+    weightferry.convert(run, out)
+    assert weights(out) == expected("trainer_plain")
+
+
+def test_frozen_parameters_that_nothing_shows_are_refused(tmp_path, out):
+    file = copy_of("trainer_plain", tmp_path) / "checkpoint-2/model.safetensors"
+    save_file({name: values * 1.001 for name, values in load_file(file).items()}, file)
+    with pytest.raises(RefusedError, match="Some were frozen"):
+        weightferry.convert(file.parent, out, training_state=True)
+
+
+def test_numbers_are_not_guessed_for_an_unknown_architecture(tmp_path, out):
+    step = copy_of("trainer_plain_moe", tmp_path) / "checkpoint-2"
+    edit_json(step / "config.json", model_type="next_month")
+    with pytest.raises(RefusedError, match="does not know the place of"):
+        weightferry.convert(step, out, "fsdp", training_state=True)
+
+
+def test_masters_that_are_not_those_of_the_weights_stop_the_run(tmp_path, out):
+    step = copy_of("deepspeed_zero2_12_ranks", tmp_path) / "checkpoint-2/global_step2"
+    first, second = (step / f"bf16_zero_pp_rank_{n}_mp_rank_00_optim_states.pt" for n in (1, 2))
+    shutil.copy(first, second)
+    with pytest.raises(RefusedError, match="does not round to its weight"):
+        weightferry.convert(step, out, training_state=True)
+    assert not out.exists()
