@@ -85,5 +85,8 @@ def run(call, last_step, loaded=None):
 
 
 if __name__ == "__main__":
-    _ = transformers.LlamaForCausalLM, transformers.Qwen3MoeForCausalLM  # once, and not in each fork
+    _ = (
+        transformers.LlamaForCausalLM,
+        transformers.Qwen3MoeForCausalLM,
+    )  # once, and not in each fork
     serve(run)

@@ -71,7 +71,7 @@ class Fsdp(Dcp, Format):
                 "their names there. To convert the weights alone, pass --no-training-state."
             )
         files = [
-            *(writer.sharded(state.training, most) if state.training else []),
+            *(writer.sharded(state, most) if state.training else []),
             *side_files.lay_out(state.files),
             config_file(state),
             *dcp.lay_out(f"{FSDP_WEIGHTS}/", pieces, {}, most),

@@ -25,21 +25,23 @@ _NOT_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm(\.|$)|\.ln_\w\."
 
 # The modules of a model, in the order in which their parents register them.
 _USUAL = """model embed_tokens layers norm lm_head score
-    self_attn q_proj k_proj v_proj q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm
-    kv_b_proj o_proj qkv_proj q_norm k_norm
-    mlp feed_forward {moe} router shared_expert shared_experts shared_expert_gate
-    gate_proj up_proj gate_up_proj down_proj
+    self_attn sinks q_proj k_proj v_proj q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa
+    kv_a_layernorm kv_b_proj o_proj qkv_proj indexer wq_b wk q_norm k_norm weights_proj
+    mlp feed_forward {moe} shared_expert shared_experts shared_expert_gate
+    gate_proj up_proj gate_up_proj gate_up_proj_bias down_proj down_proj_bias
     input_layernorm post_attention_layernorm pre_feedforward_layernorm post_feedforward_layernorm
     weight bias"""
 _GPT2 = """transformer wte wpe h ln_f lm_head score ln_1 attn ln_2 mlp c_attn c_fc c_proj
     weight bias"""
 ORDERS = {
     **dict.fromkeys(
-        """deepseek_v3 exaone4 gemma gemma2 gemma3_text glm4_moe granite llama llama4_text mistral
-        olmo3 phi3 qwen2 qwen3 qwen3_moe smollm3""".split(),  # noqa: SIM905
-        _USUAL.format(moe="experts gate"),
+        """deepseek_v3 deepseek_v32 exaone4 gemma gemma2 gemma3_text glm4_moe glm_moe_dsa granite
+        llama llama4_text mistral olmo3 phi3 qwen2 qwen3 qwen3_moe smollm3""".split(),  # noqa: SIM905
+        _USUAL.format(moe="experts gate router"),
     ),
-    **dict.fromkeys(("mixtral", "qwen2_moe"), _USUAL.format(moe="gate experts")),
+    **dict.fromkeys(
+        ("gpt_oss", "mixtral", "olmoe", "qwen2_moe"), _USUAL.format(moe="gate router experts")
+    ),
     "gpt2": _GPT2,
 }
 

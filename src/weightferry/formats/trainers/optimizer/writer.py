@@ -6,7 +6,7 @@ from typing import Any
 from weightferry.containers import dcp, torch_file
 from weightferry.containers.documents import json_bytes
 from weightferry.dialects.hf import config
-from weightferry.errors import RefusedError
+from weightferry.errors import RefusedError, some
 from weightferry.formats.trainers.optimizer import parameters, progress
 from weightferry.formats.trainers.optimizer.adam import MOMENTS
 from weightferry.formats.trainers.optimizer.dcp import TRAINERS_FOLDER
@@ -36,7 +36,7 @@ def with_masters(state: StateDict) -> StateDict:
 def whole(state: StateDict) -> list[OutputFile]:
     """For a run on one device or with DDP. Its optimizer takes the parameters by their places."""
     assert state.training
-    entries, model_type = _entries(state.training), state.configs[config.NAME].values["model_type"]
+    entries, model_type = _entries(state), state.configs[config.NAME].values["model_type"]
     try:
         groups = parameters.in_groups(parameters.in_order(entries, model_type, "The output"))
     except RefusedError as error:
@@ -52,9 +52,10 @@ def whole(state: StateDict) -> list[OutputFile]:
     return [torch_file.lay_out("optimizer.pt", content), *_progress(state.training.settings)]
 
 
-def sharded(training: Training, most_file_bytes: int) -> list[OutputFile]:
+def sharded(state: StateDict, most_file_bytes: int) -> list[OutputFile]:
     """For a run with FSDP. Any number of ranks can load tensors that are stored whole."""
-    entries = _entries(training)
+    assert state.training
+    entries, training = _entries(state), state.training
     pieces = [
         dcp.Piece(f"optimizer.state.{name}.{kind}", tensor.shape, (0,) * len(tensor.shape), tensor)
         for name, entry in entries.items()
@@ -76,7 +77,16 @@ def frozen(training: Training) -> list[str]:
     return list(filter(parameters.is_parameter, dict.fromkeys(names)))
 
 
-def _entries(training: Training) -> dict[str, dict[str, Tensor]]:
+def _entries(state: StateDict) -> dict[str, dict[str, Tensor]]:
+    assert state.training
+    training, layers = state.training, state.configs[config.NAME].values.get("num_hidden_layers")
+    if extra := [
+        name for name in state.tensors if name.startswith((f"model.layers.{layers}.", "mtp."))
+    ]:
+        raise RefusedError(
+            f"transformers does not train the prediction layers ({some(extra, 1)}), so the run "
+            "would not go on as it was. To convert the weights alone, pass --no-training-state."
+        )
     moments = {slot: parameters.fused(training.slots[slot]) for slot in MOMENTS}
     left_out = set(frozen(training))
     # Each parameter needs a step of its own, because Adam counts it up in place.
