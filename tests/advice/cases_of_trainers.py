@@ -8,7 +8,7 @@ from advice.inputs import edit_json, edit_weights
 
 def run_without_a_config(make):
     base = make.sample("trainers/trainer_fsdp2", "expected_hf")
-    knows = {"DIR": base, "FILE": base / "config.json"}
+    knows = {"DIR": base, "--config": base / "config.json"}
     return Refused(make.convert(make.sample("trainers/trainer_fsdp2")), knows)
 
 

@@ -16,7 +16,7 @@ HOLDERS = ("app.", "state.")
 
 def read_weights(checkpoint: DistributedCheckpoint, findings: Findings) -> dict[str, Tensor]:
     """Every tensor that is not known to be training state, under its key."""
-    weights, others = {}, {}
+    weights, others = dict[str, Tensor](), dict[str, None]()
     for key in checkpoint.keys:
         first = key.split(".")[key.startswith(HOLDERS)]
         if first in _TRAINING_STATE or not checkpoint.is_tensor(key):

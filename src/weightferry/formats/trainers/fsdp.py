@@ -21,6 +21,17 @@ from weightferry.storage import Location
 _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
 
 
+@dataclass(frozen=True)
+class _InMemory(HuggingFace):
+    """FSDP loads straight into the model, so the tensors need the names that they have there."""
+
+    def write(self, model: Model, findings: Findings) -> StateDict:
+        state = super().write(model, findings)
+        if not _has_known_names(state):
+            return state
+        return replace(state, tensors=parameters.fused(state.tensors))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fsdp(Dcp, Format):
     """Each tensor is one chunk, so any number of ranks can load it."""
@@ -34,7 +45,7 @@ class Fsdp(Dcp, Format):
 
     @property
     def dialect(self) -> HuggingFace:
-        return HuggingFace(self.model)
+        return _InMemory(self.model)
 
     def read_config(self, file: Location) -> Source:
         return HUGGING_FACE.read_config(file)
@@ -49,8 +60,7 @@ class Fsdp(Dcp, Format):
         return writer.with_masters(state)
 
     def lay_out(self, state: StateDict) -> Output:
-        most = self.max_shard_size or SHARD_BYTES
-        tensors = parameters.fused(state.tensors) if _has_known_names(state) else state.tensors
+        most, tensors = self.max_shard_size or SHARD_BYTES, state.tensors
         # The loader asks for a tied head under its own name.
         classes = str(state.configs[config.NAME].values.get("architectures"))
         is_tied = parameters.HEAD not in tensors and ("CausalLM" in classes or "LMHead" in classes)
@@ -65,7 +75,7 @@ class Fsdp(Dcp, Format):
             )
             for name, tensor in tensors.items()
         ]
-        if state.training and not _has_known_names(state) and _has_stored_experts(state):
+        if state.training and _has_stored_experts(state):
             raise RefusedError(
                 "transformers fuses this model's experts in memory, and weightferry does not know "
                 "their names there. To convert the weights alone, pass --no-training-state."

@@ -45,7 +45,7 @@ def find(
     if not (file := given or (home and home / config.NAME)):
         raise UsageError(
             f"{folder} holds weights, but its trainer saved no config.json with them. Name the "
-            "model that the run started from with --base DIR, or its config with --config FILE."
+            "model that the run started from with --base DIR, or its config.json with --config."
         )
     document = read_json(file)
     if not given:

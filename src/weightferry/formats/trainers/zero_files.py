@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ from weightferry.formats.trainers.rank_files import RankFiles
 from weightferry.storage import Location, read_each
 from weightferry.tensors import Shape, Tensor, concat
 
-_MODEL_OF_RANK = re.compile(r"zero_pp_rank_(\d{1,9})_mp_rank_00_model_states\.pt")
-_OPTIMIZER = re.compile(r"((?:bf16_)?)zero_pp_rank_(\d{1,9})_mp_rank_00_optim_states\.pt")
+_MODEL_OF_RANK = re.compile(r"zero_pp_rank_(\d{1,9})_mp_rank_\d+_model_states\.pt")
+_OPTIMIZER = re.compile(r"((?:bf16_)?)zero_pp_rank_(\d{1,9})_mp_rank_\d+_optim_states\.pt")
 # The files of tensor parallelism, of a pipeline's layers, and of experts.
 _MODEL_PARALLEL = re.compile(r".*mp_rank_(?!00_)\d+_\w+_states\.pt|(layer|expp_rank)_\d+.*\.pt")
 
@@ -34,11 +34,16 @@ class ModelFile(NamedTuple):
 class ZeroStep:
     """Each file is opened when something is first asked of it."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder, names = folder, folder.names()
+    def __init__(self, folder: Location, mp_rank: int | None = None) -> None:
+        """`mp_rank` is for a caller that knows how model-parallel ranks divide the model."""
+        self.folder, listed = folder, folder.names()
+        self._mp_rank = f"mp_rank_{mp_rank or 0:02}"
+        self._read_model = partial(_read_model, may_be_a_part=mp_rank is not None)
+        names = [name for name in listed if f"{self._mp_rank}_" in name]
         self._models = {int(match[1]) for match in map(_MODEL_OF_RANK.fullmatch, names) if match}
         self._optimizers = [match for match in map(_OPTIMIZER.fullmatch, names) if match]
-        self.model_parallel = next(filter(_MODEL_PARALLEL.fullmatch, names), None)
+        unjoined = listed if mp_rank is None else []
+        self.model_parallel = next(filter(_MODEL_PARALLEL.fullmatch, unjoined), None)
         self.is_stage_3, self.has_optimizer = bool(self._models), bool(self._optimizers)
 
     @cached_property
@@ -48,15 +53,15 @@ class ZeroStep:
             raise _model_parallel(self.folder / self.model_parallel)
         if self.is_stage_3:
             return self.models[0]
-        return _read_model(TorchFile.open(self.folder / "mp_rank_00_model_states.pt"))
+        return self._read_model(TorchFile.open(self.folder / f"{self._mp_rank}_model_states.pt"))
 
     @cached_property
     def models(self) -> RankFiles[ModelFile]:
         """At stage 3 each rank has a model file."""
-        name_of = "zero_pp_rank_{}_mp_rank_00_model_states.pt".format
+        name_of = f"zero_pp_rank_{{}}_{self._mp_rank}_model_states.pt".format
         count = len(self.optimizer_files)
         files = rank_files.of_every_rank(self.folder, name_of, count, self._models)
-        return RankFiles(files, _read_model)
+        return RankFiles(files, self._read_model)
 
     @cached_property
     def optimizer_files(self) -> list[TorchFile]:
@@ -67,7 +72,7 @@ class ZeroStep:
             with parsing(file, "ZeRO optimizer file"):
                 counts = TorchFile.open(file).content["optimizer_state_dict"]["partition_count"]
                 count = int(max(counts) if isinstance(counts, list) else counts)
-        name_of = f"{prefix}zero_pp_rank_{{}}_mp_rank_00_optim_states.pt".format
+        name_of = f"{prefix}zero_pp_rank_{{}}_{self._mp_rank}_optim_states.pt".format
         present = {int(match[2]) for match in self._optimizers}
         files = rank_files.of_every_rank(self.folder, name_of, count, present)
         return list(read_each(TorchFile.open, files))
@@ -114,7 +119,7 @@ def _model_parallel(file: Location) -> RefusedError:
     )
 
 
-def _read_model(file: TorchFile) -> ModelFile:
+def _read_model(file: TorchFile, *, may_be_a_part: bool) -> ModelFile:
     def tensors(state: Any) -> dict[str, Tensor]:
         entries = ((n, value) for n, value in file.entries(state) if value is not None)
         return {name: file.tensor(value, name, lazily=True) for name, value in entries}
@@ -122,11 +127,11 @@ def _read_model(file: TorchFile) -> ModelFile:
     with parsing(file.file, "DeepSpeed model file"):
         content = file.content
         has_experts = any("autoep" in str(key) and content[key] for key in content)
-        if has_experts or content.get("mp_world_size", 1) != 1:
+        if has_experts or (content.get("mp_world_size", 1) != 1 and not may_be_a_part):
             raise _model_parallel(file.file)
         groups = content.get("param_shapes") or []
         return ModelFile(
-            tensors(content["module"]),
+            tensors(content["module"] or {}),  # a pipeline has it in the files of its layers
             [_shapes(group) for group in groups],
             _shapes(content.get("frozen_param_shapes") or {}),
             tensors(content.get("frozen_param_fragments") or {}),

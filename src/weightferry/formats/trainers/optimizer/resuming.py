@@ -52,8 +52,8 @@ def _schedule(settings: TrainingSettings, findings: Findings) -> dict[str, Any]:
             f"{schedule.decay_steps:,}. Trainer has one number for both, and is given the second."
         )
     given = {name: value for name, value in kind.items() if value}
-    rate = {"learning_rate": schedule.peak_lr, "warmup_steps": schedule.warmup_steps}
-    return rate | given | _length(settings)
+    rise = {"learning_rate": schedule.peak_lr, "warmup_steps": schedule.warmup_steps}
+    return rise | given | _length(settings)
 
 
 def _length(settings: TrainingSettings) -> dict[str, Any]:
