@@ -39,8 +39,6 @@ _SOFTMAX_TYPES = Spelling(str, {"vanilla": False, "learnable": True})
 
 SETTINGS = Table(
     Carry("qk_layernorm", "qk_norm"),
-    CarryIfSet("attention_output_gate"),
-    CarryIfSet("softmax_type", "attention_sinks", spelling=_SOFTMAX_TYPES),
     Derived(_read_l2_norm, lambda a: {"qk_l2_norm": bool(a.qk_l2_norm_layers)}),
     Carry("rotary_interleaved", "rope_interleaved"),
     Derived(_read_window, _write_window),
@@ -55,7 +53,10 @@ SETTINGS = Table(
         ),
     ),
 )
-
+LATER_SETTINGS = [
+    CarryIfSet("attention_output_gate"),
+    CarryIfSet("softmax_type", "attention_sinks", spelling=_SOFTMAX_TYPES),
+]
 
 LAYER_RULES = [
     ShardedRule("input_layernorm.*", "attention_norm", tp=COPIED),
