@@ -283,3 +283,12 @@ def test_dtype_fp8_is_refused_where_no_loader_reads_it(saved, out):
         weightferry.convert(saved("llama"), out, "megatron", dtype="fp8")
     with pytest.raises(RefusedError, match="stacked or transposed"):
         weightferry.convert(saved("gpt2"), out, dtype="fp8")
+
+
+def test_a_scalar_is_cast_and_may_be_infinite(llama, out):
+    scalars = {"low": torch.tensor(-torch.inf), "high": torch.tensor(2.5)}
+    models.edit_config(llama, model_type="next_month")
+    models.edit_weights(llama, scalars)
+    weightferry.convert(llama, out, dtype="float16", verify=True)
+    for name, scalar in scalars.items():
+        assert_same_values(models.weights(out)[name], scalar.half())

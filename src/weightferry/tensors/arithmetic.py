@@ -253,7 +253,8 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     if tensor.dtype is dtype:
         return tensor
     assert tensor.dtype in FLOATS
-    assert tensor.shape, "no weight is a scalar"
+    if not tensor.shape:  # boxes need an axis
+        return cast(tensor.reshape((1,)), dtype).reshape(())
     return tensor.rounded_to(dtype) if isinstance(tensor, Formula) else Cast(tensor, dtype)
 
 
