@@ -24,7 +24,8 @@ def correct_epsilon(a: Architecture) -> str:
         return ""
     return (
         f"[setattr(module, 'eps', {a.norm_eps!r}) for chunk in model "
-        "for name, module in chunk.named_modules() if name.endswith('.post_layernorm')]"
+        "for name, module in chunk.named_modules() "
+        "if name.endswith('.post_layernorm') and 'decoder.' in name]"  # a tower has its own
     )
 
 
