@@ -30,7 +30,8 @@ def options():
     context = click.Context(cli.weightferry)
     names = [*cli.weightferry.list_commands(context), "convert-config"]
     commands = (cli.weightferry.get_command(context, name) for name in names)
-    return {flag: option for c in commands for option in c.params for flag in option.opts}
+    every = (option for command in commands for option in command.params)
+    return {flag: option for option in every for flag in (*option.opts, *option.secondary_opts)}
 
 
 def naming_a_flag():

@@ -13,6 +13,7 @@ from weightferry.errors import UsageError, WeightferryError
 from weightferry.model import Model
 from weightferry.options import SourceOptions
 from weightferry.pipeline import accepted_names
+from weightferry.pipeline.dequantised import dequantised, rounded_like
 from weightferry.pipeline.input import Input
 from weightferry.proof import by_name
 from weightferry.proof.comparison import compare
@@ -49,6 +50,8 @@ def diff(
     first.findings.stop_if_refused()
     with _advising_to_swap():
         second.findings.stop_if_refused()
+    if not (first.known_model and second.known_model):
+        first, second = dequantised(first), dequantised(second)
     reading = Pass([*first.locations, *second.locations], threads)
     reading.enforce([*first.findings.checks, *second.findings.checks])
     tolerance = Tolerance(atol, rtol)
@@ -68,8 +71,9 @@ def _compared(
         if first.source.dialect.name != second.source.dialect.name:
             for side in (first, second):
                 side.require_family("A comparison with another format")
+        ours, theirs = first.source.state, second.source.state
         return by_name.compare(
-            first.source.state, second.source.state, tolerance, reading, progress
+            rounded_like(ours, theirs), rounded_like(theirs, ours), tolerance, reading, progress
         )
 
     accepted = {*first.findings.accept, *second.findings.accept}

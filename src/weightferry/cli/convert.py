@@ -35,7 +35,7 @@ Examples:
 @click.option(
     "--dtype",
     metavar="TYPE",
-    help="bfloat16, float16, float32 or fp8.  [default: each tensor keeps its own]",
+    help="bfloat16, float16, float32, fp8 or mxfp4.  [default: each tensor keeps its own]",
 )
 @click.option(
     "--model",
