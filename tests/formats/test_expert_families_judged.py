@@ -90,12 +90,17 @@ _EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
         ("hy_v3", ["q_proj", "up_proj"]),
         ("minimax_m2_tp2", ["k_proj"]),
         ("glm_moe_dsa", ["q_b_proj", "kv_b_proj", "wk"]),
+        ("glm5_next", ["f_b_proj", "o_proj"]),
         ("deepseek_v4", ["q_b_proj", "kv_proj", "o_b_proj", "gate_proj"]),
     ],
 )
-def test_an_adapter_of_peft_is_merged(sample, modules, tmp_path, out, monkeypatch):
+def test_an_adapter_of_peft_is_merged_and_written_again(
+    sample, modules, tmp_path, out, monkeypatch
+):
     monkeypatch.setattr(models, "IDS", [token % 50 for token in models.IDS])
     base, adapter = SAMPLES[sample] / "expected_hf", tmp_path / "adapter"
     adapted = adapters.train(base, adapter, target_modules=modules, target_parameters=_EXPERTS)
     weightferry.convert(base, out, lora=adapter, dtype="float32")
     assert models.error(models.logits(out, models.IDS), adapted) < TOLERANCE
+    weightferry.convert(adapter, tmp_path / "again", base=base)
+    assert models.error(adapters.logits(base, tmp_path / "again"), adapted) < TOLERANCE

@@ -117,6 +117,8 @@ def require_one_dtype(name: str, tensors: Iterable[Tensor]) -> None:
 class Rule:
     """One stored name, the roles of the weights that it holds, and the steps that join them."""
 
+    in_memory = True  # whether the loaded model has this name too, so that an adapter can use it
+
     def __init__(
         self,
         name: str,
@@ -163,6 +165,13 @@ AnyRule = TypeVar("AnyRule", bound=Rule)
 
 def under(prefix: str, *rules: AnyRule) -> list[AnyRule]:
     return [rule.renamed(prefix + rule.name) for rule in rules]
+
+
+def renamed_on_loading(*rules: Rule) -> list[Rule]:
+    marked = [copy(rule) for rule in rules]
+    for rule in marked:
+        rule.in_memory = False
+    return marked
 
 
 # The weights in one stored tensor: a list for each stacked expert, or else just one list.

@@ -37,7 +37,10 @@ def write(
     # With transformers 5, peft joins separate experts only if all their matrices have the adapter's
     # general rank and alpha. Other adapters get that release's own form, with the experts stacked.
     of_experts = {_size(adapter.updates.get(w)) for w in every if _is_expert_matrix(w)}
-    rules = sorted(family.rules, key=lambda rule: len(of_experts) > 1 and "{expert}" in rule.name)
+    # So do those of a family whose stored names peft does not translate.
+    stacked = len(of_experts) > 1 or not all(rule.in_memory for rule in family.rules)
+    loaded = sorted(family.rules, key=lambda rule: not rule.in_memory)
+    rules = sorted(loaded, key=lambda rule: stacked and "{expert}" in rule.name)
     general = of_experts.pop() if len(of_experts) == 1 else None
     updates, parameters, candidates, transposed = dict[str, Update](), [], [], False
     for rule, name, contents in bind(rules, every):
@@ -80,7 +83,7 @@ def write(
             f"{adapter.where} trains experts whole, such as {whole[0]}, and peft would not load "
             "them from our names. Merge it into its base model with --lora."
         )
-    for name, tensor in write_weights(family.rules, adapter.replaced, architecture).items():
+    for name, tensor in write_weights(loaded, adapter.replaced, architecture).items():
         module, _, part = name.rpartition(".")
         tensors[f"{PREFIX}{module}{WRAPPED * (module in updates)}.{part}"] = tensor
     document = adapter_config.written(updates, parameters, candidates, general, adapter.base_name)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from weightferry.dialects.hf import blocks, deepseek_v4_config
 from weightferry.dialects.hf.blocks import LAYER
 from weightferry.dialects.hf.family import Family
-from weightferry.mapping.rules import Fuse, Rule, under, write_weights
+from weightferry.mapping.rules import Fuse, Rule, renamed_on_loading, under, write_weights
 from weightferry.model import Architecture, Model, Weight
 from weightferry.model.blocks.hyper_connections import scale_roles
 from weightferry.tensors import Tensor
@@ -118,7 +118,7 @@ DEEPSEEK_V4 = Family(
     prefix="",
     defaults=deepseek_v4_config.DEFAULTS,
     settings=deepseek_v4_config.SETTINGS,
-    rules=[*_STORED, *_IN_MEMORY],
+    rules=[*renamed_on_loading(*_STORED), *_IN_MEMORY],
     from_stored=_from_stored,
     write_tensors=_write_tensors,
     admits=lambda a: a.compressed_attention and a.num_experts > 0,

@@ -8,7 +8,7 @@ from weightferry.dialects.hf.experts import mlp_layer_types
 from weightferry.dialects.hf.families.deepseek_v4 import hyper_connection_rules
 from weightferry.dialects.hf.families.glm import GLM_MOE_DSA
 from weightferry.dialects.hf.multimodal import EITHER_TIE, with_tower
-from weightferry.mapping.rules import Fuse, Rule, under
+from weightferry.mapping.rules import Fuse, Rule, renamed_on_loading, under
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
@@ -43,21 +43,19 @@ def _write_linear_layers(a: Architecture) -> Values:
     }
 
 
+_FORGET_GATE = [
+    Rule("f_a_proj.*", "kimi_forget_down"),
+    Rule("f_b_proj.*", "kimi_forget_up"),
+    Rule("dt_bias", "kimi_step_bias"),
+    Rule("A_log", "kimi_log_decay"),
+]
 _RULES = under(
     LAYER + "self_attn.",
     *(Rule(f"{part}_proj.*", f"kimi_{part}") for part in "qkv"),
     *(Rule(f"{part}_conv1d.*", f"kimi_{part}_conv") for part in "qkv"),
     Rule("conv1d.*", *CONVOLUTIONS, via=[Fuse()]),  # in transformers' memory
-    *(
-        Rule(module + name, role)
-        for module in ("", "forget_gate.")  # the second is in transformers' memory
-        for name, role in (
-            ("f_a_proj.*", "kimi_forget_down"),
-            ("f_b_proj.*", "kimi_forget_up"),
-            ("dt_bias", "kimi_step_bias"),
-            ("A_log", "kimi_log_decay"),
-        )
-    ),
+    *renamed_on_loading(*_FORGET_GATE),
+    *under("forget_gate.", *_FORGET_GATE),
     Rule("g_a_proj.*", "kimi_gate_down"),
     Rule("g_b_proj.*", "kimi_gate_up"),
     Rule("b_proj.*", "kimi_beta"),

@@ -6,7 +6,7 @@ from weightferry.dialects.hf.experts import mlp_layer_types, shared_experts
 from weightferry.dialects.hf.families import deepseek
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
-from weightferry.mapping.rules import Rule, under
+from weightferry.mapping.rules import Rule, renamed_on_loading, under
 from weightferry.mapping.settings import Carry, Derived, Fixed, Switch
 
 HY_V3 = Family(
@@ -35,14 +35,15 @@ HY_V3 = Family(
         Derived(writer=lambda a: {"qk_norm": True}),
     ],
     rules=[
+        *renamed_on_loading(
+            Rule(LAYER + "mlp.router.gate.*", "router"), *blocks.mlp("mlp.shared_mlp.", "shared_")
+        ),
         *under(
             LAYER,
-            Rule("mlp.router.gate.*", "router"),
             Rule("mlp.expert_bias", "router_bias"),
             Rule("mlp.e_score_correction_bias", "router_bias"),  # in transformers' memory
             Rule("final_layernorm.*", "next_final_norm"),
         ),
-        *blocks.mlp("mlp.shared_mlp.", "shared_"),
         *deepseek.RULES,
     ],
     admits=lambda a: a.num_experts > 0,
