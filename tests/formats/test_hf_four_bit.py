@@ -140,7 +140,7 @@ def test_a_release_decodes_as_its_reference_does(kind, model_type, release, valu
     assert not models.config(out).keys() & {"quantization_config", "expert_dtype"}
 
 
-@pytest.mark.parametrize("model_type", ["llama"])
+@pytest.mark.parametrize("model_type", ["llama", "next_month"])
 @pytest.mark.parametrize("kind", TITLES)
 def test_diff_compares_the_decoded_values(model_type, release, values, out):
     models.edit_config(release, model_type=model_type)
