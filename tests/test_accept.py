@@ -59,7 +59,7 @@ def test_the_suggestion_includes_what_this_source_stops_for(llama):
 def test_every_name_that_the_source_can_object_to_is_known():
     names = set()
     for found in pkgutil.walk_packages(weightferry.__path__, "weightferry."):
-        if found.name.startswith(("weightferry.formats.", "weightferry.api.")):
+        if found.name != "weightferry.__main__":
             module = import_module(found.name)
             for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
                 match node:

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from weightferry.errors import DamagedError
+from weightferry.errors import DamagedError, RefusedError
 from weightferry.findings import Findings
 from weightferry.model import Model
 from weightferry.model.training import Slot, TrainingSettings
@@ -37,6 +37,9 @@ class SavedTraining(ABC):
     Both methods raise `RefusedError` for state that cannot be mapped with certainty.
     """
 
+    # The dialect whose format copies this state as it is, from `settings().native`, if one does.
+    copied_by: ClassVar[str | None] = None
+
     @abstractmethod
     def settings(self) -> TrainingSettings: ...
 
@@ -49,11 +52,15 @@ class SavedTraining(ABC):
         """
 
 
+def cannot_keep_training(reason: object) -> RefusedError:
+    return RefusedError(f"{reason} To convert the weights alone, pass --no-training-state.")
+
+
 class Training(NamedTuple):
     """The optimizer state of an output. Each slot has the names and shapes of its weights."""
 
     settings: TrainingSettings
-    slots: dict[Slot, dict[str, Tensor]]  # in float32
+    slots: dict[Slot, dict[str, Tensor]]  # in float32; none if the state is copied
     untrained: frozenset[str]  # buffers and frozen parameters, whose moments are zeros here
 
 

@@ -191,7 +191,10 @@ def lay_out(
                 key, tensor.shape, stored, dcpl=settings, track_times=False
             )
             dataset.attrs.update(own)
-            placed.append((dataset.id.get_offset(), key))
+            if not tensor.shape:  # h5py ignores the settings of a scalar, so this allocates it
+                dataset[()] = 0
+            if tensor.size:
+                placed.append((dataset.id.get_offset(), key))
         for alias, key in links.items():
             root[alias] = root[key]
 

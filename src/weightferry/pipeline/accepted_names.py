@@ -22,7 +22,7 @@ _OTHER_NAMES = """
     qk_layernorm rank_drift rope_scaling_type rotary_scale_factor transformer_layer_spec window_size
     headscale img_w mcore_customization_config modelopt_state multi_query_attention name
     normalize_attention_scores projector_type transformer_block_type trust_remote_code
-    layernorm_epsilon
+    layernorm_epsilon lora causal use_biases expert_order llama_4_scaling model_type
 """
 _LIKE_A_TYPO = 0.8  # as difflib measures how alike two words are
 

@@ -26,6 +26,9 @@ def for_output(found: Input, model: Model | None, dialect: Dialect, findings: Fi
     """`model` is the one that `dialect` writes, or None for a source that passes by name."""
     saved = found.source.state.saved_training
     assert saved
+    if model and saved.copied_by == dialect.name:
+        _edits_to_follow(found, model)  # which refuses any that change values
+        return Training(saved.settings(), {}, frozenset())
     settings, (slots, is_trained) = saved.settings(), following(found, model, findings)
 
     def named(weights: dict[Any, Tensor]) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from weightferry.findings import Findings
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.target import Target
 from weightferry.pipeline.written import Written
+from weightferry.state_dict import cannot_keep_training
 from weightferry.tensors import DType
 
 _STATE = "optimizer state"
@@ -29,9 +30,7 @@ def with_training_state(
     try:
         training = for_output(found, written.model, target.format.dialect, findings)
     except (DamagedError, RefusedError) as error:
-        raise RefusedError(
-            f"{error}\nTo convert the weights alone, pass --no-training-state."
-        ) from error
+        raise cannot_keep_training(error) from None
     findings.left_behind[:] = [what for what in findings.left_behind if what != _STATE]
     if original := written.original:  # weightferry.json records the size without the padding
         size = found.model.architecture.vocab_size

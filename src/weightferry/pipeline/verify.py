@@ -95,6 +95,10 @@ def _wrong_slots(
     assert stored.saved_training
     if stored.saved_training.settings().step != training.settings.step:
         yield "the optimizer's step"
+    if not training.slots:
+        copied = dict(_tensors_in(stored.saved_training.settings().native))
+        yield from _unequal(dict(_tensors_in(training.settings.native)), copied, reading)
+        return
     found = stored.saved_training.slots(model, Findings())
     for slot, state in found.items():
         names = training.slots[slot].keys() - training.untrained
@@ -103,6 +107,14 @@ def _wrong_slots(
         both = training.slots[slot], state.tensors
         ours, theirs = ({name: each[name] for name in names if name in each} for each in both)
         yield from (f"{slot} of {name}" for name in _unequal(ours, theirs, reading))
+
+
+def _tensors_in(node: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(node, Tensor):
+        yield path[1:], node
+    elif isinstance(node, dict | list | tuple):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _tensors_in(child, f"{path}.{key}")
 
 
 def _unequal(

@@ -17,6 +17,7 @@ from weightferry.model.edits import losses
 from weightferry.state_dict import ConfigFile, StateDict
 
 PARAMS = "params.yaml"
+OTHER_SECTIONS = "other sections of the params"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Cerebras(Dialect):
         elif not self.saver:
             first.require_one_window(findings, corrections)
         if first.other_sections:
-            findings.leave_behind(f"other sections of the params: {some(first.other_sections, 12)}")
+            findings.leave_behind(f"{OTHER_SECTIONS}: {some(first.other_sections, 12)}")
         rivals = [(other, other.architecture(*bounds, Findings(), corrections)) for other in others]
         params.require_agreement([(first, architecture), *rivals])
         native = {self.name: first.native(corrections)}

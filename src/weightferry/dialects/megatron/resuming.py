@@ -9,12 +9,12 @@ from weightferry.dialects.megatron import padding
 from weightferry.dialects.megatron.command_line import Paths
 from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.parallel import Layout
-from weightferry.errors import RefusedError, show, some
+from weightferry.errors import show, some
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.model.training import Schedule, TrainingSettings
-from weightferry.state_dict import Training
+from weightferry.state_dict import Training, cannot_keep_training
 from weightferry.units import round_up
 
 SHARDING = "fully_reshardable"  # the one kind of optimizer state that loads at any layout
@@ -69,16 +69,15 @@ def arguments(settings: TrainingSettings) -> Values:
     if values.get("weight_decay_incr_style", "constant") != "constant":
         values |= {name: args.get(name) for name in ("start_weight_decay", "end_weight_decay")}
     if not args and schedule.style not in _STYLES:
-        raise RefusedError(
+        raise cannot_keep_training(
             f"The run's learning rate follows the schedule {show(schedule.style)}, which Megatron "
-            "does not have. To convert the weights alone, pass --no-training-state."
+            "does not have."
         )
     values |= length
     for name, value in values.items():
         if not all(map(_is_plain, value if isinstance(value, list) else [value])):
-            raise RefusedError(
-                f"The run records {name} = {show(value)}, which is no value of that flag. To "
-                "convert the weights alone, pass --no-training-state."
+            raise cannot_keep_training(
+                f"The run records {name} = {show(value)}, which is no value of that flag."
             )
     return values | {"use_distributed_optimizer": True, "no_load_rng": True}
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from weightferry import side_files
 from weightferry.containers.documents import read_yaml, yaml_bytes
-from weightferry.dialects.cerebras.dialect import PARAMS, Cerebras
+from weightferry.dialects.cerebras.dialect import OTHER_SECTIONS, PARAMS, Cerebras
 from weightferry.dialects.cerebras.params import Params, describes_a_model
 from weightferry.dialects.cerebras.releases import NEWEST, OLDEST, RELEASES, Release
 from weightferry.dialects.interface import ReadOptions
@@ -28,6 +28,7 @@ class ModelZoo(Format):
 
     read_options: ClassVar = frozenset({"config"})
     config_name: ClassVar = PARAMS
+    resumes: ClassVar = frozenset({Cerebras.name})
 
     release: Release | None = None  # without one, the source's is detected and the newest written
     model: str | None = None
@@ -43,13 +44,19 @@ class ModelZoo(Format):
         file = _find_weights(location) if location.is_dir() else location
         contents = mdl.read(file)
         configs = _find_params(file, contents, options.config)
-        if contents.other_sections:
+        saved_training = None
+        if "optimizer" in contents.other_sections:
+            from weightferry.formats.cerebras.training_state import SavedRun
+
+            saved_training = SavedRun(file, configs[0].values)
+        elif contents.other_sections:
             findings.leave_behind(f"the state of training: {some(contents.other_sections)}")
         state = StateDict(
             where=file,
             configs={str(config.where): config for config in configs},
             tensors=contents.weights,
             files=side_files.collect(file.parent, findings),
+            saved_training=saved_training,
         )
         release = self.release or Release.parse(contents.latest("version"))
         has_oldest_field = "use_rms_norm" in Params.of(*configs[0]).values
@@ -67,10 +74,16 @@ class ModelZoo(Format):
         return Source(state=state, dialect=self.dialect, format=Cerebras.name, folder=None)
 
     def lay_out(self, state: StateDict) -> Output:
+        params, release = state.configs[PARAMS].values, self.dialect.release
+        run = None
+        if state.training:
+            from weightferry.formats.cerebras.training_state import to_write
+
+            run, params = to_write(state.training.settings, state, params, release)
         files = [
-            OutputFile(PARAMS, yaml_bytes(state.configs[PARAMS].values)),
+            OutputFile(PARAMS, yaml_bytes(params)),
             *side_files.lay_out(state.files),
-            mdl.lay_out(WEIGHTS, state.tensors, state.links, self.dialect.release),
+            mdl.lay_out(WEIGHTS, state.tensors, state.links, release, run),
         ]
         return Output(files, sidecar.NAME)
 
@@ -78,6 +91,12 @@ class ModelZoo(Format):
         self, state: StateDict, model: Model | None, destination: str, findings: Findings
     ) -> str:
         release, path = self.dialect.release, f"{destination}/{WEIGHTS}"
+        if state.training:
+            findings.left_behind[:] = [x for x in findings.left_behind if OTHER_SECTIONS not in x]
+            findings.note(
+                "Kept the optimizer, the schedulers, the data loader and all of the params. To go "
+                f"on, train with {destination}/{PARAMS} and the checkpoint {path}."
+            )
         loader = "cerebras.pytorch" if release >= (2, 2) else "cerebras_pytorch"
         return f"{loader if release >= (2, 0) else 'torch'}.load({path!r})"
 

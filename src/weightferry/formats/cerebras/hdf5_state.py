@@ -11,9 +11,11 @@ from typing import Any
 
 from weightferry.containers import hdf5
 from weightferry.containers.hdf5 import Dataset, Hdf5File
-from weightferry.containers.pickling import Global, Instance, dumps
+from weightferry.containers.pickling import dumps
+from weightferry.containers.unpickling import unpickle
 from weightferry.dialects.cerebras.releases import Release
 from weightferry.errors import DamagedError, RefusedError, show
+from weightferry.formats.cerebras import trees
 from weightferry.plan import OutputFile
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.generated import Constant
@@ -24,10 +26,15 @@ _UNSIGNED_SAVERS = {0.1: Release(1, 9), 0.2: Release(1, 9), 0.3: Release(1, 9), 
 _ARRAYS = ("TorchTensorH5Type", "NumpyArrayH5Type", "StoredTensorH5Type")
 _CONSTANTS = ("DeferredFullTensor", "FullTensorH5Type")
 
-Tree = Mapping[str, "Tree | None"]  # None is a leaf
+_PLAIN = (
+    *("ScalarH5Type", "StringH5Type", "NoneH5Type"),
+    *("ScalarSerializer", "StringSerializer", "NoneSerializer"),
+)
 
 
 class Leaves(ABC):
+    """The leaves of the state dict in a file, each under its path joined with dots."""
+
     def __init__(self, file: Hdf5File, version: float) -> None:
         self._file = file
         self.version = version
@@ -44,6 +51,17 @@ class Leaves(ABC):
     def value(self, path: str) -> Any:
         """A number, a text or None. Any other object is given as the name of its kind."""
 
+    @abstractmethod
+    def _kind(self, path: str) -> object: ...
+
+    @abstractmethod
+    def skeleton(self) -> Any:
+        """The nested state dict, with None for every leaf."""
+
+    def leaf(self, path: str) -> Any:
+        """A plain value or a tensor."""
+        return self.value(path) if self._kind(path) in _PLAIN else self.tensor(path)
+
     def _not_held(self, path: str, kind: object) -> RefusedError:
         return RefusedError(
             f"{self._file.file} does not hold the values of {path}, but a {show(kind)}, which "
@@ -59,6 +77,13 @@ def _constant(shape: Any, dtype: DType, value: Any) -> Tensor:
 class _Datasets(Leaves):
     def paths(self) -> list[str]:
         return self._file.names()
+
+    def _kind(self, path: str) -> object:
+        return self._file.attributes_of(path).get(_KIND)
+
+    def skeleton(self) -> Any:
+        spec = unpickle(bytes.fromhex(self._file.attributes[_SPEC]), self._file.file)
+        return trees.from_pickled_spec(spec)
 
     def tensor(self, path: str) -> Tensor | None:
         attributes = dict(self._file.attributes_of(path))
@@ -87,6 +112,12 @@ class _Datasets(Leaves):
 class _Records(Leaves):
     def paths(self) -> list[str]:
         return [key.removesuffix(_RECORD) for key in self._file.attributes if key.endswith(_RECORD)]
+
+    def _kind(self, path: str) -> object:
+        return self._record(path)[1]["__TYPE__"]
+
+    def skeleton(self) -> Any:
+        return trees.from_json_spec(json.loads(self._file.attributes[_SPEC]))
 
     def _record(self, path: str, *, follow: bool = True) -> tuple[list[str], dict[str, Any]]:
         """The datasets of a leaf and its record, into which those that wrap it are merged."""
@@ -142,24 +173,21 @@ def leaves_of(file: Hdf5File) -> Leaves:
 
 
 def lay_out(
-    name: str,
-    section: str,
-    tensors: Mapping[str, Tensor],
-    links: Mapping[str, str],
-    release: Release,
+    name: str, state: dict[str, Any], links: Mapping[str, str], release: Release
 ) -> OutputFile:
-    """A state dict with one section, in which `links` are further names of tensors."""
-    tree = {section: dict.fromkeys([*tensors, *links])}
-    tensors = {f"{section}.{key}": tensor for key, tensor in tensors.items()}
-    links = {f"{section}.{alias}": f"{section}.{key}" for alias, key in links.items()}
+    """A nested state dict of tensors and plain values. `links` are the paths that name others."""
+    leaves = {path: leaf for path, leaf in trees.leaves(state) if path not in links}
+    tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
+    values = {path: leaf for path, leaf in leaves.items() if path not in tensors}
     root: dict[str, Any] = {_SAVER: f"{release.major}.{release.minor}.0"}
 
     if release < (2, 5):
-        root |= {_VERSION: 0.4, _SPEC: dumps(_pickled_spec(tree)).hex()}
+        root |= {_VERSION: 0.4, _SPEC: dumps(trees.pickled_spec(state)).hex()}
         datasets = {
             path: Dataset(t, {_KIND: _ARRAYS[0], "is_bfloat16": t.dtype is DType.bfloat16})
             for path, t in tensors.items()
         }
+        datasets |= {path: _as_dataset(value) for path, value in values.items()}
         return hdf5.lay_out(name, root, datasets, links)
 
     records: dict[str, dict[str, Any]] = {
@@ -179,39 +207,32 @@ def lay_out(
             "__NONE__": True,
             "key": path,
         }
-    root |= {_VERSION: 0.5, "__SUCCESS__": True, _SPEC: json.dumps(_json_spec(tree))}
+    records |= {path: _as_record(value) | {"__NONE__": True} for path, value in values.items()}
+    root |= {_VERSION: 0.5, "__SUCCESS__": True, _SPEC: json.dumps(trees.json_spec(state))}
     for path, record in records.items():
-        entry = {_SPEC: _json_spec({path: None}), "__objects__": [path], path + _RECORD: record}
+        entry = {
+            _SPEC: trees.json_spec({path: None}),
+            "__objects__": [path],
+            path + _RECORD: record,
+        }
         root[path + _RECORD] = json.dumps(entry)
     datasets = {path: Dataset(tensor, records[path]) for path, tensor in tensors.items()}
     return hdf5.lay_out(name, root, datasets, {})
 
 
-def _pickled_spec(tree: Tree | None) -> Instance:
-    """torch's `TreeSpec`, with the counts that some of its releases keep."""
-    children = [_pickled_spec(child) for child in (tree or {}).values()]
-    state = {
-        "type": tree and Global("builtins", "dict"),
-        "context": tree and list(tree),
-        "children_specs": children,
-        "num_nodes": 1 + sum(child.state["num_nodes"] for child in children),
-        "num_leaves": sum(child.state["num_leaves"] for child in children) or 1,
-        "num_children": len(children),
-    }
-    return Instance(Global("torch.utils._pytree", "TreeSpec" if tree else "LeafSpec"), state)
+def _as_dataset(value: object) -> Dataset:
+    if isinstance(value, int | float):
+        dtype = {bool: DType.bool, int: DType.int64, float: DType.float64}[type(value)]
+        return Dataset(Constant((), dtype, value), {_KIND: "ScalarH5Type"})
+    unused = Constant((), DType.uint8, 0)
+    if value is None:
+        return Dataset(unused, {_KIND: "NoneH5Type"})
+    return Dataset(unused, {_KIND: "StringH5Type", "string_value": value})
 
 
-def _json_spec(tree: Tree) -> list[Any]:
-    """A preview for people, and then torch's `treespec_dumps`."""
-
-    def preview(node: Tree | None) -> Any:
-        return {key: preview(child) for key, child in node.items()} if node else "*"
-
-    def described(node: Tree | None) -> dict[str, Any]:
-        return {
-            "type": node and "builtins.dict",
-            "context": node and json.dumps(list(node)),
-            "children_spec": [described(child) for child in (node or {}).values()],
-        }
-
-    return [preview(tree), json.dumps([1, described(tree)])]
+def _as_record(value: object) -> dict[str, Any]:
+    if value is None:
+        return {"__TYPE__": "NoneSerializer"}
+    if isinstance(value, str):
+        return {"__TYPE__": "StringSerializer", "string_value": value}
+    return {"__TYPE__": "ScalarSerializer", "scalar_value": value}

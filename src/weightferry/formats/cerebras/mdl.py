@@ -1,22 +1,26 @@
 """A `.mdl` file, whichever container it is: the weights, and what a training run adds to them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from weightferry.containers import torch_file
-from weightferry.containers.documents import MOST_DEPTH, Document
+from weightferry.containers.documents import MOST_DEPTH, Document, parsing
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.cerebras.params import nested
 from weightferry.dialects.cerebras.releases import Release
 from weightferry.errors import DamagedError
+from weightferry.formats.cerebras import trees
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
 
 MODEL, METADATA = "model", "__metadata__"
+_HDF5 = b"\x89HDF"
 
 
 class Contents(NamedTuple):
+    """What a `.mdl` file holds, as far as a conversion of its weights needs to know."""
+
     container: str
     weights: dict[str, Tensor]
     other_sections: list[str]
@@ -31,10 +35,22 @@ class Contents(NamedTuple):
         return params if isinstance(params := self.latest("params"), dict) else None
 
 
+class Run(NamedTuple):
+    """What a training run has beside its weights."""
+
+    sections: dict[str, Any]
+    order: list[str]  # of the weights, in which the optimizer numbers them
+
+    def position(self, name: str) -> int:
+        """Release 2.1 renamed the learned positions."""
+        names = name, name.replace(".embed.", "."), name.replace("embeddings.", "embeddings.embed.")
+        return next((self.order.index(n) for n in names if n in self.order), len(self.order))
+
+
 def read(file: Location) -> Contents:
     file.refuse_lfs_pointer()
     start = file.read(0, min(file.size, 4))
-    if start == b"\x89HDF":
+    if start == _HDF5:
         return _read_hdf5(file)
     if not start.startswith((b"PK", b"\x80")):
         raise DamagedError(file, "it is neither HDF5 nor a torch.save archive")
@@ -68,13 +84,45 @@ def _read_hdf5(file: Location) -> Contents:
         return Contents(container, weights, [*others], nested(metadata).get(METADATA), leaves.saver)
 
 
+def read_state(file: Location) -> dict[str, Any]:
+    """The whole nested state dict but its metadata, with lazy tensors."""
+    if file.read(0, 4) != _HDF5:
+        archive = TorchFile.open(file)
+
+        def leaf(path: str, value: Any) -> Any:
+            is_plain = value is None or isinstance(value, int | float | str)
+            return value if is_plain else archive.tensor(value, path)
+
+        with parsing(file, "state dict"):
+            return _sections(archive.content, leaf)
+    from weightferry.containers.hdf5 import Hdf5File
+    from weightferry.formats.cerebras.hdf5_state import leaves_of
+
+    with Hdf5File.open(file) as hdf5:
+        leaves = leaves_of(hdf5)
+        return _sections(leaves.skeleton(), lambda path, _: leaves.leaf(path))
+
+
+def _sections(state: dict[str, Any], leaf: Callable[[str, Any], Any]) -> dict[str, Any]:
+    return {key: trees.mapped(node, leaf, key) for key, node in state.items() if key != METADATA}
+
+
 def lay_out(
-    name: str, tensors: Mapping[str, Tensor], links: Mapping[str, str], release: Release
+    name: str,
+    tensors: Mapping[str, Tensor],
+    links: Mapping[str, str],
+    release: Release,
+    run: Run | None,
 ) -> OutputFile:
     """With no metadata: a trainer rejects that of another release, and accepts none."""
+    weights = {**tensors, **{alias: tensors[original] for alias, original in links.items()}}
+    if run:
+        weights = dict(sorted(weights.items(), key=lambda item: run.position(item[0])))
     if release < (2, 0):
-        copies = {alias: tensors[original] for alias, original in links.items()}
-        return torch_file.lay_out(name, {MODEL: {**tensors, **copies}})
+        return torch_file.lay_out(name, {MODEL: weights})
     from weightferry.formats.cerebras import hdf5_state
 
-    return hdf5_state.lay_out(name, MODEL, tensors, links, release)
+    paths = {f"{MODEL}.{alias}": f"{MODEL}.{original}" for alias, original in links.items()}
+    return hdf5_state.lay_out(
+        name, {MODEL: weights, **(run.sections if run else {})}, paths, release
+    )

@@ -1,0 +1,114 @@
+"""The whole params file of a run, for a later release.
+
+It keeps its layout: every release reads the flat one, and those from 2.3 on the trainer's too.
+"""
+
+from copy import deepcopy
+from typing import Any
+
+from weightferry.containers.documents import Document
+from weightferry.dialects.cerebras.releases import Release
+from weightferry.state_dict import cannot_keep_training
+
+_DROPPED_IN_2_1 = """
+    experimental_api multireplica num_replicas num_act_servers num_wgt_servers save_losses
+    service_dir use_appliance_data
+"""
+_PAIRS = {
+    "betas": ("beta1", "beta2"),
+    "eps": ("eps1", "eps2"),
+    "etas": ("eta1", "eta2"),
+    "step_sizes": ("step_size_min", "step_size_max"),
+}
+_SCHEDULER_KEYS = {
+    "steps": "total_iters",
+    "decay_steps": "total_iters",
+    "values": "learning_rates",
+    "boundaries": "milestones",
+    "t_max": "T_max",
+    "t_0": "T_0",
+    "t_mult": "T_mult",
+}
+# A trainer's params have these under `precision`, and its model rejects them.
+_PRECISION = "mixed_precision", "fp16_type"
+
+
+def require_possible(source: Document, release: Release) -> None:
+    settings = source["trainer"]["init"] if "trainer" in source else source
+    if "trainer" in source and release < (2, 3):
+        raise cannot_keep_training(
+            f"The run's params have a trainer section, which {release} cannot read."
+        )
+    if release < (2, 0):
+        raise cannot_keep_training(f"weightferry writes no optimizer state for {release}.")
+    if settings.get("sparsity"):
+        raise cannot_keep_training("The run is sparse, and the output would lack its masks.")
+    if _section(source, "cerebras").get("save_iter_state_path"):
+        raise cannot_keep_training(
+            "The run keeps the state of its data loader in files of its own."
+        )
+
+
+def upgraded(source: Document, written: Document, release: Release) -> Document:
+    """`written` has the model section for the release, and what muP needs of the optimizer."""
+    params = deepcopy(source)
+    if "trainer" in params:
+        model = {key: value for key, value in written["model"].items() if key not in _PRECISION}
+        params["trainer"]["init"]["model"] = model
+        return params
+    level = params["model"].get("precision_opt_level")
+    params["model"] = written["model"]
+    optimizer, run = _section(params, "optimizer"), _section(params, "runconfig")
+    if scales := _section(written, "optimizer").get("adjust_learning_rate"):
+        optimizer["adjust_learning_rate"] = _section(optimizer, "adjust_learning_rate") | scales
+    if release >= (2, 1):
+        params.pop("csconfig", None)
+        params.pop("cerebras", None)
+        _to_2_1(optimizer, run)
+        if level is not None:
+            run.setdefault("precision_opt_level", level)
+    if release >= (2, 2):
+        run.pop("autogen_policy", None)
+        if (accumulates := run.pop("use_cs_grad_accum", None)) is not None:
+            for data in (_section(params, name) for name in ("train_input", "eval_input")):
+                data["micro_batch_size"] = (
+                    data.get("micro_batch_size", "auto") if accumulates else None
+                )
+    return params
+
+
+def _section(document: Document, name: str) -> dict[str, Any]:
+    return section if isinstance(section := document.get(name), dict) else {}
+
+
+def _rename(section: dict[str, Any], old: str, new: str) -> None:
+    if old in section:
+        section.setdefault(new, section.pop(old))
+
+
+def _to_2_1(optimizer: dict[str, Any], run: dict[str, Any]) -> None:
+    for key in _DROPPED_IN_2_1.split():
+        run.pop(key, None)
+    if run.pop("is_pretrained_checkpoint", False):
+        run["load_checkpoint_states"] = ["model", "dataloader"]
+    _rename(run, "keep_checkpoint_max", "max_checkpoints")
+
+    _rename(optimizer, "weight_decay_rate", "weight_decay")
+    for name, parts in _PAIRS.items():
+        if name not in optimizer and all(part in optimizer for part in parts):
+            optimizer[name] = [optimizer.pop(part) for part in parts]
+    schedulers = optimizer.get("learning_rate")
+    for each in schedulers if isinstance(schedulers, list) else [schedulers]:
+        if isinstance(each, dict):
+            _upgrade_scheduler(each)
+
+
+def _upgrade_scheduler(scheduler: dict[str, Any]) -> None:
+    kind = str(scheduler.get("scheduler")).lower().removesuffix("lr")
+    for old, new in _SCHEDULER_KEYS.items():
+        if not (old == "decay_steps" and kind == "inverseexponentialtimedecay"):
+            _rename(scheduler, old, new)
+    if kind != "constant":
+        first = "base_lr" if kind == "cyclic" else "initial_learning_rate"
+        for old in {"learning_rate", "base_lr", "initial_learning_rate"} - {first}:
+            _rename(scheduler, old, first)
