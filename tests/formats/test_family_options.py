@@ -14,6 +14,7 @@ WITH_TOWER = [
     kind
     for kind, folder in SAMPLES.items()
     if "vision_config" in json.loads((folder / "expected_hf/config.json").read_text())
+    and kind != "glm5_next"  # transformers has no class for its language model alone
 ]
 
 

@@ -12,7 +12,7 @@ import weightferry
 SAMPLES = family_samples.of_the_current_bridge()
 _ONE_OF_EACH_FAMILY = {folder.name for folder in family_samples.by_model_type().values()}
 # The tokenizers would find a special token such as "t1" inside the word for a lower id.
-IDS = [30 + number * 37 % 59 for number in range(40)]
+IDS = [30 + number * 7 % 19 for number in range(40)]
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -36,6 +36,10 @@ def build(model_type, dtype=torch.bfloat16, **settings):
     else:
         config = transformers.AutoConfig.for_model(model_type, **settings)
         model = transformers.AutoModelForCausalLM.from_config(config)
+    return randomised(model, dtype)
+
+
+def randomised(model, dtype=torch.bfloat16):
     random = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.state_dict().items()):
         spread = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.3

@@ -79,7 +79,7 @@ def _without_lone_unused(model: Model, other: Model) -> Model:
 
 
 def _has_fp8(model: Model) -> bool:
-    return DType.float8_e4m3fn in parameters_by_dtype(model.weights.values())
+    return str(DType.float8_e4m3fn) in parameters_by_dtype(model.weights.values())
 
 
 def _of_tower(model: Model, where: str) -> dict[str, Any]:

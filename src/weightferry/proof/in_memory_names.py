@@ -26,6 +26,8 @@ def as_in_memory(model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     parts: dict[str, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for name in sorted(stored, key=_numbers_in_order):
         new, pattern = loading.rename_source_key(name, renamings, converters)
+        if (prefixed := f"{model.base_model_prefix}.{new}") in held and new not in held:
+            new = prefixed  # DeepSeek-V4 is stored without it
         if name in held and new not in held:
             found[name] = stored[name]
         elif pattern is None:

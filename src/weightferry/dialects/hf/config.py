@@ -1,5 +1,6 @@
 """`config.json`: which family reads it, and which family and keys a model is written with."""
 
+import re
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -42,6 +43,11 @@ def why_unknown(
         return f"weightferry has no family for a {model_type} with the text model {show(inner)}."
     if cfg.raw("architectures") == [family.class_stem + "ForQuestionAnswering"]:
         return f"weightferry has no family for a {model_type} with a head for question answering."
+    other = re.search(
+        rf"{family.class_stem}(Model|For\w+Classification)", str(cfg.raw("architectures"))
+    )
+    if family.text_type and other:
+        return f"weightferry has no family for a {model_type} of the class {other[0]}."
     if "auto_map" not in findings.accept and (own_code := unread.own_code(cfg, family)):
         return f"{own_code} To take it for that all the same, pass --accept auto_map."
     return None

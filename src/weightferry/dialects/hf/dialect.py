@@ -18,7 +18,7 @@ from weightferry.mapping.wrappers import without_wrappers
 from weightferry.model import Architecture, Model, Weight
 from weightferry.model.adapter import Adapter
 from weightferry.model.blocks.latent_attention import LATENT_NORM_EPS
-from weightferry.model.blocks.towers import OpaqueTower
+from weightferry.model.blocks.towers import NO_TOWERS, OpaqueTower
 from weightferry.model.edits import with_architecture
 from weightferry.model.params import EMBEDDING, HEAD
 from weightferry.side_files.known import GENERATION
@@ -58,6 +58,7 @@ class HuggingFace(Dialect):
         as_stored = document | ({"architectures": [family.bare_class]} if is_bare else {})
         architecture = config.read(as_stored, where, corrections=options.corrections)[1]
         architecture, document = _check_prediction_layers(architecture, document, tensors, findings)
+        architecture = _check_tower(architecture, family, tensors, findings)
         inventory = Inventory(state.where, tensors, findings, names)
         weights = _read_weights(inventory, family, architecture, tensors)
         weights |= _take_tower(inventory, family, list(tensors), findings)
@@ -213,6 +214,20 @@ def _copies(
     for layer in architecture.prediction_layers:
         for name, role in family.prediction_copies.items():
             yield name.format(layer=layer), weights.get(Weight(role), weights[EMBEDDING])
+
+
+def _check_tower(
+    a: Architecture, family: Family, tensors: dict[str, Tensor], findings: Findings
+) -> Architecture:
+    """Some trainers save the language model alone, beside the config of the whole."""
+    prefixes = ("visual.",) if a.deepstack_vision else family.tower
+    if not prefixes or any(name.removeprefix("model.").startswith(prefixes) for name in tensors):
+        return a
+    findings.note(
+        "The config declares a vision tower, but the checkpoint has no tensor of one. It is read "
+        "as a language model alone."
+    )
+    return a.replace(**NO_TOWERS)
 
 
 def _check_prediction_layers(

@@ -55,7 +55,7 @@ _RULES = under(
 
 
 def _read(cfg: TypedConfig, features: Features) -> Values:
-    stated = {"deepstack_visual_indexes": []} | cfg.get(VISION, Values, {})
+    stated: Values = {"deepstack_visual_indexes": []} | cfg.get(VISION, Values, {})
     return {"deepstack_vision": cfg.typed(VISION, stated | _ALWAYS, DeepstackVision)}
 
 

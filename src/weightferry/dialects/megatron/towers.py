@@ -41,6 +41,9 @@ def multimodal_rope(*, interleaved: bool) -> Derived:
 def transformers_config(model_type: str, name: str, values: Values) -> Values:
     """A config object of transformers, as run_config.yaml holds one."""
     module = f"transformers.models.{model_type}.configuration_{model_type}"
+    values = dict(values)
+    if base := values.pop("rope_theta", None):  # Bridge passes on only the fields of the class
+        values["rope_parameters"] = {"rope_theta": base}
     return {"_target_": f"{module}.{name}", **values}
 
 

@@ -154,6 +154,6 @@ def _layers(depth: int, width: int, mlp_width: int) -> Iterator[Param]:
         yield from (each._replace(bias=True, layer=layer) for each in in_each_layer)
 
 
-TOWERS = [VisionTower, DeepstackTower, OpaqueTower]
+TOWERS: list[type[Tower]] = [VisionTower, DeepstackTower, OpaqueTower]
 # The features of a model that has none of them.
 NO_TOWERS = {name: None for kind in TOWERS for name in kind.placed_by}

@@ -21,7 +21,7 @@ QWEN2_5_VL = with_tower(
     text_type="qwen2_5_vl_text",
     nests_text=False,
     causal_class="Qwen2_5_VLForConditionalGeneration",
-    defaults=QWEN2.defaults
+    defaults=dict(QWEN2.defaults)
     | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "max_window_layers": 80},
     rules=[*QWEN2.rules, *as_in_memory(QWEN2.rules)],
     tower=("visual.",),
@@ -41,7 +41,7 @@ QWEN3_VL = with_tower(
     model_type="qwen3_vl",
     text_type="qwen3_vl_text",
     causal_class="Qwen3VLForConditionalGeneration",
-    defaults=QWEN3.defaults | _LENGTH,
+    defaults=dict(QWEN3.defaults) | _LENGTH,
     rules=[*beside_language_model(QWEN3.rules), *deepstack_tower.RULES],
     admits=lambda a: a.deepstack_vision is not None,
 )
