@@ -208,6 +208,19 @@ def test_a_lora_run_that_holds_only_the_adapter_is_merged_into_its_base(tmp_path
     assert_merged(out, "deepspeed_zero3_lora", 1e-6)
 
 
+def test_an_adapter_is_cut_out_of_deepspeeds_masters(tmp_path, out):
+    run = copy_of("deepspeed_zero3_lora", tmp_path)
+    (run / "checkpoint-2/adapter_model.safetensors").unlink()
+    weightferry.convert(FOLDERS["deepspeed_zero3_lora"] / "base_hf", out, lora=run)
+    assert_merged(out, "deepspeed_zero3_lora", 1e-6)
+
+
+def test_a_folder_named_latest_is_no_sign_of_deepspeed(tmp_path, out):
+    weightferry.convert(FOLDERS["verl_fsdp2"] / "expected_hf", tmp_path / "run", "megatron")
+    (tmp_path / "run/latest").symlink_to("release")
+    assert weightferry.convert(tmp_path / "run", out).source_format == "megatron"
+
+
 def test_an_adapter_whose_alpha_is_not_recorded(tmp_path, out):
     sample, run = FOLDERS["trainer_fsdp2_lora"], copy_of("trainer_fsdp2_lora", tmp_path)
     with pytest.raises(DamagedError, match=r"Put the run's adapter_config\.json there"):

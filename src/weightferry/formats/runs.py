@@ -17,6 +17,7 @@ _MEGATRON_STEP = re.compile(r"iter_\d+|release")
 _HOLDERS_OF_STEPS = ("checkpoints", "checkpoint")  # some trainers put the steps one level down
 # DeepSpeed and verl name the newest whole step in one of these files.
 _TRACKERS = ("latest", "latest_checkpointed_iteration.txt")
+_MOST_TRACKER_BYTES = 1024
 # The other trainers write one of these last in each step.
 _LAST_FILES = ("trainer_state.json", ".metadata", "model/.metadata", "optim/.metadata")
 _POLICY = "actor"  # the model that a step of verl is trained for
@@ -41,7 +42,8 @@ def find(location: Location, iteration: int | str | None, findings: Findings) ->
         return find(location, None, findings)
     if iteration is not None or not location.is_dir():
         return Found(location, iteration)
-    if holds_model(location):  # the model that the run ended with, beside its steps
+    # A run may hold the model that it ended with, beside its steps.
+    if holds_model(location) or any(name.endswith(".safetensors") for name in location.names()):
         return Found(location, None)
     if name := _newest(run, saved):
         if len(saved) > 1:
@@ -99,8 +101,8 @@ def is_tracked(folder: Location) -> bool:
 def _tracker(run: Location) -> tuple[Location, str] | None:
     """The file that names the newest whole step, and what it says."""
     for file in (run / name for name in _TRACKERS):
-        if file.is_file():
-            return file, file.read_all(1024).decode("utf-8-sig", "replace").strip()
+        if file.is_file() and file.size <= _MOST_TRACKER_BYTES:
+            return file, file.read(0, file.size).decode("utf-8-sig", "replace").strip()
     return None
 
 

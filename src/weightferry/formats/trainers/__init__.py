@@ -26,9 +26,10 @@ def _is_dcp(location: Location) -> bool:
 
 def _is_deepspeed(location: Location) -> bool:
     """Trainer's step has the whole model, and the master weights in a folder beside that."""
-    if not location.is_dir() or not (location / "latest").is_file():
-        return True
-    names, step = location.names(), runs.deepspeed_step(location)
+    names = keys.folder_of(location).names()
+    if any(name.endswith("_states.pt") for name in names):
+        return _has_no_whole_model(location)
+    step = runs.deepspeed_step(location) if location.is_dir() else None
     is_trainers = runs.is_step(location) or "trainer_state.json" in names
     return step is not None and is_trainers and "adapter_config.json" not in names
 

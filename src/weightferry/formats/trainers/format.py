@@ -49,6 +49,8 @@ class TrainerFormat(SourceFormat):
         joined = self.join(keys.folder_of(location), options, findings)
         folder = joined.folder
         tensors, adapter = lora.split(_plain(joined), folder)
+        if adapter and joined.optimizer:
+            findings.leave_behind("the adapter's optimizer state")
         if adapter and not tensors:
             return self._adapter(adapter, folder, findings)
         settings, files = model_files.find(folder, tensors, options, findings)
@@ -58,9 +60,7 @@ class TrainerFormat(SourceFormat):
         )
         if HuggingFace().why_unknown(state, options, findings.copy()):
             state = replace(state, tensors=_without_tied_head(tensors, settings.values, findings))
-        if joined.optimizer and adapter:
-            findings.leave_behind("optimizer state, which is the adapter's")
-        elif joined.optimizer:
+        if joined.optimizer and not adapter:
             saved = joined.optimizer(Weights(folder, state.tensors, settings.values))
             state = replace(state, saved_training=saved)
         return replace(self._source(state, folder), lora=folder if adapter else None)

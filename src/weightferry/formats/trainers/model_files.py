@@ -20,11 +20,12 @@ from weightferry.tensors.dtypes import FLOATS
 # Those of verl, NeMo Automodel and VeOmni, and that of older releases of verl for an adapter.
 _SUBFOLDERS = ("huggingface", ".hf_metadata", "model_assets", "lora_adapter")
 _WEIGHTS_IN_A_STEP = re.compile(r"pytorch_model_fsdp_\d+|model")
+_MOST_LEVELS = 4  # the weights, the step, a folder of steps and the run
 
 
 def places(folder: Location) -> Iterator[Location]:
     """The folders that may hold such files, from that of the weights up to that of the run."""
-    while True:
+    for _ in range(_MOST_LEVELS):
         yield folder
         yield from (folder / name for name in _SUBFOLDERS if (folder / name).is_dir())
         is_in_step = _WEIGHTS_IN_A_STEP.fullmatch(folder.name) or runs.is_tracked(folder)

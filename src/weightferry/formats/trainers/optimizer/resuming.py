@@ -84,6 +84,12 @@ def _note_what_is_lost(training: Training, findings: Findings) -> None:
         f"Trainer resumes at step {settings.iteration:,}, and skips that many batches of `data`. "
         "The order of the data and the random state are not carried."
     )
+    if progress.NATIVE not in settings.native:
+        intervals = ", ".join(f"{name} {steps}" for name, steps in writer.INTERVALS.items())
+        findings.note(
+            f"Trainer takes its intervals ({intervals}) from the output's {progress.STATE} and "
+            "not from its arguments, so change them there."
+        )
     if lost := [name for name, value in unknown.items() if value is None]:
         findings.note(f"The source does not record its {' or '.join(lost)}. Set that as it was.")
     if names := writer.frozen(training):

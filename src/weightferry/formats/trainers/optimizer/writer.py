@@ -22,6 +22,8 @@ _SWITCHES = {
     **dict.fromkeys(("foreach", "fused"), None),
     "decoupled_weight_decay": True,
 }
+# A resumed Trainer takes these from its state, whatever its arguments say.
+INTERVALS = {"logging_steps": 1, "save_steps": 500, "eval_steps": 500}
 
 
 def with_masters(state: StateDict) -> StateDict:
@@ -123,6 +125,7 @@ def _progress(settings: TrainingSettings) -> list[OutputFile]:
         "global_step": settings.iteration,
         "max_steps": settings.total_steps or 0,
         "train_batch_size": settings.batch_size or 1,
+        **INTERVALS,
         "stateful_callbacks": {"TrainerControl": {}},
     }
     return [
