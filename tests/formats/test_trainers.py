@@ -10,7 +10,12 @@ from support import trainers
 from support.trainers import FOLDERS, base_for, copy_of, edit_json, expected, weights
 
 import weightferry
-from weightferry import DamagedError, RefusedError, UsageError
+from weightferry import DamagedError, RefusedError, UsageError, engine
+from weightferry.containers import dcp, safetensors
+from weightferry.plan import Plan
+from weightferry.storage import locate
+from weightferry.storage.folder import FolderTarget
+from weightferry.tensors import DType, Zeros
 
 
 @pytest.mark.parametrize("name", trainers.WHOLE_MODELS)
@@ -181,6 +186,36 @@ def test_deepspeeds_tensor_parallelism_is_refused(tmp_path):
     shutil.copy(step / "mp_rank_00_model_states.pt", step / "mp_rank_01_model_states.pt")
     with pytest.raises(RefusedError, match=r"mp_rank_01_model_states\.pt is of a run with"):
         weightferry.open(step)
+
+
+def write_dcp(folder, pieces):
+    folder.mkdir(parents=True)
+    plan = Plan(dcp.lay_out("", pieces, {}, 10**9))
+    engine.execute(
+        plan, FolderTarget(folder, overwrite=True, sources=()), engine.Budget(1, 1 << 27)
+    )
+
+
+@pytest.mark.parametrize("prefix", ["", "model.", "app.model.", "model._orig_mod."])
+def test_the_prefix_of_a_script_of_ones_own_is_found(prefix, tmp_path, out):
+    base = FOLDERS["trainer_fsdp2_tied"] / "expected_hf"
+    tensors = safetensors.read(locate(base / "model.safetensors"))
+    pieces = [dcp.Piece(prefix + n, t.shape, (0,) * len(t.shape), t) for n, t in tensors.items()]
+    write_dcp(tmp_path / "saved", pieces)
+    weightferry.convert(tmp_path / "saved", out, base=base)
+    assert weights(out) == expected("trainer_fsdp2_tied")
+
+
+def test_experts_that_muon_may_have_reordered_stop_the_run(tmp_path):
+    name, expert = "model.layers.0.mlp.experts.down_proj", Zeros((1, 2, 2), DType.float32)
+    keys = f"model.{name}", f"optimizer.state.{name}.momentum_buffer"
+    pieces = [dcp.Piece(key, (4, 2, 2), (n, 0, 0), expert) for key in keys for n in range(4)]
+    write_dcp(step := tmp_path / "global_step_1", pieces)
+    (step / "config.json").write_text('{"model_type": "next_month"}')
+    with pytest.raises(RefusedError, match="--accept expert_order"):
+        weightferry.open(step)
+    with pytest.raises(RefusedError, match="keeps momentum_buffer"):
+        _ = weightferry.open(step, accept=["expert_order"]).training_state
 
 
 def assert_merged(out, name, tolerance):

@@ -5,6 +5,7 @@ from weightferry.errors import some
 from weightferry.findings import Findings
 from weightferry.tensors import Tensor
 
+_OPTIMIZER = ("optimizer", "optim")
 # The first parts of the keys under which trainers save what is not the model.
 _TRAINING_STATE = frozenset(
     """optimizer optimizers optim sched scheduler lr_scheduler train_state dataloader extra_state
@@ -23,6 +24,8 @@ def read_weights(checkpoint: DistributedCheckpoint, findings: Findings) -> dict[
             others[first] = None
         else:
             weights[key] = checkpoint.tensor(key)
-    if others:
-        findings.leave_behind(f"training state: {some(others)}")
+    if rest := [name for name in others if name not in _OPTIMIZER]:
+        findings.leave_behind(f"training state: {some(rest)}")
+    if len(rest) < len(others):
+        findings.leave_behind("optimizer state")
     return weights

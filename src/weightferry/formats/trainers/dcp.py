@@ -28,11 +28,7 @@ class Dcp(TrainerFormat):
         if (folder / FSDP_WEIGHTS).is_dir():
             folder = folder / FSDP_WEIGHTS
         checkpoint = DistributedCheckpoint(folder)
-        # The pipeline says what becomes of an optimizer that can be read.
-        optimizer = find_optimizer(folder, checkpoint)
-        if not (
-            weights := plain_dcp.read_weights(checkpoint, Findings() if optimizer else findings)
-        ):
+        if not (weights := plain_dcp.read_weights(checkpoint, findings)):
             raise UsageError(
                 f"{folder} holds training state and no weights. Name the folder of the step, "
                 f"{folder.parent}."
@@ -41,7 +37,7 @@ class Dcp(TrainerFormat):
         has_other_state = len(weights) < len(checkpoint.keys)
         prefix = _prefix(weights, is_nested=has_other_state or folder.name == FSDP_WEIGHTS)
         tensors = {key.removeprefix(prefix): tensor for key, tensor in weights.items()}
-        return Joined(tensors, folder, optimizer)
+        return Joined(tensors, folder, find_optimizer(folder, checkpoint))
 
 
 def _prefix(keys: Collection[str], *, is_nested: bool) -> str:

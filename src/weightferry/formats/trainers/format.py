@@ -50,7 +50,7 @@ class TrainerFormat(SourceFormat):
         folder = joined.folder
         tensors, adapter = lora.split(_plain(joined), folder)
         if adapter and joined.optimizer:
-            findings.leave_behind("the adapter's optimizer state")
+            findings.leave_behind("optimizer state")
         if adapter and not tensors:
             return self._adapter(adapter, folder, findings)
         settings, files = model_files.find(folder, tensors, options, findings)
