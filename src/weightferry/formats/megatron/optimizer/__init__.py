@@ -76,4 +76,5 @@ class _OpenedLater(SavedTraining):
 
     def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
         with parsing(self._folder, _WHAT):
-            return self._stored.slots(findings)
+            self._stored.require_full_precision()
+            return self._stored.slots(model, findings)

@@ -7,9 +7,16 @@ import msgspec
 
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import RefusedError, show, some
-from weightferry.formats.megatron.optimizer.run import Recorded, Values, number, plain
+from weightferry.formats.megatron.optimizer.run import (
+    Recorded,
+    Values,
+    has_growing_batches,
+    number,
+    plain,
+)
 from weightferry.model.training import Schedule, TrainingSettings
 
+_NEMO_NAMES = {"pre_wd_mult": "wd_mult", "pre_lr_mult": "lr_mult"}
 _OTHER_UPDATES = {"amsgrad": True, "maximize": True, "bias_correction": False}
 
 
@@ -32,8 +39,8 @@ def groups_in(saved: Any, file: TorchFile) -> list[Values]:
         steps = (each.get("step") for each in state.values() if isinstance(each, dict))
         step = state.get("common_step", next(steps, None))
         for group in adam.get("param_groups", ()):
-            counted = {"step": number(file, group.get("step", step))}
-            groups.append({k: v for k, v in plain(group).items() if k != "params"} | counted)
+            values = {_NEMO_NAMES.get(k, k): v for k, v in plain(group).items() if k != "params"}
+            groups.append(values | {"step": number(file, group.get("step", step))})
     return groups
 
 
@@ -100,12 +107,14 @@ def _schedule(run: Recorded) -> Schedule | None:
     if "max_lr" not in saved:
         return None
     style, batch = saved["lr_decay_style"], args.get("global_batch_size")
-    if not batch or args.get("rampup_batch_size") or args.get("step_batch_size_schedule"):
-        style += " by samples, in batches of no fixed size"
-    elif args.get("lr_warmup_init") and saved["lr_warmup_steps"]:
+    warmup, end = args.get("lr_warmup_iters") or 0, args.get("lr_decay_iters")
+    if "lr_decay_steps" in saved:  # else it is NeMo's, which counts steps
+        if batch:
+            warmup, end = (round(saved[f"lr_{part}_steps"] / batch) for part in ("warmup", "decay"))
+        if not batch or has_growing_batches(args):
+            style += " by samples, in batches of no fixed size"
+    if warmup and args.get("lr_warmup_init"):
         style += f" after a warm-up from {args['lr_warmup_init']}"
     values = {"style": style, "peak_lr": saved["max_lr"], "min_lr": saved["min_lr"] or 0.0}
-    if batch and "lr_decay_steps" in saved:
-        values["warmup_steps"] = round(saved["lr_warmup_steps"] / batch)
-        values["decay_steps"] = round(saved["lr_decay_steps"] / batch)
+    values |= {"warmup_steps": warmup, "decay_steps": end}
     return msgspec.convert(values, Schedule, strict=False)

@@ -15,6 +15,7 @@ from weightferry.formats.megatron.global_keys import COMMON, COMMON_STATE, Renam
 from weightferry.formats.megatron.optimizer import buffers, hyperparameters, rank_buffers, run
 from weightferry.formats.megatron.optimizer.run import Values
 from weightferry.formats.megatron.optimizer.stored import StoredState, as_slots, check_of
+from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot
 from weightferry.state_dict import StateDict
 from weightferry.storage import Location
@@ -95,7 +96,7 @@ class StateInKeys(StoredState):
         first = next(key for key in self._keys if key.startswith(_FSDP_GROUPS))
         return hyperparameters.groups_in(saved, self._archive(first))
 
-    def slots(self, findings: Findings) -> dict[Slot, StateDict]:
+    def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
         pattern = _FSDP_BY_WEIGHT if self._is_fsdp else _BY_WEIGHT
         by_weight: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for match in filter(None, map(pattern.fullmatch, self._keys)):
@@ -111,7 +112,7 @@ class StateInKeys(StoredState):
                 f"state ({kind or 'which it does not name'})."
             )
         layout = run.layout(self.common, self.weights, self.folder)
-        return rank_buffers.slots(self.weights, by_rank, layout, findings)
+        return rank_buffers.slots(self.weights, model, by_rank, layout, findings)
 
     def _in_buckets(self) -> rank_buffers.ByRank:
         """`dp_reshardable` has a key for each bucket."""

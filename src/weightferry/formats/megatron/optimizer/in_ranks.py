@@ -19,6 +19,7 @@ from weightferry.formats.megatron.optimizer.stored import (
     rounds_to,
 )
 from weightferry.formats.megatron.rank_reader import Ranks
+from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot
 from weightferry.state_dict import Shard, StateDict
 from weightferry.storage import Location
@@ -44,7 +45,7 @@ class StateInRanks(StoredState):
     def groups(self) -> list[Values]:
         return hyperparameters.groups_in(self.common["optimizer"], self._first)
 
-    def slots(self, findings: Findings) -> dict[Slot, StateDict]:
+    def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
         self.require_exact_weights()
         # Of the copies of a shard, the weights have the first. That rank also saves the state.
         used = {id(shard.tensor) for shards in self.weights.shards.values() for shard in shards}

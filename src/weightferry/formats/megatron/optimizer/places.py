@@ -49,7 +49,7 @@ def locate(
     A stage takes as many of `in_order` as its buffers hold, so stages may be uneven in any way.
     One of `anywhere` is found only if its values are like those of no other.
     """
-    places = {}
+    places: dict[str, Place] = {}
     for dtype in dict.fromkeys(buffer.dtype for stage in stages for buffer in stage):
         of_dtype = ([p for p in each if p.weight.dtype is dtype] for each in (in_order, anywhere))
         places |= _Walk(stages, dtype, *of_dtype).places()

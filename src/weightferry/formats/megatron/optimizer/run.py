@@ -39,7 +39,7 @@ class Recorded(NamedTuple):
 def recorded(common: Values, configs: Mapping[str, ConfigFile], folder: Location) -> Recorded:
     if _LIGHTNING in common:
         return _of_nemo(common, configs, folder)
-    args, iteration = {}, common.get("iteration")
+    args, iteration = Values(), common.get("iteration")
     if RUN_CONFIG in configs:
         for section in _BRIDGE_SECTIONS:
             args |= plain(configs[RUN_CONFIG].values.get(section))
@@ -57,6 +57,10 @@ def layout(common: Values, weights: StateDict, folder: Location) -> Layout:
     if _LIGHTNING not in common:
         return run_settings.layout_of(weights, ReadOptions())
     return arguments.layout(TypedConfig(_of_nemo(common, weights.configs, folder).args, folder))
+
+
+def has_growing_batches(args: Values) -> bool:
+    return bool(args.get("rampup_batch_size") or args.get("step_batch_size_schedule"))
 
 
 def plain(values: Any) -> Values:
@@ -93,6 +97,9 @@ def _of_nemo(common: Values, configs: Mapping[str, ConfigFile], folder: Location
             args[match[1] or match[2]] = value
         elif key == "trainer.max_steps" and value > 0:
             args["train_iters"] = value
+    batch = None if has_growing_batches(args) else args.get("global_batch_size")
+    if batch:
+        args.setdefault("consumed_train_samples", iteration * batch)
 
     saved = next(iter(common.get("lr_schedulers") or ()), None)
     if not saved:
@@ -108,7 +115,7 @@ def _of_nemo(common: Values, configs: Mapping[str, ConfigFile], folder: Location
         "lr_decay_iters": end,
     }
     scheduler = {"max_lr": args["lr"], "min_lr": args["min_lr"], "lr_decay_style": style}
-    if (batch := args.get("global_batch_size")) and end:
+    if batch and end:
         scheduler |= {
             "lr_warmup_steps": args["lr_warmup_iters"] * batch,
             "lr_decay_steps": end * batch,
@@ -121,6 +128,13 @@ def _arguments_in(file: Location) -> Iterator[tuple[str, Any]]:
     """The arguments of the trainer and the data module, which only `io.json` has."""
     objects = read_json(file).get("objects", {}) if file.is_file() else {}
     items = (item for each in objects.values() for _, item in each.get("items", ()))
-    for item in items:
-        if isinstance(item, dict) and item.get("value") is not None:
-            yield from ((path.removeprefix("<root>."), item["value"]) for path in item["paths"])
+    for item in filter(lambda item: isinstance(item, dict), items):
+        # A list, such as the ramp of the batch size, is an object of its own.
+        described = objects[item["key"]] if item.get("type") == "ref" else item
+        value = described.get("value")
+        if "items" in described:
+            value = [each.get("value") for _, each in described["items"] if isinstance(each, dict)]
+        if value is not None:
+            yield from (
+                (path.removeprefix("<root>."), value) for path in described.get("paths", ())
+            )

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.findings import Findings
 from weightferry.formats.megatron.optimizer import hyperparameters, run
+from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot, TrainingSettings
 from weightferry.plan import Check
 from weightferry.state_dict import StateDict
@@ -48,18 +50,27 @@ class StoredState(ABC):
         """The parameter groups of all chained optimizers."""
 
     @abstractmethod
-    def slots(self, findings: Findings) -> dict[Slot, StateDict]: ...
+    def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]: ...
+
+    @cached_property
+    def _recorded(self) -> run.Recorded:
+        return run.recorded(self.common, self.weights.configs, self.folder)
 
     def settings(self) -> TrainingSettings:
-        groups = self.groups()
-        recorded = run.recorded(self.common, self.weights.configs, self.folder)
-        return hyperparameters.settings(groups, recorded, self.folder)
+        return hyperparameters.settings(self.groups(), self._recorded, self.folder)
+
+    def require_full_precision(self) -> None:
+        """Some sharding types store the 16 low bits of a master as if they were a float32."""
+        if self._recorded.args.get("use_precision_aware_optimizer"):
+            raise RefusedError(
+                f"{self.folder}: the run had the precision-aware optimizer, which may keep only a "
+                "part of each master. weightferry cannot carry its state."
+            )
 
     def require_exact_weights(self) -> None:
         """Only a weight that is its rounded master can prove which parameter a state is of."""
-        args = run.recorded(self.common, self.weights.configs, self.folder).args
         for key in ("fp8_param_gather", "fp4_param_gather"):
-            if args.get(key):
+            if self._recorded.args.get(key):
                 raise RefusedError(
                     f"{self.folder}: the run had {key}, and weightferry cannot map the optimizer "
                     "state of such quantised parameter buffers."
