@@ -84,6 +84,7 @@ def _note_what_is_lost(training: Training, findings: Findings) -> None:
         f"Trainer resumes at step {settings.iteration:,}, and skips that many batches of `data`. "
         "The order of the data and the random state are not carried."
     )
+    findings.note("Trainer has no masters beside the model, so they are the output's weights.")
     if progress.NATIVE not in settings.native:
         intervals = ", ".join(f"{name} {steps}" for name, steps in writer.INTERVALS.items())
         findings.note(
