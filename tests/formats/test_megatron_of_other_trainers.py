@@ -6,13 +6,16 @@ import tarfile
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 from omegaconf import OmegaConf
+from safetensors.torch import load_file
 from support import models, native, runs, samples
 
 import weightferry
 from weightferry import DamagedError, RefusedError, UsageError
 
+EMBEDDING = "embedding.word_embeddings.weight"
 _SAMPLES = [name for name in samples.folders("trainers") if name.startswith("megatron_")]
 
 
@@ -20,6 +23,16 @@ _SAMPLES = [name for name in samples.folders("trainers") if name.startswith("meg
 def test_a_training_checkpoint_gives_its_model(name, out):
     weightferry.convert(native.sample(name) / "checkpoint", out)
     native.assert_same_model(out, native.sample(name) / "expected_hf")
+
+
+@pytest.mark.parametrize("name", [name for name in _SAMPLES if "fsdp" not in name])
+def test_float32_takes_the_masters_of_megatrons_optimizer(name, out):
+    source = native.sample(name) / "checkpoint"
+    report = weightferry.convert(source, out, dtype="float32", verify=True)
+    assert any("float32 master weights" in note for note in report.notes)
+    found, masters = models.weights(out), weightferry.open(source).training_state.slots["master"]
+    assert all((found[key].numpy() == masters[key].numpy()).all() for key in masters)
+    assert any(not torch.equal(weight, weight.bfloat16().float()) for weight in found.values())
 
 
 def test_fsdp_dtensor_says_that_it_has_only_masters_and_names_a_missing_rank(tmp_path, out):
@@ -53,6 +66,21 @@ def test_the_steps_of_verl_and_ms_swift(name, step, tmp_path, out):
         weightferry.open(run, iteration=9, **options)
 
 
+@pytest.mark.parametrize("inner", ["", "model"])
+@pytest.mark.parametrize("exported", [False, True])
+def test_verls_weights_are_found_in_either_folder(inner, exported, tmp_path, out):
+    expected = samples.folders("forks")["verl_megatron_actor"] / "expected_hf"
+    root = runs.copy_sample("verl_megatron_actor", tmp_path / "run/global_step_5/actor" / inner)
+    if exported:
+        shutil.rmtree(root / "dist_ckpt")
+        state = {f"optimizer.state.exp_avg.{EMBEDDING}": torch.ones(2)}
+        with pytest.warns(UserWarning, match="single process"):
+            dcp.save(state, checkpoint_id=root / "dist_ckpt")
+        shutil.copy(expected / "model.safetensors", root / "huggingface")
+    weightferry.convert(tmp_path / "run", out)
+    models.assert_same_weights(out, expected)
+
+
 def flat(state, prefix=""):
     found = {}
     for key, value in state.items():
@@ -62,75 +90,73 @@ def flat(state, prefix=""):
     return found
 
 
-def as_megatron_deepspeed(model, run, *, pipeline, **args):
-    """Rank files of the legacy model, which Megatron judges, in the files and names of the fork."""
-    ranks, step = run.with_name("ranks"), run / "global_step10"
-    weightferry.convert(model, ranks, "megatron-legacy", tp=2, accept=["rope_theta"])
-    step.mkdir(parents=True)
-    (run / "latest").write_text(step.name)
-    (run / "latest_checkpointed_iteration.txt").write_text("10")
-    for rank, file in enumerate(sorted(ranks.glob("release/*/model_optim_rng.pt"))):
-        content = torch.load(file, weights_only=False)
-        saved, module = vars(content["args"]), content.pop("model")
-        saved["num_key_value_heads"] = saved.pop("num_query_groups")
-        saved["rope_theta"] = saved.pop("rotary_base", 10000)
-        saved["use_rotary_position_embeddings"] = saved.pop("position_embedding_type") == "rope"
-        del saved["group_query_attention"]
-        saved.update(num_experts=[1], **args)
-        language = module["language_model"]
-        encoder = {k.replace("_norm.", "_layernorm."): v for k, v in language["encoder"].items()}
-        for key in [k for k in encoder if "query_key" in k and "ds_sequence_parallel_fpdt" in args]:
-            by_head = encoder[key].unflatten(0, (-1, 3, saved["kv_channels"]))
-            encoder[key] = by_head.transpose(0, 1).flatten(0, 2).clone()
-        language |= {"encoder": encoder, "moe_state_dict": {}}
-        content["module"] = None if pipeline else module
-        torch.save(content, step / f"mp_rank_{rank:02}_model_states.pt")
-
-        def part(prefix, encoder=encoder):
-            return {k.removeprefix(prefix): v for k, v in encoder.items() if k.startswith(prefix)}
-
-        layers = [part(f"layers.{number}.") for number in range(saved["num_layers"])]
-        steps = [flat(language["embedding"]), *layers, part("final_layernorm.")]
-        steps += [flat(language["output_layer"], "lm_head.")] if "output_layer" in language else []
-        for number, state in enumerate(steps if pipeline else [], 1):
-            torch.save(state, step / f"layer_{number:02}-model_{rank:02}-model_states.pt")
-    return run
+_DEEPSPEED = dict(samples.folders("megatron_deepspeed"))
+_WRONG_ROPE = _DEEPSPEED.pop("new_llama_wrong_rope")
 
 
-@pytest.mark.parametrize("pipeline", [False, True])
-@pytest.mark.parametrize(
-    ("recipe", "args"),
-    [("llama", {}), ("gpt2", {}), ("gpt2", {"ds_sequence_parallel_fpdt": False})],
-)
-def test_megatron_deepspeed(recipe, args, pipeline, saved, tmp_path, out):
-    run = as_megatron_deepspeed(saved(recipe), tmp_path / "run", pipeline=pipeline, **args)
-    report = weightferry.convert(run, out, base=saved(recipe))
+@pytest.mark.parametrize("name", [name for name in _DEEPSPEED if not name.endswith("pp2")])
+def test_megatron_deepspeed_gives_a_model_with_the_forks_logits(name, out):
+    report = weightferry.convert(_DEEPSPEED[name] / "checkpoint", out)
     assert report.source_format == "megatron-deepspeed"
-    models.assert_same_weights(out, saved(recipe))
-    native.assert_same_model(out, saved(recipe))
+    assert {tensor.dtype for tensor in models.weights(out).values()} == {torch.bfloat16}
+    theirs = load_file(_DEEPSPEED[name] / "logits.safetensors")
+    ours = models.logits(out, theirs["input_ids"][0])
+    assert models.error(ours, theirs["logits"][0].numpy()) < 0.03  # it computed in bfloat16
+
+
+def test_the_rope_that_only_the_fork_computes_stops_the_run(out):
+    with pytest.raises(RefusedError, match="cosines of RoPE"):
+        weightferry.convert(_WRONG_ROPE / "checkpoint", out)
+    weightferry.convert(_WRONG_ROPE / "checkpoint", out, accept=["use_rotary_position_embeddings"])
+    theirs = load_file(_WRONG_ROPE / "logits.safetensors")
+    ours, logits = models.logits(out, theirs["input_ids"][0]), theirs["logits"][0].numpy()
+    assert models.error(ours[:1], logits[:1]) < 0.03  # one token alone has no position
+    assert models.error(ours, logits) > 0.2
+
+
+def test_the_other_order_of_the_fused_rows_is_another_model(out):
+    sample = _DEEPSPEED["new_gpt_tp2_zero1"]
+    weightferry.convert(sample / "checkpoint", out, set={"qkv_by_head": True})
+    theirs = load_file(sample / "logits.safetensors")
+    assert (
+        models.error(models.logits(out, theirs["input_ids"][0]), theirs["logits"][0].numpy()) > 0.2
+    )
+
+
+@pytest.mark.parametrize("name", _DEEPSPEED)
+def test_float32_takes_zeros_masters(name, tmp_path, out):
+    weightferry.convert(_DEEPSPEED[name] / "checkpoint", tmp_path / "ran")
+    report = weightferry.convert(_DEEPSPEED[name] / "checkpoint", out, dtype="float32")
+    has_masters = name != "old_llama_pipeline_tp2"  # which ran without ZeRO
+    assert any("float32 master weights" in note for note in report.notes) == has_masters
+    masters, factor = models.weights(out), 1 + 2**-12 * has_masters
+    for key, weight in models.weights(tmp_path / "ran").items():
+        assert torch.equal(masters[key], weight.float() * factor)
 
 
 @pytest.mark.parametrize(
-    ("pipeline", "files"),
+    ("name", "files"),
     [
-        (False, "mp_rank_01_model_states.pt"),
-        (False, "mp_rank_00_model_states.pt"),
-        (True, "layer_02-model_01-model_states.pt"),
-        (True, "layer_03-model_0?-model_states.pt"),
+        ("new_gpt_tp2_zero1", "mp_rank_01_model_states.pt"),
+        ("new_gpt_tp2_zero1", "mp_rank_00_model_states.pt"),
+        ("old_llama_zero3", "bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt"),
+        ("old_llama_pipeline_tp2_pp2", "layer_02-model_01-model_states.pt"),
+        ("old_llama_pipeline_tp2_pp2", "layer_03-model_0?-model_states.pt"),
+        ("old_llama_pipeline_tp2_pp2", "layer_05-model_0?-model_states.pt"),
+        ("new_gpt_pipeline_tp2", "layer_01-model_0?-model_states.pt"),
     ],
 )
-def test_a_missing_file_of_megatron_deepspeed_is_named(pipeline, files, tmp_path, out):
-    model = models.save(tmp_path / "model", "llama", num_hidden_layers=3)
-    run = as_megatron_deepspeed(model, tmp_path / "run", pipeline=pipeline)
+def test_a_missing_file_of_megatron_deepspeed_is_named(name, files, tmp_path, out):
+    run = runs.copy_sample(name, tmp_path / "run", "megatron_deepspeed")
     for file in run.glob(f"*/{files}"):
         file.unlink()
-    with pytest.raises(DamagedError, match=f"missing: {files.replace('?', '0')}"):
-        weightferry.convert(run, out, iteration=10)
+    with pytest.raises(DamagedError, match=files.replace("?", "0")):
+        weightferry.convert(run, out, iteration=0)
 
 
-def test_deepspeeds_own_experts_are_refused(saved, tmp_path, out):
-    run = as_megatron_deepspeed(saved("llama"), tmp_path / "run", pipeline=False)
-    torch.save({}, run / "global_step10/layer_0_expert_0_mp_rank_00_model_states.pt")
+def test_deepspeeds_own_experts_are_refused(tmp_path, out):
+    run = runs.copy_sample("old_llama_zero2", tmp_path / "run", "megatron_deepspeed")
+    torch.save({}, run / "global_step0/layer_0_expert_0_mp_rank_00_model_states.pt")
     with pytest.raises(RefusedError, match="mixture of experts"):
         weightferry.convert(run, out)
 

@@ -152,8 +152,8 @@ def test_the_last_step_has_no_optimizer_state():
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        ({"optimizer.state.norm.weight.momentum_buffer": torch.ones(32)}, "is not AdamW"),
-        ({"optimizer.param_groups.another.lr": 0.5}, "lr that differs"),
+        ({"optimizer.state.norm.weight.momentum_buffer": torch.ones(32)}, "not plain AdamW"),
+        ({"optimizer.state.another.exp_avg": torch.ones(3)}, "fits no weight"),
     ],
 )
 def test_state_that_cannot_be_mapped_is_refused(change, problem, tmp_path, out):

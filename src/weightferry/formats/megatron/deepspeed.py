@@ -6,6 +6,7 @@ it, those files have only the settings, and each layer has a file for each tenso
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,15 +21,21 @@ from weightferry.errors import DamagedError, RefusedError, show, some
 from weightferry.findings import Findings
 from weightferry.formats import keys
 from weightferry.formats.interface import Source, SourceFormat
-from weightferry.formats.megatron import legacy, rank_reader
+from weightferry.formats.megatron import fpdt, legacy, rank_reader
+from weightferry.formats.megatron.deepspeed_masters import with_masters
 from weightferry.formats.megatron.rank_reader import Chunk
+from weightferry.mapping.typed_config import TypedConfig
+from weightferry.model.features import Depth
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location, read_each
 
 _RANK_FILE = re.compile(r"(?:zero_pp_rank_0_)?mp_rank_(\d{1,6})_model_states\.pt")
 _LAYER_FILE = re.compile(r"layer_(\d{1,6})(?:-model_(\d{1,6}))?-model_states\.pt")
+_CACHED = ("rotary_pos_emb",)  # the pipeline keeps its table of RoPE's angles among the args
 _ENCODER = "language_model.encoder."
 _EMBEDDING_KEY = "word_embeddings.weight"
+
+Layers = dict[int, int]  # the number of each transformer layer, by that of its files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,17 +56,23 @@ class MegatronDeepSpeed(SourceFormat):
         first = TorchFile.open(files[min(files)])
         if (args := arguments.saved_in(first.content, first.file)) is None:
             raise DamagedError(first.file, "it has no args, which describe the model")
+        args = {key: value for key, value in args.items() if key not in _CACHED}
         state = StateDict(where=folder, configs={arguments.ARGS: ConfigFile(args, first.file)})
-        tp = run_settings.layout_of(state, options).tp
+        layout = run_settings.layout_of(state, options)
+        tp = layout.tp
 
+        rename: Callable[[str], str] = legacy.to_core
         if is_pipeline := first.content.get("module") is None:
-            chunks = _read_layers(folder, tp, findings)
+            chunks, layers = _read_layers(folder, _steps_with_weights(state, options), tp, findings)
+            rename = partial(_from_pipeline, layers)
         else:
             chunks = _read_ranks(folder, files, first, tp, findings)
+        unrounded = options.wants_masters
+        chunks = with_masters(chunks, folder, layout, rename, findings, unrounded=unrounded)
         if any(name.endswith("_optim_states.pt") for name in listed):
             findings.leave_behind("optimizer state")
         ranks = {(rank, 0, 0): [chunk] for rank, chunk in enumerate(chunks)}
-        version = legacy.row_order(state, _checkpoint_version(first), options, findings)
+        version = fpdt.row_order(state, _checkpoint_version(first), options, findings)
         return Source(
             state=rank_reader.with_shards(state, ranks, Layout(tp, etp=tp), findings),
             dialect=Megatron(legacy_model=True, checkpoint_version=version),
@@ -72,6 +85,14 @@ class MegatronDeepSpeed(SourceFormat):
 def _checkpoint_version(first: TorchFile) -> float:
     with parsing(first.file, "checkpoint_version"):
         return float(first.content.get("checkpoint_version", 0))
+
+
+def _steps_with_weights(state: StateDict, options: ReadOptions) -> int:
+    """The embedding, the layers, the final norm, and the head unless it is tied."""
+    args, where = state.configs[arguments.ARGS]
+    cfg = TypedConfig(args, f"args in {where}", corrections=options.corrections)
+    is_untied = cfg.get("untie_embeddings_and_output_weights", bool, False)
+    return int(cfg.get("num_layers", Depth, 0) + 2 + is_untied)
 
 
 def _rank_file(rank: int) -> str:
@@ -99,43 +120,48 @@ def _read_ranks(
     return chunks
 
 
-def _read_layers(folder: Location, tp: int, findings: Findings) -> list[Chunk]:
-    """A file's number counts all the steps of the pipeline, of which some have no weights."""
+def _read_layers(
+    folder: Location, steps: int, tp: int, findings: Findings
+) -> tuple[list[Chunk], Layers]:
+    """A file's number counts all the steps of the pipeline, of which `steps` have weights."""
     files: dict[int, dict[int, Location]] = defaultdict(dict)
     for match in filter(None, map(_LAYER_FILE.fullmatch, folder.names())):
         files[int(match[1])][int(match[2] or 0)] = folder / match[0]
-    places = [(number, rank) for number in sorted(files) for rank in range(tp)]
-    if not places:
-        raise DamagedError(folder, "it is from a pipeline, but has no layer_NN files")
+    # Forks of the fork number their steps otherwise, but none has fewer with weights.
+    expected = range(1, 1 + steps) if len(files) < steps else sorted(files)
+    places = [(number, rank) for number in expected for rank in range(tp)]
     if absent := [
         _layer_file(number, rank) for number, rank in places if rank not in files[number]
     ]:
         raise DamagedError(folder, f"its args say TP={tp}, but these are missing: {some(absent)}")
 
     chunks: list[Chunk] = [{} for _ in range(tp)]
-    layers: dict[int, int] = {}  # the number of each transformer layer, by that of its files
+    layers: Layers = {}
     archives = read_each(TorchFile.open, [files[number][rank] for number, rank in places])
     for (number, rank), archive in zip(places, archives, strict=True):
         stored = [key for key, _ in archive.entries(archive.content)]
         if any("attention." in key for key in stored):
             layers.setdefault(number, len(layers))
-        rename = partial(_from_pipeline, layers.get(number), bool(layers))
+        rename = partial(_from_step, layers, number)
         for name, entry in rank_reader.read_chunk(
             archive, archive.content, rename, findings
         ).items():
             if chunks[rank].setdefault(name, entry) is not entry:
                 raise DamagedError(archive.file, f"another layer's file has {name} too")
-    between = range(min(layers, default=0), max(layers, default=0))
-    if absent := [_layer_file(number, 0) for number in between if number not in layers]:
-        raise DamagedError(folder, f"these layers are missing: {some(absent)}")
-    return chunks
+    return chunks, layers
 
 
-def _from_pipeline(layer: int | None, follows_layers: bool, key: str) -> str:
-    """megatron-core's name for a key in the file of a transformer layer, or of another step."""
-    if layer is not None:
-        return legacy.to_core(f"{_ENCODER}layers.{layer}.{key}")
-    if not follows_layers:
+def _from_pipeline(layers: Layers, name: str) -> str:
+    """The pipeline names a parameter by its step's number, or as a part of the tied embedding."""
+    number, _, key = name.replace("tied_modules.embed.", "0.").partition(".")
+    return _from_step(layers, int(number), key) if number.isdecimal() else name
+
+
+def _from_step(layers: Layers, number: int, key: str) -> str:
+    """megatron-core's name for a key in that step of the pipeline."""
+    if number in layers:
+        return legacy.to_core(f"{_ENCODER}layers.{layers[number]}.{key}")
+    if number <= min(layers, default=number):
         return f"embedding.{key}"
     if key in ("weight", "bias"):
         return legacy.to_core(f"{_ENCODER}final_norm.{key}")

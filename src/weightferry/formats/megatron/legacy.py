@@ -2,13 +2,8 @@
 
 from typing import Any
 
-from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron.arguments import ARGS
 from weightferry.dialects.megatron.blocks.heads import HEAD
 from weightferry.dialects.megatron.names import respell, reverse
-from weightferry.findings import Findings
-from weightferry.mapping.typed_config import TypedConfig
-from weightferry.state_dict import StateDict
 from weightferry.tensors import Tensor
 
 TIED_HEAD = "word_embeddings_for_head.weight"
@@ -52,26 +47,6 @@ _TO_CORE = [*_OTHERS, *reverse(_ENGINE), *reverse(_LOCAL), *reverse(_BOTH)[::-1]
 
 def to_core(key: str) -> str:
     return respell(key, _TO_CORE)
-
-
-def row_order(state: StateDict, version: float, options: ReadOptions, findings: Findings) -> float:
-    """The checkpoint version whose order of the fused query, key and value rows a run has.
-
-    Megatron-DeepSpeed went back to the order of version 0 when it gained FPDT, and still records
-    version 3. That code cannot run grouped queries, so a run with those was made without it.
-    """
-    args, where = state.configs.get(ARGS, ({}, state.where))
-    cfg = TypedConfig(args, f"args in {where}", findings, options.corrections)
-    heads = cfg.get("num_attention_heads", int)
-    is_grouped = cfg.get("num_key_value_heads", int, heads or 0) != heads
-    if not cfg.has_key("ds_sequence_parallel_fpdt") or is_grouped or cfg.get("qkv_by_head", bool):
-        return version
-    findings.note(
-        "Since December 2024, Megatron-DeepSpeed computes with all of a rank's queries first, then "
-        "its keys, then its values, and the weights were read so. If your code kept each head's "
-        "three together, as before, pass --set qkv_by_head=true."
-    )
-    return 0
 
 
 def state_dict(tensors: dict[str, Tensor], *, engine: bool, tied: bool) -> dict[str, Any]:

@@ -1,13 +1,34 @@
-"""What to say of the float32 masters in the state of Megatron's optimizer, which we do not read."""
+"""`--dtype float32` takes the masters in the state of Megatron's optimizer as the weights."""
+
+from dataclasses import replace
 
 from weightferry.dialects.interface import ReadOptions
+from weightferry.errors import DamagedError, RefusedError
 from weightferry.findings import Findings
+from weightferry.state_dict import StateDict
+
+TAKEN = "Took the optimizer's float32 master weights, not the rounded ones that ran."
+NOT_TAKEN = "Took the weights that the model ran with."
 
 
-def note_if_unread(options: ReadOptions, findings: Findings) -> None:
+def if_wanted(state: StateDict, options: ReadOptions, findings: Findings) -> StateDict:
     """Call this once the reader has listed what it leaves behind."""
-    if options.wants_masters and "optimizer state" in findings.left_behind:
-        findings.note(
-            "Took the weights that the model ran with. The optimizer's state may have float32 "
-            "masters of them, but weightferry does not read those from Megatron's optimizer."
-        )
+    if not options.wants_masters:
+        return state
+    if state.saved_training is None:
+        if "optimizer state" in findings.left_behind:
+            findings.note(f"{NOT_TAKEN} The masters in this kind of optimizer state are not read.")
+        return state
+    of_masters = Findings()
+    try:
+        masters = state.saved_training.slots(None, of_masters).get("master")
+    except (DamagedError, RefusedError) as error:  # the weights are whole without that state
+        findings.note(f"{NOT_TAKEN} Their masters could not be read. {error}")
+        return state
+    if masters is None or not (masters.tensors or masters.shards):  # the weights are their own
+        return state
+    findings.checks += of_masters.checks
+    findings.note(TAKEN)
+    return replace(
+        state, tensors=state.tensors | masters.tensors, shards=state.shards | masters.shards
+    )

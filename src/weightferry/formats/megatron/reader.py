@@ -14,10 +14,10 @@ from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.findings import Findings
 from weightferry.formats.interface import Source
 from weightferry.formats.megatron import (
+    fpdt,
     fsdp_dtensor,
     global_keys,
     iterations,
-    legacy,
     masters,
     optimizer,
     rank_reader,
@@ -38,7 +38,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         container, is_legacy = "a file for each rank", rank_reader.is_legacy(first)
         name = "megatron-legacy" if is_legacy else "megatron-torch"
         state = StateDict(where=folder, configs=_configs(first.content, first.file, folder))
-        version = legacy.row_order(state, rank_reader.checkpoint_version(first), options, findings)
+        version = fpdt.row_order(state, rank_reader.checkpoint_version(first), options, findings)
         dialect = replace(dialect, legacy_model=is_legacy, checkpoint_version=version)
         layout = run_settings.layout_of(state, options)
         by_rank = rank_reader.read_ranks(folder, first, layout, findings)
@@ -61,8 +61,8 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         state = replace(state, configs=configs)
         state = optimizer.with_state_in_keys(state, folder, index, unwrapped)
 
-    if container != fsdp_dtensor.NAME:
-        masters.note_if_unread(options, findings)
+    if container != fsdp_dtensor.NAME:  # which has only masters
+        state = masters.if_wanted(state, options, findings)
     if beside := iterations.model_beside(folder):
         files = side_files.collect(beside, findings, checkpoint=folder.parent)
     else:

@@ -1,4 +1,4 @@
-"""Sources whose tensors have the names of the model's own code, and not those of transformers."""
+"""Sources whose tensors have Meta's or Megatron's names, and not those of transformers."""
 
 from fnmatch import fnmatchcase
 
@@ -31,6 +31,16 @@ def _has_megatrons_state(location: Location) -> bool:
     return bool(files) and all(keys.mention(folder / min(files), sign) for sign in signs)
 
 
+def _is_verls_actor(location: Location) -> bool:
+    """With weights only in the `dist_ckpt/` of this very folder, it is a Megatron checkpoint."""
+    if not location.is_dir():
+        return False
+    if any((location / "model" / name).is_dir() for name in ("dist_ckpt", "huggingface")):
+        return True
+    exported = location / "huggingface"
+    return (location / "dist_ckpt").is_dir() and exported.is_dir() and runs.holds_model(exported)
+
+
 SOURCES: tuple[Entry, ...] = (
     Entry(
         "mistral",
@@ -59,6 +69,13 @@ SOURCES: tuple[Entry, ...] = (
         "megatron.deepspeed:MEGATRON_DEEPSPEED",
         ("*model_states.pt",),
         confirms=_has_megatrons_state,
+    ),
+    Entry(
+        "verl-megatron",
+        "An actor that verl trained with Megatron, in either form that it saves.",
+        "native.verl_megatron:VERL_MEGATRON",
+        ("dist_ckpt", "model"),
+        confirms=_is_verls_actor,
     ),
     Entry(
         "nemo-training",

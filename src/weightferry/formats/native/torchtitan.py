@@ -13,7 +13,8 @@ from weightferry.dialects.native.torchtitan import Torchtitan
 from weightferry.findings import Findings
 from weightferry.formats import keys, plain_dcp
 from weightferry.formats.interface import Source, SourceFormat
-from weightferry.formats.native.torchtitan_optimizer import STATE, TorchtitanOptimizer
+from weightferry.formats.native.torchtitan_optimizer import TorchtitanAdam
+from weightferry.formats.trainers.optimizer.adam import Weights
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location
 
@@ -33,8 +34,9 @@ class TorchtitanStep(SourceFormat):
         checkpoint = DistributedCheckpoint(folder)
         for key, tensor in plain_dcp.read_weights(checkpoint, findings).items():
             state.add(names.plain(key), tensor, key)
-        if any(key.startswith(STATE) for key in checkpoint.keys):
-            state = replace(state, saved_training=TorchtitanOptimizer(checkpoint, state))
+        if any(key.startswith("optimizer.state.") for key in checkpoint.keys):
+            optimizer = TorchtitanAdam(checkpoint, Weights(folder, state.tensors, {}))
+            state = replace(state, saved_training=optimizer)
         return Source(
             state=state,
             dialect=Torchtitan(),

@@ -7,12 +7,13 @@ from weightferry import side_files
 from weightferry.containers import dcp
 from weightferry.containers.documents import Document, read_yaml
 from weightferry.containers.torch_file import TorchFile
+from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.nemo import vision
 from weightferry.dialects.nemo.dialect import TOKENIZER, Nemo
 from weightferry.dialects.nemo.model_yaml import MODEL_YAML
 from weightferry.findings import Findings
 from weightferry.formats.interface import Source
-from weightferry.formats.megatron import global_keys, optimizer
+from weightferry.formats.megatron import global_keys, masters, optimizer
 from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.state_dict import ConfigFile
@@ -24,7 +25,7 @@ WEIGHTS = "weights"
 PREFIX = "module."
 
 
-def read(folder: Location, findings: Findings) -> Source:
+def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     weights, file = folder / WEIGHTS, folder / CONTEXT / MODEL_YAML
     if (weights / "modelopt_state").exists():
         findings.object_to(
@@ -42,6 +43,7 @@ def read(folder: Location, findings: Findings) -> Source:
         files=_side_files(folder, document, file, findings),
     )
     state = optimizer.with_state_in_keys(state, weights, index, _strip)
+    state = masters.if_wanted(state, options, findings)
     dialect = Nemo(was_trained=partial(_was_trained, weights))
     return Source(state=state, dialect=dialect, format="nemo", folder=folder, container="NeMo 2")
 

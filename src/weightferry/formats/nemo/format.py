@@ -52,7 +52,7 @@ class NemoFolder(Format):
             location = _within_top_folders(tar.TarPath.open(location))
         if (location / CONFIG).is_file():
             return archive.read(location, options, findings)
-        return folder.read(location, findings)
+        return folder.read(location, options, findings)
 
     def read_adapter(
         self, location: Location, options: ReadOptions, findings: Findings

@@ -35,9 +35,8 @@ class NemoTraining(SourceFormat):
             root = nemo_runs.root_of(chosen)
             state = StateDict(where=root, configs=configs)
             state = archive.with_ranks(state, root, chosen.name, options, findings)
-        masters.note_if_unread(options, findings)
         return Source(
-            state=state,
+            state=masters.if_wanted(state, options, findings),
             dialect=Nemo1(),
             format="nemo-training",
             folder=chosen if chosen.is_dir() else chosen.parent,

@@ -1,0 +1,49 @@
+"""Megatron-DeepSpeed's float32 masters, which ZeRO divides among the data-parallel ranks."""
+
+from collections.abc import Callable
+
+from weightferry.dialects.megatron.names import Name
+from weightferry.dialects.megatron.parallel import Layout
+from weightferry.findings import Findings
+from weightferry.formats.megatron.masters import NOT_TAKEN, TAKEN
+from weightferry.formats.megatron.rank_reader import Chunk, Entry
+from weightferry.formats.trainers.zero_files import ZeroStep
+from weightferry.mapping.wrappers import unwrapped
+from weightferry.state_dict import Shard
+from weightferry.storage import Location
+from weightferry.tensors.arithmetic import cast
+
+
+def with_masters(
+    chunks: list[Chunk],
+    folder: Location,
+    layout: Layout,
+    rename: Callable[[str], str],
+    findings: Findings,
+    *,
+    unrounded: bool,
+) -> list[Chunk]:
+    """Each tensor rank's weights, with the masters in their place if those are wanted.
+
+    At stage 3 there are no other weights, so the masters are taken anyway, and rounded as they ran.
+    """
+    first = ZeroStep(folder, 0)
+    # Without ZeRO, the bfloat16 optimizer does not say which parameters its masters are.
+    if not first.is_stage_3 and not (unrounded and first.has_optimizer and first.shapes):
+        lacking = " The step has no master weights that can be read." if unrounded else ""
+        findings.note(NOT_TAKEN + lacking)
+        return chunks
+
+    taken = [dict(chunk) for chunk in chunks]
+    # The last stage has a copy of a tied embedding, and the first stage's must win.
+    for mp_rank in reversed(range(layout.tp * layout.pp)):
+        step = ZeroStep(folder, mp_rank)
+        masters = step.masters()
+        for key, shape in step.shapes.items():
+            master = masters[key].reshape(shape)
+            if not unrounded:
+                master = cast(master, next(iter(step.model.module.values()), master).dtype)
+            name = Name.parse(rename(unwrapped(key)))
+            taken[mp_rank % layout.tp][name] = Entry(Shard(master, folder), key)
+    findings.note(TAKEN if unrounded else f"{NOT_TAKEN} They are ZeRO's masters, rounded.")
+    return taken

@@ -1,0 +1,50 @@
+"""An actor that verl trained with Megatron. Its options decide which folder has the weights.
+
+They are Megatron's in `dist_ckpt/`, or transformers' in `huggingface/`, and then `dist_ckpt/` may
+have only the optimizer's state. Later releases of verl keep both folders under `model/`.
+"""
+
+from dataclasses import dataclass
+
+from weightferry.containers import dcp
+from weightferry.dialects.interface import ReadOptions
+from weightferry.dialects.megatron.blocks.embedding import EMBEDDING
+from weightferry.errors import RefusedError
+from weightferry.findings import Findings
+from weightferry.formats import runs
+from weightferry.formats.hf.format import HUGGING_FACE
+from weightferry.formats.interface import Source, SourceFormat
+from weightferry.formats.megatron import reader
+from weightferry.formats.megatron.iterations import VERL_MODEL, VERL_WEIGHTS
+from weightferry.mapping.wrappers import unwrapped
+from weightferry.storage import Location
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerlMegatron(SourceFormat):
+    def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
+        weights, exported = _root(location) / VERL_WEIGHTS, _root(location) / VERL_MODEL
+        if weights.is_dir() and not (exported.is_dir() and runs.holds_model(exported)):
+            return reader.read(weights, options, findings)
+        stored = dcp.DistributedCheckpoint(weights).keys if (weights / dcp.INDEX).is_file() else []
+        if EMBEDDING in map(unwrapped, stored):
+            return reader.read(weights, options, findings)
+        if any(".adapter." in key for key in stored):
+            raise RefusedError(
+                f"{location} is of a LoRA run, with its adapter in {weights} and nothing that "
+                "records its alpha. Have verl save the adapter for peft, and convert that."
+            )
+        return HUGGING_FACE.read(exported, options, findings)
+
+    def read_adapter(
+        self, location: Location, options: ReadOptions, findings: Findings
+    ) -> Source | None:
+        folder = _root(location) / VERL_MODEL / "adapter"
+        return HUGGING_FACE.read_adapter(folder, options, findings) if folder.is_dir() else None
+
+
+def _root(actor: Location) -> Location:
+    return actor / "model" if (actor / "model").is_dir() else actor
+
+
+VERL_MEGATRON = VerlMegatron()
