@@ -191,6 +191,10 @@ def test_the_steps_of_a_nemo_1_run(tmp_path, out):
     assert {path.name for path in out.iterdir()} == {_named(9), _named(10)}
     models.assert_same_weights(out / _named(9), expected)
 
+    shutil.copy(expected.with_name("checkpoint") / "model.nemo", steps)
+    assert weightferry.open(steps).format == "nemo"
+    assert weightferry.open(steps, iteration=9).format == "nemo-training"
+
 
 def test_a_nemo_1_step_with_a_file_for_each_rank(tmp_path, out):
     _, cfg, expected = _unpacked("nemo1_llama_single_ckpt", tmp_path / "unpacked")

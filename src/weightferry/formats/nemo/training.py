@@ -14,6 +14,7 @@ from weightferry.formats import nemo_runs
 from weightferry.formats.interface import Source, SourceFormat, Steps
 from weightferry.formats.megatron import global_keys, masters
 from weightferry.formats.nemo import archive
+from weightferry.formats.nemo.format import NEMO
 from weightferry.formats.nemo_runs import is_unfinished, name_of, step_of
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location
@@ -26,6 +27,8 @@ class NemoTraining(SourceFormat):
     read_options: ClassVar = frozenset({"iteration"})
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
+        if options.iteration is None and (final := _final_model(location)):
+            return NEMO.read(final, options, findings)
         chosen = _choose(location, options.iteration, findings)
         file = chosen / nemo_runs.COMMON if chosen.is_dir() else chosen
         configs = {CONFIG: ConfigFile(_settings(TorchFile.open(file)), file)}
@@ -49,6 +52,15 @@ class NemoTraining(SourceFormat):
             {step: name_of(place) for step, place in _whole_by_step(saved).items()},
             [name_of(place) for place in saved if is_unfinished(place)],
         )
+
+
+def _final_model(location: Location) -> Location | None:
+    """The `.nemo` that a run ended with, which lies beside its steps and has the tokenizer."""
+    if not location.is_dir():
+        return None
+    root = nemo_runs.root_of(location)
+    found = [name for name in root.names() if name.lower().endswith(".nemo")]
+    return root / found[0] if len(found) == 1 else None
 
 
 def _whole_by_step(saved: list[Location]) -> dict[int, Location]:
