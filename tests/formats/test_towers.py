@@ -88,3 +88,12 @@ def test_a_folder_without_the_tensors_of_its_tower_is_a_language_model(edited, t
 def test_another_class_of_a_multimodal_model_keeps_its_class(edited, out):
     weightferry.convert(edited("qwen3_vl", architectures=["Qwen3VLModel"]), out)
     assert config_of(out)["architectures"] == ["Qwen3VLModel"]
+
+
+def test_an_export_says_how_to_get_its_processor(edited, tmp_path, out):
+    checkpoint, base = samples.folders("families")["gemma3"] / "checkpoint", edited("gemma3")
+    assert any("no processor" in note for note in weightferry.convert(checkpoint, out).notes)
+    (base / "preprocessor_config.json").write_text("{}")
+    report = weightferry.convert(checkpoint, tmp_path / "whole", base=base)
+    assert "preprocessor_config.json" in report.side_files
+    assert not any("no processor" in note for note in report.notes)

@@ -54,6 +54,8 @@ def _judged_families(to):
     return {*(ALL_RECIPES[recipe][0] for recipe in recipes.get(to, ())), *sampled}
 
 
+_IDS = [number % 40 + 8 for number in models.IDS]  # within every vocabulary, and none of an image
+
 _INTRODUCTION = """\
 # Support
 
@@ -94,7 +96,7 @@ def _cell(source, logits, kind, to, scratch):
         setting = re.search(r"(?:The model has|--accept) (\w+)", str(refusal))
         return f"`{setting[1]}`" if setting and setting[1] in FEATURES else "no"
     weightferry.convert(scratch / "there", scratch / "back", overwrite=True)
-    assert models.error(models.logits(scratch / "back"), logits) < 1e-5, (kind, to)
+    assert models.error(models.logits(scratch / "back", _IDS), logits) < 1e-5, (kind, to)
     return "judged" if kind in _judged_families(to) else "round trip"
 
 
@@ -104,7 +106,7 @@ def page():
     with tempfile.TemporaryDirectory() as scratch:
         for kind in sorted(by_model_type().keys() - {"kimi_k2"}):
             source = _source(kind, Path(scratch, kind))
-            logits = models.logits(source)
+            logits = models.logits(source, _IDS)
             cells = (_cell(source, logits, kind, to, Path(scratch)) for to in names)
             rows.append([f"`{kind}`", *cells])
     return _INTRODUCTION + "".join(f"| {' | '.join(row)} |\n" for row in rows)

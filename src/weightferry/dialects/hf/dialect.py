@@ -142,6 +142,12 @@ class HuggingFace(Dialect):
     def note_what_is_missing(self, model: Model, *, is_export: bool, findings: Findings) -> None:
         if not side_files.of_tokenizer(model.files):
             findings.note("The output has no tokenizer. To serve it, add --tokenizer or --base.")
+        has_processor = any("processor_config" in name for name in model.files)
+        if is_export and model.architecture.has_tower and not has_processor:
+            findings.note(
+                "The output has no processor files, without which it takes no images. "
+                "--base takes the original's."
+            )
         if is_export and model.architecture.has_head and GENERATION not in model.files:
             findings.note(
                 "No generation config was found, so the output's stop tokens may be incomplete: a "
