@@ -107,6 +107,13 @@ def test_a_missing_rank_is_named_though_nothing_records_their_number(name, rank,
         weightferry.convert(folder, out)
 
 
+@pytest.mark.parametrize("name", [LLAMA_3, MISTRAL])
+def test_too_many_heads_are_not_taken_for_missing_ranks(name, tmp_path, out):
+    source = native.copy(name, tmp_path / "release", n_heads=10**12, head_dim=8)
+    with pytest.raises(DamagedError, match="its settings imply"):
+        weightferry.convert(source, out)
+
+
 def test_the_file_of_another_model_is_noticed(tmp_path, out):
     file = native.copy(LLAMA_3, tmp_path / "release") / "consolidated.01.pth"
     state = torch.load(file)

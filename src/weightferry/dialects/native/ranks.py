@@ -11,6 +11,7 @@ from weightferry.state_dict import Shard, StateDict
 from weightferry.tensors import Tensor, concat
 
 _FIRST_QUERIES = "layers.0.attention.wq.weight"
+_MOST_RANKS = 1000
 _BY_COLUMNS = (".wo.weight", ".w2.weight")
 _KEYS_AND_VALUES = (".wk.weight", ".wv.weight")
 
@@ -26,7 +27,8 @@ def require_all(state: StateDict, a: Architecture) -> None:
         return  # the check of every tensor says what is wrong with it
     rows, share = a.num_attention_heads * a.head_dim, shards[0].tensor.shape[0]
     count = rows // share
-    if rows % share or count == len(shards) or count > a.num_attention_heads:
+    could_be_ranks = not rows % share and count <= min(a.num_attention_heads, _MOST_RANKS)
+    if count == len(shards) or not could_be_ranks or not str(shards[0].file).endswith(".pth"):
         return
     problem = f"each file has {share:,} of the {rows:,} query rows, so there are {count} ranks"
     if count < len(shards):

@@ -89,7 +89,7 @@ def for_transformers(
     with parsing(shown(files[name], name), "tokenizer file"):
         if name == _TEKKEN:
             built: bytes | None = from_tiktoken(_tekken(data))
-        elif sentencepiece_pieces(data):
+        elif data and sentencepiece_pieces(data):
             built = from_sentencepiece(data)
         else:
             named = _LLAMA_3_SPECIAL | (_SINCE_LLAMA_3_1 if since_llama_3_1 else {})
