@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from weightferry.tensors import Tensor
-from weightferry.units import round_up
+from weightferry.units import BLOCK, MIB, round_up
 
 
 class Extent(NamedTuple):
@@ -40,8 +40,25 @@ class OutputFile:
             self.extents.append(Extent(self.size, size, content, label, crc_at))
             self.size += size
 
+    def align_with_source(self, tensor: Tensor, header: int) -> None:
+        """Skip ahead, so that `header` bytes on, `tensor` lies in its blocks as it does on disk.
+
+        A file system can share only whole blocks. The gap is the same where it cannot.
+        """
+        offset = block_offset(tensor)
+        if offset is not None:
+            self.size += (offset - header - self.size) % BLOCK
+
     def align(self, multiple: int) -> None:
         self.size = round_up(self.size, multiple)
+
+
+def block_offset(tensor: Tensor) -> int | None:
+    """Where in a block a large tensor should begin, to be able to share its source's blocks."""
+    if tensor.nbytes >= MIB and (run := next(tensor.stored_runs(0, tensor.size), None)):
+        offset = (run[1].offset - run[0] * tensor.dtype.itemsize) % BLOCK
+        return None if offset % tensor.dtype.itemsize else offset
+    return None
 
 
 class Check(NamedTuple):

@@ -7,6 +7,7 @@ from weightferry.errors import UsageError
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+BLOCK = 4 * KIB  # of a file system
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?")
 

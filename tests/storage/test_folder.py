@@ -12,7 +12,7 @@ from weightferry.storage import disk
 
 
 def failing(code):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise OSError(code, os.strerror(code))
 
     return fail

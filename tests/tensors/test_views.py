@@ -1,5 +1,7 @@
 """Any chain of views gives what NumPy gives, for any box, into a buffer of any strides."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -69,6 +71,21 @@ def test_any_box_of_any_view_equals_numpy(view, data):
     tensor.fill(tuple(start for start, _ in box), out, Reader())
     assert np.array_equal(out, array[tuple(slice(start, start + n) for start, n in box)])
     assert np.count_nonzero(memory) == np.count_nonzero(out)  # nothing beside the box was touched
+
+
+@settings(max_examples=600)
+@given(views(), st.data())
+def test_a_stored_run_has_the_bytes_of_its_elements(view, data):
+    array, tensor = view
+    first, count = a_range(data.draw, array.size)
+    with mock.patch("weightferry.tensors.tensor.LEAST_RUN", 0):
+        runs = list(tensor.stored_runs(first, count))
+    reached = first
+    for start, (file, offset, size, _) in runs:
+        assert start >= reached
+        reached = start + size // array.itemsize
+        assert file.read(offset, size) == array.reshape(-1)[start:reached].tobytes()
+    assert reached <= first + count
 
 
 @pytest.mark.parametrize("shape", [(513, 1030), (3, 700, 65), (64, 64), (1, 5000)])

@@ -144,6 +144,9 @@ def _print(report: Report) -> None:
         say_list("Files", _shortened(files))
     else:
         say(f"Wrote {report.destination}: {size} in {report.seconds:.1f} s ({route}).")
+    if report.shared_bytes:
+        shared = format_size(report.shared_bytes)
+        say(f"{shared} of it shares the source's blocks, and takes no new space on the disk.")
     if report.resumed_bytes:
         say(f"An earlier run had written {format_size(report.resumed_bytes)} of it.")
     if report.verified:

@@ -146,8 +146,10 @@ def lay_out(
         if files[-1].size and files[-1].size + tensor.nbytes > most_file_bytes:
             files.append(OutputFile(f"{folder}__{len(files)}_0.distcp"))
         files[-1].align(zips.ALIGNMENT)
+        outline = torch_file.outline_of_one(tensor.shape, tensor.dtype)
+        files[-1].align_with_source(tensor, header=len(outline.between[0]))
         start = files[-1].size
-        torch_file.outline_of_one(tensor.shape, tensor.dtype).append_to(files[-1], [(key, tensor)])
+        outline.append_to(files[-1], [(key, tensor)])
         for name in (key, *also):
             if name not in entries:
                 entries[name] = _tensor_entry(whole, tensor.dtype)

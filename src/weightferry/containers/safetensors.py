@@ -1,5 +1,6 @@
 """safetensors: an 8-byte length, a JSON header, then the tensors with no gaps."""
 
+from collections import Counter
 from collections.abc import Mapping
 from math import prod
 
@@ -7,9 +8,10 @@ import msgspec
 
 from weightferry.containers.documents import parsing
 from weightferry.errors import DamagedError, RefusedError
-from weightferry.plan import OutputFile
+from weightferry.plan import OutputFile, block_offset
 from weightferry.storage import Location
 from weightferry.tensors import DType, Region, Stored, Tensor
+from weightferry.units import BLOCK
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -70,8 +72,19 @@ def lay_out(name: str, tensors: Mapping[str, Tensor]) -> OutputFile:
         offset += tensor.nbytes
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
+    text += b" " * _padding_to_share([tensor for _, tensor in ordered], 8 + len(text))
 
     file = OutputFile(name, len(text).to_bytes(8, "little") + text)
     for key, tensor in ordered:
         file.append(tensor, key)
     return file
+
+
+def _padding_to_share(tensors: list[Tensor], start: int) -> int:
+    """The header's length is all that is free. This one lets most bytes share source blocks."""
+    votes = Counter[int]()
+    for tensor in tensors:
+        if (offset := block_offset(tensor)) is not None and not (offset - start) % 8:
+            votes[(offset - start) % BLOCK] += tensor.nbytes
+        start += tensor.nbytes
+    return max(votes, key=votes.__getitem__, default=0)

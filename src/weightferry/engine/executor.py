@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from weightferry.engine import comparing
+from weightferry.engine import comparing, sharing
 from weightferry.engine.backlog import Backlog
 from weightferry.engine.budget import Budget
 from weightferry.engine.schedule import Schedule, Slab
@@ -128,7 +128,8 @@ class Executor:
 
     def _write(self, slab: Slab, out: Bits) -> str:
         name = self._files[slab.file].file.name
-        receipt = self._writer.write(name, slab.start, out.data)
+        clones = sharing.clones(self._files[slab.file].file, slab.start, slab.stop)
+        receipt = self._writer.write_sharing(name, slab.start, out.data, clones)
         with self._changed:
             self._unflushed.add(name)
         return receipt

@@ -96,6 +96,7 @@ def convert_all(
         removed=[f"{name}/{file}" for name in reports for file in reports[name].removed],
         bytes=sum(report.bytes for report in done),
         missing_disk_bytes=_missing_for_all(done, destination) if dry_run else 0,
+        shared_bytes=sum(report.shared_bytes for report in done),
         resumed_bytes=sum(report.resumed_bytes for report in done),
         threads=max((report.threads for report in done), default=0),
         max_memory=max((report.max_memory for report in done), default=0),

@@ -20,6 +20,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     bytes: int
     missing_disk_bytes: int  # more than zero only in a dry run
     resumed_bytes: int  # taken over from a run that was cut short
+    shared_bytes: int  # of `bytes`, those that are the source's own blocks and take no new space
     threads: int
     max_memory: int
     seconds: float

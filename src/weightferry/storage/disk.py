@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import struct
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,18 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightferry.storage.memory import allocate
-from weightferry.units import KIB, MIB, round_up
+from weightferry.units import BLOCK, KIB, MIB, round_up
 
 STAGING = 4 * MIB  # what a thread holds for its direct reads
 
-_BLOCK = 4096
 _LEAST_DIRECT_READ = 256 * KIB  # smaller reads gain more from the kernel's read-ahead
 _STRETCH = 64 * MIB
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 # conda builds Python against old headers, so it has neither of these names.
 _RWF_NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
-_F_GET_SEALS = 1034  # the same on every Linux
+_F_GET_SEALS, _FICLONERANGE = 1034, 0x4020940D  # as on x86 and ARM
 
 # The kernel lets one thread at a time write a file's cached pages, and the others spin. Here they
 # sleep, and leave their cores to the threads that are filling slabs.
@@ -85,11 +85,11 @@ def _read_directly(descriptor: int, offset: int, buffer: memoryview) -> int:
     try:
         staging = _idle_staging.pop()
     except IndexError:
-        staging = allocate(STAGING + _BLOCK)
-    skip, done = offset % _BLOCK, 0
+        staging = allocate(STAGING + BLOCK)
+    skip, done = offset % BLOCK, 0
     try:
         while wanted := min(STAGING, len(buffer) - done):
-            blocks = staging[: round_up(skip + wanted, _BLOCK)]
+            blocks = staging[: round_up(skip + wanted, BLOCK)]
             if os.preadv(descriptor, [blocks.data], offset + done - skip) < skip + wanted:
                 break
             # NumPy lets other threads run while it copies, and a memoryview does not.
@@ -101,13 +101,13 @@ def _read_directly(descriptor: int, offset: int, buffer: memoryview) -> int:
     return done
 
 
-def create(path: Path, size: int) -> None:
+def create(path: Path, size: int, *, reserve: bool = True) -> None:
     """Make a file of its final size: writes that extend a file wait for each other."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
         os.ftruncate(descriptor, size)
         # On tmpfs, reserving a file zeroes all its pages, on one core.
-        if sys.platform == "linux" and size and not _in_memory(descriptor):
+        if sys.platform == "linux" and size and reserve and not _in_memory(descriptor):
             _reserve(descriptor, size)
 
 
@@ -129,7 +129,7 @@ def _in_memory(descriptor: int) -> bool:
 
 def write(path: Path, offset: int, data: memoryview) -> None:
     """Write whole blocks past the page cache where the file system allows, and the rest into it."""
-    direct = len(data) - len(data) % _BLOCK
+    direct = len(data) - len(data) % BLOCK
     if _O_DIRECT and direct:
         with _where_supported(), opened(path, os.O_WRONLY | _O_DIRECT) as descriptor:
             if not _in_memory(descriptor):  # tmpfs accepts the flag, but writes cached pages
@@ -138,6 +138,20 @@ def write(path: Path, offset: int, data: memoryview) -> None:
     if data:
         with _WRITE_LOCKS[hash(path) % len(_WRITE_LOCKS)], opened(path, os.O_WRONLY) as descriptor:
             _write_all(descriptor, offset, data)
+
+
+def clone(source: int, source_offset: int, target: int, offset: int, size: int) -> bool:
+    """Make whole blocks of two open files the same blocks, if the file system can.
+
+    Not `copy_file_range`, which would make a slow copy where it cannot.
+    """
+    if sys.platform != "linux":
+        return False
+    try:
+        fcntl.ioctl(target, _FICLONERANGE, struct.pack("qQQQ", source, source_offset, size, offset))
+    except OSError:
+        return False  # writing the bytes will work, or will say what is wrong
+    return True
 
 
 def _write_all(descriptor: int, offset: int, data: memoryview) -> None:

@@ -15,16 +15,20 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from weightferry.errors import StorageError, UsageError, despite_interrupts
 from weightferry.storage import disk, swapping
 from weightferry.storage.local import LocalPath
+from weightferry.storage.location import Location
 from weightferry.storage.target import (
     WORK,
     BusyError,
+    Clone,
     OccupiedError,
     OldFiles,
     Receipts,
@@ -33,7 +37,7 @@ from weightferry.storage.target import (
     no_old_files,
     would_remove_source,
 )
-from weightferry.units import MIB
+from weightferry.units import BLOCK, MIB
 
 _NOT_CONTENT = {WORK, "lost+found"}  # a fresh mount point has the second
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Lustre can be mounted without
@@ -45,11 +49,29 @@ class _FolderWriter(Writer):
 
     folder: Path
     shown: Path
+    clones: bool  # whether the file system can share blocks with a source
 
     def write(self, name: str, offset: int, slab: memoryview) -> str:
         with _writing(self.shown / name):
             disk.write(self.folder / name, offset, slab)
         return ""
+
+    def write_sharing(
+        self, name: str, offset: int, slab: memoryview, clones: Iterable[Clone]
+    ) -> str:
+        done = 0
+        for at, size, source, source_offset in clones if self.clones else ():
+            if isinstance(source, LocalPath):
+                with (
+                    _writing(self.shown / name),
+                    source.opened() as origin,
+                    disk.opened(self.folder / name, os.O_WRONLY) as file,
+                ):
+                    if not disk.clone(origin, source_offset, file, at, size):
+                        continue
+                self.write(name, offset + done, slab[done : at - offset])
+                done = at - offset + size
+        return self.write(name, offset + done, slab[done:])
 
     def flush(self, name: str) -> None:
         with _writing(self.shown / name):
@@ -78,6 +100,7 @@ class FolderTarget(Target):
         self._sizes: dict[str, int] = {}
         self._release = ExitStack()
         self._folders_flushed = False
+        self._clones_from: dict[Path, bool] = {}
         with _writing(path):
             if self._path.exists() and not self._path.is_dir():
                 raise UsageError(f"{path} is a file. Name a folder as the destination.")
@@ -123,11 +146,34 @@ class FolderTarget(Target):
                 self._old_files(LocalPath(self._path), names)  # training steps are never ours
                 return []
             old = self._files_to_replace(names)
-            _require_writable(self._work)
+            _temporary_near(self._work).close()  # os.access is wrong for root and on NFS
             return old
 
     def slab_size(self, file_size: int) -> int:
         return 4 * MIB
+
+    def can_clone(self, source: Location | None = None) -> bool:
+        if source is None:
+            return self._clones
+        if not isinstance(source, LocalPath):
+            return False
+        if source.path not in self._clones_from:  # it may be on another file system
+            with source.opened() as origin:
+                self._clones_from[source.path] = self._takes_a_block_of(origin)
+        return self._clones_from[source.path]
+
+    @cached_property
+    def _clones(self) -> bool:
+        """Only trying tells, since it depends on how the file system was made."""
+        with suppress(OSError), _temporary_near(self._work) as origin:
+            origin.truncate(BLOCK)
+            return self._takes_a_block_of(origin.fileno())
+        return False
+
+    def _takes_a_block_of(self, origin: int) -> bool:
+        with suppress(OSError), _temporary_near(self._work) as file:
+            return disk.clone(origin, 0, file.fileno(), 0, BLOCK)
+        return False
 
     def free_space(self) -> int | None:
         with _writing(self._shown):
@@ -138,7 +184,7 @@ class FolderTarget(Target):
         return usage.free + reusable if usage.total else None  # FUSE mounts report no size
 
     def begin(self, sizes: dict[str, int], fingerprint: str) -> Writer | None:
-        self._sizes = sizes
+        self._sizes, clones = sizes, any(self._clones_from.values())
         with _writing(self._shown):
             self._lock()
             if self._finish_earlier_commits(fingerprint):
@@ -157,9 +203,9 @@ class FolderTarget(Target):
                     _remove(stage)
             if not self._stage.exists():
                 for name, size in sizes.items():
-                    disk.create(self._stage / "new" / name, size)
+                    disk.create(self._stage / "new" / name, size, reserve=not clones)
                 (self._stage / "journal").touch()
-        return _FolderWriter(self._stage / "new", self._shown)
+        return _FolderWriter(self._stage / "new", self._shown, clones)
 
     def _lock(self) -> None:
         for folder in reversed(self._work.parents):
@@ -310,15 +356,15 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _require_writable(folder: Path) -> None:
-    """Raise what making `folder` would, and leave no trace. os.access is wrong for root and NFS."""
+def _temporary_near(folder: Path) -> IO[bytes]:
+    """A file that leaves no trace, where `folder` would be made. It raises what that would."""
     import tempfile
 
     for place in (folder, *folder.parents):
         with suppress(FileNotFoundError):
             place.lstat()
             break
-    tempfile.TemporaryFile(dir=place).close()
+    return tempfile.TemporaryFile(dir=place)
 
 
 def _remove(stage: Path) -> None:

@@ -103,17 +103,25 @@ class LocalPath(Location):
         self.read_scattered([(offset, buffer)])
 
     def read_scattered(self, pieces: Iterable[tuple[int, memoryview]]) -> None:
+        with self._reading(), self.opened() as descriptor:
+            for at, part in pieces:
+                if disk.read(descriptor, at, part, self._uncached) < len(part):
+                    raise self._changed()
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        """A descriptor, of a file that must be the same at the end as when it was first seen."""
         # Opening for each read costs microseconds, and any number of shards fits any `ulimit -n`.
         stamp, flags = self._stamp, os.O_RDONLY | os.O_NONBLOCK  # never wait on a FIFO
-        with self._reading(), disk.opened(self.path, flags) as descriptor:
-            unread = sum(
-                len(part) - disk.read(descriptor, at, part, self._uncached) for at, part in pieces
-            )
-            status = os.fstat(descriptor)
-        if unread or _stamp_of(status) != stamp:
-            raise DamagedError(
-                self, "it changed while it was being read", "Run again once it is fully written."
-            )
+        with disk.opened(self.path, flags) as descriptor:
+            yield descriptor
+            if _stamp_of(os.fstat(descriptor)) != stamp:
+                raise self._changed()
+
+    def _changed(self) -> DamagedError:
+        return DamagedError(
+            self, "it changed while it was being read", "Run again once it is fully written."
+        )
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

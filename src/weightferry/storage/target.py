@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from weightferry.errors import StorageError, UsageError, some
 from weightferry.storage.location import Location
@@ -54,6 +55,15 @@ def would_remove_source(destination: object, source: object) -> UsageError:
     )
 
 
+class Clone(NamedTuple):
+    """Whole blocks of an output file that are the same as blocks of a source file."""
+
+    offset: int
+    size: int
+    source: Location
+    source_offset: int
+
+
 class Writer(ABC):
     """Writes the output of one run in slabs, which are ranges of a file a few MiB long.
 
@@ -66,6 +76,12 @@ class Writer(ABC):
 
         Any thread may call this, in any order, and again for the same slab.
         """
+
+    def write_sharing(
+        self, name: str, offset: int, slab: memoryview, clones: Iterable[Clone]
+    ) -> str:
+        """The same, where parts of the slab may share the source's blocks instead."""
+        return self.write(name, offset, slab)
 
     @abstractmethod
     def flush(self, name: str) -> None:
@@ -83,6 +99,10 @@ class Target(ABC):
     @abstractmethod
     def slab_size(self, file_size: int) -> int:
         """The size of every slab of such a file but the last: a multiple of 4,096."""
+
+    def can_clone(self, source: Location | None = None) -> bool:
+        """Whether the output can share the blocks of this file, or of any file at all."""
+        return False
 
     @abstractmethod
     def free_space(self) -> int | None:

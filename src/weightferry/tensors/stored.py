@@ -1,5 +1,6 @@
 """The leaf of every lazy tensor: a strided view of bytes in a file."""
 
+from collections.abc import Iterator
 from math import prod
 from operator import mul
 
@@ -62,6 +63,11 @@ class Stored(Tensor):
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
         offset = self._offset + sum(map(mul, start, self._strides))
         reader.read(self._region, self._origin, offset, self._strides, out)
+
+    def stored_runs(self, first: int, count: int) -> Iterator[tuple[int, Region]]:
+        size = self.dtype.itemsize
+        if self._strides == dense_strides(self.shape, size):
+            yield first, Region(self.file, self._offset + first * size, count * size)
 
     def _narrow(self, axis: int, start: int, length: int) -> Tensor:
         offset = self._offset + start * self._strides[axis]

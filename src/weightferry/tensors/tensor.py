@@ -10,10 +10,12 @@ import numpy as np
 
 from weightferry.tensors.copying import copy
 from weightferry.tensors.dtypes import Bits, DType
-from weightferry.tensors.reader import Reader
+from weightferry.tensors.reader import Reader, Region
 from weightferry.units import KIB, MIB
 
 Shape = tuple[int, ...]
+
+LEAST_RUN = 64 * KIB  # a shorter run is not worth sharing
 
 
 class Tensor(ABC):
@@ -33,6 +35,13 @@ class Tensor(ABC):
         if out.size:
             self.fill((0,) * out.ndim, out, reader or Reader())
         return out
+
+    def stored_runs(self, first: int, count: int) -> Iterator[tuple[int, Region]]:
+        """The long runs of these elements, in row-major order, that lie in a file just as they are.
+
+        Each comes with the number of its first element. To give none is always right.
+        """
+        return iter(())
 
     @property
     def size(self) -> int:
@@ -126,6 +135,12 @@ class Narrowed(Tensor):
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
         self._base.fill(spliced(start, self._axis, start[self._axis] + self._start), out, reader)
 
+    def stored_runs(self, first: int, count: int) -> Iterator[tuple[int, Region]]:
+        if prod(self.shape[: self._axis]) == 1:
+            skipped = self._start * prod(self.shape[self._axis + 1 :])
+            for start, region in self._base.stored_runs(first + skipped, count):
+                yield start - skipped, region
+
 
 class Permuted(Tensor):
     __slots__ = ("_base", "_inverse")
@@ -157,6 +172,9 @@ class Merged(Tensor):
             part = _along(out, axis, done, length).reshape(spliced(out.shape, axis, *sizes))
             self._base.fill(spliced(start, axis, *corner), part, reader)
             done += length
+
+    def stored_runs(self, first: int, count: int) -> Iterator[tuple[int, Region]]:
+        return self._base.stored_runs(first, count)
 
     def _reshape(self, shape: Shape) -> Tensor:
         return self._base.reshape(shape)
@@ -218,6 +236,9 @@ class Unflattened(Tensor):
         strides = spliced(covering.strides, axis, *(s * covering.strides[axis] for s in steps))
         copy(np.ndarray(out.shape, out.dtype, covering, 0, strides), out)
 
+    def stored_runs(self, first: int, count: int) -> Iterator[tuple[int, Region]]:
+        return self._base.stored_runs(first, count)
+
     def _reshape(self, shape: Shape) -> Tensor:
         return self._base.reshape(shape)
 
@@ -243,6 +264,21 @@ class Concatenated(Tensor):
         for part, first, length in self._overlaps(start[axis], out.shape[axis]):
             part.fill(spliced(start, axis, first), _along(out, axis, done, length), reader)
             done += length
+
+    def stored_runs(self, first: int, count: int) -> Iterator[tuple[int, Region]]:
+        """The parts take turns, once for each index of the axes before theirs."""
+        inner, stop = prod(self.shape[self._axis + 1 :]), first + count
+        period = self.shape[self._axis] * inner
+        if period * self.dtype.itemsize < LEAST_RUN * len(self._parts):
+            return
+        while first < stop:
+            turn, within = divmod(first, period)
+            index = bisect_right(self._starts, within // inner) - 1
+            begin, end = self._starts[index] * inner, self._starts[index + 1] * inner
+            length, own = min(stop - first, end - within), turn * (end - begin) + within - begin
+            for start, region in self._parts[index].stored_runs(own, length):
+                yield first + start - own, region
+            first += length
 
     def _narrow(self, axis: int, start: int, length: int) -> Tensor:
         if axis != self._axis or not length:

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from weightferry import engine
+from weightferry.engine import sharing
 from weightferry.engine.budget import BACKLOG, DEFAULT_MEMORY, INTERPRETER, Budget
 from weightferry.errors import StorageError, UsageError
 from weightferry.formats import old_files
@@ -35,6 +36,7 @@ class Outcome(NamedTuple):
     max_memory: int
     missing_disk_bytes: int
     resumed_bytes: int
+    shared_bytes: int
     replaced: list[str]
     removed: list[str]
 
@@ -86,7 +88,8 @@ class Delivery:
         names, resumed = {file.name for file in plan.files}, 0
         try:
             old = target.preview(names)
-            missing = self._missing_disk_bytes(plan, target, dry_run=dry_run)
+            shared = sharing.shared_bytes(plan, target)
+            missing = self._missing_disk_bytes(plan.size - shared, target, dry_run=dry_run)
             if not dry_run:
                 resumed = engine.execute(
                     plan,
@@ -104,14 +107,14 @@ class Delivery:
         if self._unless_done and not dry_run:
             up_to_date.remember(self.address, plan, fingerprint())
         replaced, removed = sorted(names.intersection(old)), sorted(set(old) - names)
-        return Outcome(budget.threads, memory, missing, resumed, replaced, removed)
+        return Outcome(budget.threads, memory, missing, resumed, shared, replaced, removed)
 
-    def _missing_disk_bytes(self, plan: Plan, target: Target, *, dry_run: bool) -> int:
+    def _missing_disk_bytes(self, size: int, target: Target, *, dry_run: bool) -> int:
         free = target.free_space()
-        missing = 0 if free is None else max(0, plan.size - free)
+        missing = 0 if free is None else max(0, size - free)
         if missing and not dry_run:
             raise StorageError(
-                f"{self.address} needs {format_size(plan.size)}, which is {format_size(missing)} "
+                f"{self.address} needs {format_size(size)}, which is {format_size(missing)} "
                 "more than its disk has free. Free some space, or name another destination."
             )
         return missing

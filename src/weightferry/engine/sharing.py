@@ -1,0 +1,38 @@
+"""Finds the blocks of an output that are blocks of a source file, and so need not be written."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from operator import attrgetter
+
+from weightferry.plan import OutputFile, Plan
+from weightferry.storage.target import Clone, Target
+from weightferry.tensors.tensor import LEAST_RUN
+from weightferry.units import BLOCK, round_up
+
+_offset = attrgetter("offset")
+
+
+def clones(file: OutputFile, start: int, stop: int) -> Iterator[Clone]:
+    """Those within a range of the file, in order."""
+    extents = file.extents
+    first = max(0, bisect_right(extents, start, key=_offset) - 1)
+    for offset, size, tensor, *_ in extents[first : bisect_left(extents, stop, key=_offset)]:
+        low, high = max(offset, start), min(offset + size, stop)
+        if isinstance(tensor, bytes) or high - low < LEAST_RUN:
+            continue
+        width = tensor.dtype.itemsize
+        for element, run in tensor.stored_runs((low - offset) // width, (high - low) // width):
+            at = offset + element * width
+            begin, end = round_up(at, BLOCK), (at + run.size) // BLOCK * BLOCK
+            if (run.offset - at) % BLOCK == 0 and end - begin >= LEAST_RUN:
+                yield Clone(begin, end - begin, run.file, run.offset + begin - at)
+
+
+def shared_bytes(plan: Plan, target: Target) -> int:
+    """As a run shares them, slab by slab."""
+    total = 0
+    for file in plan.files if plan.size >= LEAST_RUN and target.can_clone() else ():
+        step = target.slab_size(file.size)
+        found = (each for at in range(0, file.size, step) for each in clones(file, at, at + step))
+        total += sum(clone.size for clone in found if target.can_clone(clone.source))
+    return total
