@@ -40,7 +40,7 @@ def test_a_round_trip_restores_weights_settings_and_side_files(recipe, to, saved
 
 def test_the_report_says_how_to_load_and_what_was_left(out):
     sample = samples.folders("megatron")["dist_llama_tp2pp2_distopt_v009"]
-    report = weightferry.convert(sample / "checkpoint", out, "megatron")
+    report = weightferry.convert(sample / "checkpoint", out, "megatron", training_state=False)
     assert "optimizer state" in report.left_behind
     assert "--norm-epsilon" in report.how_to_load
 

@@ -20,9 +20,10 @@ _STEP = re.compile(
     r"iter_\d+|checkpoint[-_]\d+(\.mdl)?|last-checkpoint|global_step_?\d+|step[-_]\d+"
     r"|epoch_\d+(_step_\d+)?|.*step=\d+.*"
 )
-# What only the folder of a single step has at its top. We never write these there.
+# What only the folder of a single step has at its top.
 _PART_OF_A_STEP = re.compile(
-    r"mp_rank_\d+.*|.*\.distcp|common\.pt|(optimizer|scheduler)\.(pt|bin)|rng_state(_\d+)?\.pth"
+    r"mp_rank_\d+.*|.*\.distcp|common\.pt|(optimizer|scheduler)\.(pt|bin)|optimizer_0"
+    r"|rng_state(_\d+)?\.pth"
 )
 
 _HF_WEIGHTS = re.compile(
@@ -34,7 +35,7 @@ _CEREBRAS_WEIGHTS = re.compile(r"model\.mdl|.*_to_cs-[\d.]+\.mdl")
 _CEREBRAS_SETTINGS = re.compile(r"params\.yaml|.*_to_cs-[\d.]+\.yaml")
 _ALWAYS = (sidecar.NAME, "latest_checkpointed_iteration.txt", "latest_train_state.pt", "model.nemo")
 
-# Within Megatron's `release` and NeMo's `weights`.
+# Within Megatron's `release`, NeMo's `weights` and Trainer's `pytorch_model_fsdp_0`.
 _MEGATRON_WEIGHTS = re.compile(r"mp_rank_\d+.*|.*\.distcp|\.metadata|common\.pt")
 _MEGATRON_OTHERS = ("metadata.json", "run_config.yaml", "train_state.pt", "tokenizer", sidecar.NAME)
 _ZARR_PART = re.compile(r"\.zarray|shard_.*\.pt")
@@ -52,8 +53,9 @@ def find(folder: Location, new: Collection[str]) -> list[str]:
     _refuse_training_steps(folder, names)
     entries = [
         *_top_level(folder, names, new),
-        *_megatron(folder, "release"),
-        *_megatron(folder, "weights"),
+        *_distributed(folder, "release"),
+        *_distributed(folder, "weights"),
+        *_distributed(folder, "pytorch_model_fsdp_0"),
         *_nemo_context(folder),
     ]
     return sorted({file for entry in entries for file in _files_under(folder, entry)})
@@ -114,7 +116,7 @@ def _shards_named_by(index: Location) -> Iterator[str]:
             yield shard
 
 
-def _megatron(folder: Location, name: str) -> list[str]:
+def _distributed(folder: Location, name: str) -> list[str]:
     inner = folder / name
     names = inner.names() if inner.is_dir() else []
     if not any(map(_MEGATRON_WEIGHTS.fullmatch, names)):
