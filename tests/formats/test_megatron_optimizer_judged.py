@@ -14,6 +14,7 @@ RUN = "--train-iters 10 --global-batch-size 4 --lr 0.003 --weight-decay 0.1 --sa
 DISTRIBUTED = "--use-distributed-optimizer"
 SMALL_BUCKETS = f"{DISTRIBUTED} --overlap-grad-reduce --ddp-bucket-size 3000"
 TP, EP = "tensor_model_parallel_size", "expert_model_parallel_size"
+BUFFERS = "correction_bias", "ffn.gate.bias", "layer_scalar", "tid2eid"  # no optimizer trains these
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +88,15 @@ def assert_state_follows_weights(checkpoint):
     ("name", "sizes"),
     [
         ("deepseek_v3", {TP: 2}),
+        ("deepseek_v4", {}),
         ("gemma4_text_moe", {}),
+        ("glm5_next", {}),
         ("gpt_oss_square_ep2", {EP: 2}),
         ("minimax_m2_tp2", {TP: 2}),
         ("nemotron_h_latent_moe", {}),
         ("nemotron_h_moe_tp2", {TP: 2}),
-        ("qwen2_5_vl", {}),
+        ("olmoe", {TP: 2}),
         ("qwen3_5_text_tp2", {TP: 2}),
-        ("qwen3_next", {}),
     ],
 )
 def test_the_flat_buffers_of_each_kind_of_block(name, sizes, bridge, tmp_path):
@@ -104,7 +106,7 @@ def test_the_flat_buffers_of_each_kind_of_block(name, sizes, bridge, tmp_path):
     assert (settings.batch_size, settings.total_steps) == (4, 20)
     assert_state_follows_weights(checkpoint)
     untrained = checkpoint.weights.keys() - checkpoint.training_state.slots["master"].keys()
-    assert all(name.endswith(("correction_bias", "layer_scalar")) for name in untrained), untrained
+    assert all(name.endswith(BUFFERS) for name in untrained), untrained
 
 
 def test_a_frozen_tower_has_no_state(bridge, tmp_path):

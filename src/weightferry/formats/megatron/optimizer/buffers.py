@@ -38,7 +38,7 @@ def joined(saved: Mapping[Any, Any], file: TorchFile) -> list[Buffer]:
     """From one optimizer's part of `distrib_optim.pt`, or the like in torch_dist."""
     if not saved.get("buckets_coalesced"):
         raise RefusedError(
-            f"{file.file} has the padded buckets of Megatron 0.5 and older, whose optimizer state "
+            f"{file.file} has the padded buckets of an early Megatron, whose optimizer state "
             "weightferry cannot map."
         )
     found = []

@@ -27,13 +27,17 @@ class Division(NamedTuple):
 
 
 class Divisions:
-    """Goes by the end of a name, so that it holds under any prefix and numbering of layers."""
+    """Goes by the end of a name, so that it holds under any prefix and numbering of layers.
+
+    Some layers divide the down projections of latent attention, and norms across all heads. Others
+    have `copies` of them on every rank, under the same keys.
+    """
 
     def __init__(
-        self, weights: StateDict, model: Model | None, ranks: int, *, engine_copies: bool
+        self, weights: StateDict, model: Model | None, ranks: int, *, copies: bool
     ) -> None:
         self._tensors, self._prefix = weights.tensors, prefix_in(weights)
-        self._ranks, self._engine_copies = ranks, engine_copies
+        self._ranks, self._copies = ranks, copies
         roles = {weight.role for weight in model.weights} if model else set()
         self._shardings: dict[tuple[bool, str], Sharding] = {}
         # Some names have several rules, for weights of different roles.
@@ -44,7 +48,9 @@ class Divisions:
 
     def of(self, text: str) -> Division:
         name, tensor = Name.parse(text.removeprefix(self._prefix)), self._tensors[text]
-        sharding = self._shardings.get((name.in_experts, name.rest), COPIED)
+        sharding = self._shardings.get(
+            (name.in_experts, name.rest.removeprefix("inner_layer.")), COPIED
+        )
         part = "bias" if text.endswith(".bias") else "weight"
         axis, shape, rows = sharding.axis_of(part), tensor.shape, list(tensor.shape[:1])
         down = self._tensors.get(re.sub(r"linear_fc1\.\w+$", "linear_fc2.weight", text))
@@ -52,7 +58,7 @@ class Divisions:
             rows = [shape[0] // 2] * 2  # the gate and the up projection
         if (
             axis is None
-            or (sharding.engine_copies and self._engine_copies)
+            or (self._copies and (sharding.engine_copies or "_layernorm." in text))
             # A tower may have the names of a layer without its division.
             or axis >= len(shape)
             or shape[axis] % (self._ranks * len(rows))

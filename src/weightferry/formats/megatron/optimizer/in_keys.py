@@ -86,15 +86,15 @@ class StateInKeys(StoredState):
         return hyperparameters.groups_in(self.common.get("optimizer"), self._common_file)
 
     def _fsdp_groups(self) -> list[Values]:
-        """Every parameter has a copy of its group's settings."""
-        by_parameter: dict[str, Values] = defaultdict(dict)
-        for key, value in self._under(_FSDP_GROUPS).items():
-            parameter, _, setting = key.rpartition(".")
-            by_parameter[parameter][setting] = value
-        distinct = {repr(group): group for group in by_parameter.values()}
-        saved = {"param_groups": list(distinct.values())}
-        first = next(key for key in self._keys if key.startswith(_FSDP_GROUPS))
-        return hyperparameters.groups_in(saved, self._archive(first))
+        """Every parameter has a copy of its group's settings. A few of them tell the group."""
+        keys = [key for key in self._keys if key.startswith(_FSDP_GROUPS)]
+        telling: dict[str, list[object]] = defaultdict(list)
+        for key in keys:
+            if key.endswith((".lr", ".weight_decay", ".is_expert_parallel")):
+                telling[key.rpartition(".")[0]].append(self._archive(key).content)
+        one_of_each = {repr(values): parameter for parameter, values in telling.items()}
+        groups = [self._under(f"{parameter}.") for parameter in one_of_each.values()]
+        return hyperparameters.groups_in({"param_groups": groups}, self._archive(keys[0]))
 
     def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
         pattern = _FSDP_BY_WEIGHT if self._is_fsdp else _BY_WEIGHT

@@ -23,13 +23,23 @@ def _bare(prefix: str, parameters: str) -> list[str]:
     return [prefix + parameter for parameter in parameters.split()]
 
 
+def _compressor(owner: str) -> list[str]:
+    prefix = f"{owner}compressor."
+    return [f"{prefix}ape", *_modules(prefix, "linear_wkv linear_wgate norm")]
+
+
 def _numbered(*names: str) -> dict[str, int]:
     return {name: number for number, name in enumerate(names)}
 
 
 _EXPERTS = "mlp.experts."
+_CORE = "self_attention.core_attention."
+_INDEXER = f"{_CORE}indexer."
+# Where keys and values are one projection, their norm comes before that of the queries.
+_SHARED_KEY_NORM = "the norm of linear_kv_proj"
 _IN_MODEL = _numbered(
     *_modules("embedding.", "word_embeddings position_embeddings"),
+    *_bare("decoder.", "hc_head_fn hc_head_base hc_head_scale"),
     DECODER,
     *_modules("decoder.", "final_layernorm final_norm"),
     PREDICTION,
@@ -38,11 +48,18 @@ _IN_MODEL = _numbered(
 # A module's own parameters come before those of its parts.
 _IN_LAYER = _numbered(
     *_modules("", "enorm hnorm eh_proj input_layernorm"),
-    *_bare("self_attention.", "dt_bias A_log core_attention.softmax_offset"),
+    *_bare("self_attention.", "dt_bias A_log linear_o_group_proj"),
     *_modules("self_attention.", "in_proj conv1d out_norm out_proj"),
+    *_modules("self_attention.", "beta_proj f_a_proj f_b_proj g_a_proj g_b_proj"),
+    *_bare(_CORE, "softmax_offset attn_sink"),
+    *_compressor(_CORE),
+    *_bare(_INDEXER, "index_kpool_compress_ape index_kpool_compress_gate"),
+    *_modules(_INDEXER, "linear_wq_b linear_wk k_norm linear_weights_proj"),
+    *_compressor(_INDEXER),
     *_modules("self_attention.", "linear_proj linear_proj.post_layernorm linear_qkv"),
     *_modules("self_attention.", "linear_q_proj linear_q_down_proj linear_q_up_proj"),
-    *_modules("self_attention.", "linear_kv_down_proj linear_kv_up_proj"),
+    *_modules("self_attention.", "linear_kv_down_proj linear_kv_up_proj linear_kv_proj"),
+    _SHARED_KEY_NORM,
     *_modules("self_attention.", "q_layernorm k_layernorm kv_layernorm"),
     *_bare("mixer.", "conv1d_weight conv1d_bias dt_bias A_log D"),
     *_modules("mixer.", "in_proj conv1d norm out_proj"),
@@ -57,6 +74,7 @@ _IN_LAYER = _numbered(
     *_modules("", "pre_shared_expert_layernorm post_ffn_layernorm"),
     *_modules("", "post_self_attn_layernorm post_mlp_layernorm"),
     *_modules("", "per_layer_input_gate per_layer_projection post_per_layer_input_norm"),
+    *_bare("hyper_connection.", "alpha_pre alpha_post alpha_res bias mapping_proj.weight"),
     *_modules("", "final_layernorm"),
 )
 _IN_EXPERT = _numbered(*_modules("", "linear_fc1 linear_fc2"))
@@ -104,6 +122,10 @@ def registered(weights: StateDict, layers: Layers) -> Registered:
         name = Name.parse(whole.removeprefix(prefix))
         if layers.engine and (fused := _FUSED_NORM.search(weights.stored_names[names[0]])):
             name = name._replace(rest=fused[0])
+        elif (
+            "kv_layernorm." in whole and whole.replace("kv_layernorm", "linear_kv_proj") in sections
+        ):
+            name = name._replace(rest=_SHARED_KEY_NORM)
         is_listed = whole.startswith(prefix) and name.rest != EMBEDDING
         if is_listed and (position := _position(name, layers)):
             placed[position] = names
@@ -113,7 +135,7 @@ def registered(weights: StateDict, layers: Layers) -> Registered:
 
 
 def _position(name: Name, layers: Layers) -> _Position | None:
-    rest = name.rest
+    rest = name.rest.removeprefix("inner_layer.")  # within a hyper-connection
     if name.layer is None:
         return (_IN_MODEL[rest],) if rest in _IN_MODEL else None
     if name.stack not in (DECODER, PREDICTION):

@@ -96,8 +96,8 @@ class _Optimizer:
                 [names for names in each if self._is_on_first_rank(names[0])]
                 for each in order.registered(self._weights, layers)
             )
-            for engine_copies in (True, False):
-                divisions = Divisions(self._weights, model, self._tp, engine_copies=engine_copies)
+            for copies in (True, False):
+                divisions = Divisions(self._weights, model, self._tp, copies=copies)
                 first, second = (_parameters(each, divisions) for each in (in_order, anywhere))
                 if (sizes := [(name, weight.size) for name, weight in first + second]) in tried:
                     continue
