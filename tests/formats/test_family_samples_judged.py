@@ -84,6 +84,7 @@ TOWER_CASES = {
     "GLM with other settings": ("glm4v_moe", {"vision_config.rms_norm_eps": 0.1, **_OTHER_BASE}),
     "Gemma 3 with another epsilon": ("gemma3", {"vision_config.layer_norm_eps": 0.1}),
     "Gemma 4 31B": ("gemma4", _SEES_BOTH_WAYS | _OTHER_BASE),
+    "Gemma 4 with another epsilon": ("gemma4", {"text_config.rms_norm_eps": 0.1}),
     "Gemma 4 26B": ("gemma4", {"text_config": _config_of("gemma4_text_moe"), **_SEES_BOTH_WAYS}),
     "Gemma 4 E2B": (
         "gemma4",

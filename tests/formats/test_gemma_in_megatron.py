@@ -107,7 +107,6 @@ YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 
         ("gemma3_text", {"final_logit_softcapping": 9.0}, "final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4_text", {"rope_parameters": {"full_attention": PROPORTIONAL}}, "rope_scaling"),
-        ("gemma4_text", {"rms_norm_eps": 1e-4}, "norm_eps"),
         ("gemma4_text_per_layer", {"hidden_activation": "silu"}, "hidden_act"),
     ],
 )

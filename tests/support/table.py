@@ -66,7 +66,7 @@ one tiny model for each family, and a test keeps it true.
 - **round trip**: it converts there and back to the same logits. The format's own page says what has
   been checked outside `make test`.
 - A feature's name: the format cannot hold that feature of this model, and the run stops.
-- **no**: the format has no place for one of the model's blocks, and the run stops.
+- **no**: only Megatron-Bridge builds this model, and it loads no rank files.
 
 `kimi_k2` has the class of `deepseek_v3`, and goes wherever that does. `megatron-legacy` needs
 `--accept rope_theta` for a RoPE base other than 10,000, which only forks of that model apply.
@@ -107,11 +107,14 @@ def page():
         for kind in sorted(by_model_type().keys() - {"kimi_k2"}):
             source = _source(kind, Path(scratch, kind))
             logits = models.logits(source, _IDS)
-            cells = (_cell(source, logits, kind, to, Path(scratch)) for to in names)
+            cells = (
+                _cell(source, logits, kind, to, Path(scratch, f"{kind} to {to}")) for to in names
+            )
             rows.append([f"`{kind}`", *cells])
     return _INTRODUCTION + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 if __name__ == "__main__":
     models.transformers.logging.disable_progress_bar()
+    models.transformers.logging.set_verbosity_error()
     PAGE.write_text(page())

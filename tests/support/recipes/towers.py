@@ -18,3 +18,10 @@ BRIDGE_RECIPES = {
         | {"vision_config": PIXTRAL, "image_token_index": 100, "tie_word_embeddings": False},
     ),
 }
+
+_GROWING_QUERIES = {
+    "rope_type": "default",
+    "llama_4_scaling_beta": 0.3,
+    "original_max_position_embeddings": 4,
+}
+MORE_RECIPES = {"ministral3": ("ministral3", {"rope_scaling": _GROWING_QUERIES})}

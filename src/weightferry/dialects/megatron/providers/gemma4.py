@@ -1,7 +1,7 @@
 """The language model of Gemma 4. Bridge has one class for the dense models and one for experts."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from weightferry.dialects.megatron import names, post_norms
 from weightferry.dialects.megatron.provider import Provider
@@ -120,9 +120,32 @@ def _write_dense(a: Architecture) -> Values:
         "num_kv_shared_layers": len(a.kv_shared_layers),
         "use_double_wide_mlp": bool(a.double_wide_mlp_layers),
         "per_layer_embed_vocab_size": a.vocab_size_per_layer_input,
-        "layernorm_epsilon": _DENSE_VALUE_EPS,
         "masked_softmax_fusion": False,  # in older releases that kernel ignores a window
     }
+
+
+def _correct_value_norm(a: Architecture) -> str:
+    """The statement that gives the norm of the values the model's epsilon, in a loaded `model`."""
+    if a.norm_eps == _DENSE_VALUE_EPS:
+        return ""
+    norm = f"(v / (v.float().square().mean(-1, keepdim=True) + {a.norm_eps!r}).sqrt()).to(v)"
+    return (
+        f"[setattr(module, '_v_norm', lambda v: {norm}) for chunk in model "
+        "for module in chunk.modules() if hasattr(module, '_v_norm')]"
+    )
+
+
+def _value_norm_notes(a: Architecture, writing: bool) -> Iterator[str]:
+    if a.norm_eps != _DENSE_VALUE_EPS:
+        yield (
+            f"Megatron-Bridge norms the attention's values with the epsilon {_DENSE_VALUE_EPS:g}, "
+            f"where the model has {a.norm_eps:g}, and has no setting for it. "
+            + (
+                "The call below corrects that. A training script must do the same."
+                if writing
+                else "Unless the run corrected that, its logits differ slightly from the output's."
+            )
+        )
 
 
 _BOTH = Table(
@@ -166,6 +189,8 @@ GEMMA4_DENSE = Provider(
     to_stored=_to_stored,
     from_stored=_from_stored,
     stacks_layers=_is_stacked,
+    after_loading=_correct_value_norm,
+    notes=_value_norm_notes,
 )
 
 GEMMA4_EXPERTS = Provider(
