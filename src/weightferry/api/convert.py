@@ -1,7 +1,6 @@
 """`convert`: takes a source through every stage of the pipeline."""
 
 import time
-from functools import partial
 from typing import Unpack
 
 from weightferry.api.checkpoint import AnySource, loaded
@@ -10,9 +9,8 @@ from weightferry.pipeline import accepted_names, unfinished_downloads
 from weightferry.pipeline.deliver import Delivery
 from weightferry.pipeline.report import Report
 from weightferry.pipeline.target import Target
-from weightferry.pipeline.verify import verify
 from weightferry.pipeline.write import write
-from weightferry.storage import Address
+from weightferry.storage import Address, Location
 
 
 def convert(
@@ -41,14 +39,20 @@ def _convert(source: AnySource, delivery: Delivery, to: str, options: ConvertOpt
     accepted_names.reject_unknown(found.findings)
     unfinished_downloads.refuse(found.locations, found.findings, dry_run=dry_run)
     planned = write(found, target, delivery.address)
-    read_back = partial(
-        verify,
-        planned,
-        target.format,
-        sources=found.locations,
-        threads=options.get("threads"),
-        max_memory=options.get("max_memory"),
-    )
+
+    def read_back(output: Location) -> None:
+        from weightferry.pipeline.verify import verify
+
+        threads, memory = options.get("threads"), options.get("max_memory")
+        verify(
+            planned,
+            target.format,
+            output,
+            sources=found.locations,
+            threads=threads,
+            max_memory=memory,
+        )
+
     outcome = delivery.run(planned.plan, found, read_back if verifies else None)
 
     state, _, model = planned.written

@@ -61,7 +61,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _stop)
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is in a background job
         signal.signal(signal.SIGINT, _stop)
-    gc.set_threshold(20_000)  # a plan is millions of objects, and none of them is garbage
+    gc.set_threshold(100_000)  # a plan is millions of objects, and none of them is garbage
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we bring our own; NumPy's would only spin
     try:
         sys.exit(weightferry.main(prog_name="weightferry", standalone_mode=False))

@@ -7,7 +7,6 @@ checkpoint declares, and each scheme has a module that implements `interface.Sch
 from dataclasses import dataclass, replace
 from typing import Any
 
-from weightferry.codecs.config import schemes_of
 from weightferry.codecs.interface import Parts, Scheme, require_zero
 from weightferry.containers.documents import MOST_JSON_BYTES, Document, read_json
 from weightferry.errors import DamagedError, RefusedError, some
@@ -69,6 +68,12 @@ def decode(
     return replace(plain, tensors=tensors), source if titles else None
 
 
+def _schemes_of(declared: Any, key: str, where: object) -> list[Scheme]:
+    from weightferry.codecs.config import schemes_of  # most checkpoints need no codec
+
+    return schemes_of(declared, key, where)
+
+
 def _declared(
     state: StateDict, corrections: Corrections, findings: Findings
 ) -> tuple[list[Scheme], Document] | None:
@@ -81,10 +86,10 @@ def _declared(
             settings = {KEYS[0]: cfg.raw(key)}
             if _EXPERT_DTYPE in values:
                 settings[_EXPERT_DTYPE] = values[_EXPERT_DTYPE]
-            return schemes_of(cfg.raw(key), key, cfg.where), settings
+            return _schemes_of(cfg.raw(key), key, cfg.where), settings
     if isinstance(side_file := state.files.get(_MODELOPT_FILE), Stored):
         document = read_json(side_file.file, MOST_JSON_BYTES)  # it may list every layer
-        return schemes_of(document, "it", side_file.file), {}
+        return _schemes_of(document, "it", side_file.file), {}
     return None
 
 

@@ -166,6 +166,8 @@ def _find_tiles(
 
 
 class Dataset(NamedTuple):
+    """A tensor to write, with its HDF5 attributes."""
+
     tensor: Tensor
     attributes: Mapping[str, Any]
 

@@ -13,12 +13,16 @@ from typing import Any, NamedTuple
 
 
 class Global(NamedTuple):
+    """A class or function that the pickle names."""
+
     module: str
     name: str
 
 
 @dataclass(slots=True, eq=False)
 class Call:
+    """An object that the loader makes by calling a function."""
+
     function: Global
     arguments: tuple[Any, ...] = ()
 

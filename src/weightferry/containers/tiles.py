@@ -45,6 +45,8 @@ def grid_of(shape: Shape, tile: Shape) -> Shape:
 
 
 class Tiled(Tensor):
+    """A tensor that HDF5 stores in tiles, which may be compressed."""
+
     __slots__ = ("_cache", "_find", "_name", "_region", "_tile", "_tile_bytes")
 
     def __init__(

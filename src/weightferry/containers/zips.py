@@ -37,6 +37,8 @@ class _Member(NamedTuple):
 
 
 class Archive:
+    """The directory of a zip archive, which says where each member lies."""
+
     def __init__(self, region: Region) -> None:
         self._region = region
         # Directory, pickle and first data header are near the ends: keep both ends at hand.

@@ -27,6 +27,8 @@ _DEEPEST_WEIGHTS = 3  # levels below a step's folder, as in actor/dist_ckpt/.met
 
 
 class Found(NamedTuple):
+    """The folder of the step that was chosen."""
+
     location: Location
     iteration: int | str | None  # what is left of `--iteration` for the format to apply
 

@@ -1,9 +1,11 @@
 """An architecture: a sequence of blocks, built from a flat set of features."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from inspect import get_annotations
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -32,7 +34,7 @@ _REQUIRED: Any = msgspec.NODEFAULT
 
 def _features_of(kind: type[Block]) -> Iterator[tuple[str, Feature]]:
     yield from kind.placed_by.items()
-    types = get_type_hints(kind, include_extras=True)
+    types = ChainMap(*map(get_annotations, kind.__mro__))  # `get_type_hints` would slow start-up
     for name, default in kind.defaults().items():
         if default is _REQUIRED and kind.placed_by:  # a model without this block need not say
             yield name, Feature(types[name] | None, None)

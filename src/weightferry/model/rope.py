@@ -16,16 +16,20 @@ class _Scaling(Struct, frozen=True, tag_field="rope_type", omit_defaults=True):
 
 
 class LinearScaling(_Scaling, frozen=True, tag="linear"):
-    pass
+    """Divides every position by one factor."""
 
 
 class Llama3Scaling(_Scaling, frozen=True, tag="llama3"):
+    """Slows the low frequencies by a factor, and leaves the high ones."""
+
     low_freq_factor: float
     high_freq_factor: float
     original_max_position_embeddings: int
 
 
 class YarnScaling(_Scaling, frozen=True, tag="yarn"):
+    """YaRN: scales each frequency by its wavelength, and the attention's logits too."""
+
     original_max_position_embeddings: int
     beta_fast: float = 32.0
     beta_slow: float = 1.0

@@ -7,7 +7,7 @@ from weightferry.model import Architecture, Model, Weight
 from weightferry.model.blocks.base import Block
 from weightferry.model.edits import losses, missing_kinds, needs_new_weights, with_architecture
 from weightferry.pipeline.target import Target
-from weightferry.pipeline.transform import dtype, heads, quantise
+from weightferry.pipeline.transform import dtype, heads
 
 _TOWER = (
     "{target} cannot hold this model's vision tower. To convert the language model alone, pass "
@@ -58,6 +58,8 @@ def fit(model: Model, source: Quantisation | None, target: Target, findings: Fin
         model = with_architecture(model, unpadded, findings)
         model = dtype.after_edits(model, target.dtype)
     elif target.scheme:
+        from weightferry.pipeline.transform import quantise
+
         model = quantise.before_edits(model, source, findings)
     # After the cast, since padding is the mean of the rows as they are written.
     return with_architecture(model, held, findings)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from weightferry import side_files
-from weightferry.codecs import mxfp4
 from weightferry.errors import RefusedError, UsageError
 from weightferry.findings import Findings
 from weightferry.model import Model
@@ -13,7 +12,7 @@ from weightferry.pipeline.fit import fit, with_heads_for
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.target import Target
 from weightferry.pipeline.training import with_training_state
-from weightferry.pipeline.transform import dtype, quantise
+from weightferry.pipeline.transform import dtype
 from weightferry.pipeline.written import Written
 from weightferry.plan import OutputFile, Plan
 from weightferry.side_files.sidecar import Sidecar
@@ -37,6 +36,8 @@ def to_state_dict(found: Input, target: Target, findings: Findings) -> Written:
     files = side_files.without_unused_code(model.files, model.hf_config, findings)
     named = replace(model, files=files)
     if target.scheme:
+        from weightferry.pipeline.transform import quantise
+
         state = quantise.write(named, target.scheme, target.format.dialect, findings)
         return Written(state, model, original)
     state = target.format.dialect.write(named, findings)
@@ -107,6 +108,8 @@ def _require_unchanged(found: Input, model: Model, state: StateDict) -> None:
     assert found.quantisation
     types = {config.values.get("model_type") for config in state.configs.values()}
     if model.weights != found.as_read.weights or types != {model.family}:
+        from weightferry.codecs import mxfp4
+
         again = "mxfp4" if types == {mxfp4.MODEL_TYPE} else "fp8"
         raise RefusedError(
             f"The source is {found.quantisation.title}, and its codes and scales can be kept only "

@@ -26,6 +26,8 @@ def runs(size: int, itemsize: int) -> Iterator[slice]:
 
 
 class Pass:
+    """One reading of some sources, at whose end their CRCs are checked."""
+
     def __init__(
         self, sources: Iterable[Location], threads: int | None = None, memory: int = MEMORY
     ) -> None:

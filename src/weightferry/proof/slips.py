@@ -104,6 +104,8 @@ _SPELLING = re.compile(
 
 
 class Slip(NamedTuple):
+    """One known mistake of converters, and the weights that it is confined to."""
+
     name: str
     numbers: Numbers = ()
     roles: tuple[str, ...] = ()  # none means all

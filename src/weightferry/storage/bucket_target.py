@@ -52,6 +52,8 @@ class _BucketWriter(Writer):
 
 
 class BucketTarget(Target):
+    """A destination in a bucket, whose files are multipart uploads until the commit."""
+
     remote = True
 
     def __init__(

@@ -21,6 +21,8 @@ from weightferry.storage.overlap import at_once
 
 
 class Run(msgspec.Struct):
+    """The saved state of one run to a bucket."""
+
     fingerprint: str
     token: str
     started: float
@@ -30,6 +32,8 @@ class Run(msgspec.Struct):
 
 
 class Work:
+    """The hidden prefix in which a run keeps its state and its journal."""
+
     def __init__(self, client: BucketClient, folder: str) -> None:
         self._client = client
         self._folder = folder

@@ -56,6 +56,8 @@ class Tree(ABC):
 
 
 class RemotePath(InnerPath[Tree]):
+    """A file or folder that is read by ranged requests."""
+
     remote = True
     read_cost = MIB
 

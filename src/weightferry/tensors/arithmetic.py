@@ -229,6 +229,8 @@ class Computed(Formula):
 
 
 class Cast(Formula):
+    """Another tensor in another float type, rounded as torch rounds."""
+
     __slots__ = ("_base",)
 
     def __init__(self, base: Tensor, dtype: DType) -> None:

@@ -70,12 +70,16 @@ class _Name(NamedTuple):
 
 
 class Sums(NamedTuple):
+    """The CRCs of the parts of one source region that have been read."""
+
     region: _Name
     task: int  # one that reads this region
     runs: list[Run]
 
 
 class ChecksumLedger:
+    """Gathers the CRCs of all reads, and compares each region's when it is complete."""
+
     def __init__(self, *, shared: bool = False) -> None:
         """A shared ledger also keeps what it records for `take_recorded`."""
         self._lock = threading.Lock()

@@ -9,6 +9,8 @@ from weightferry.tensors.tensor import Shape, Tensor
 
 
 class Constant(Tensor):
+    """A tensor that has one value everywhere."""
+
     __slots__ = ("_bits",)
 
     def __init__(self, shape: Shape, dtype: DType, value: float) -> None:

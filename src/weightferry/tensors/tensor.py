@@ -19,6 +19,8 @@ LEAST_RUN = 64 * KIB  # a shorter run is not worth sharing
 
 
 class Tensor(ABC):
+    """An array that is not in memory. It has a shape and a type, and can fill any box of itself."""
+
     __slots__ = ("dtype", "shape")
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
@@ -103,6 +105,8 @@ def _along(out: Bits, axis: int, start: int, length: int) -> Bits:
 
 
 class Zeros(Tensor):
+    """A tensor of zeros, which no file holds."""
+
     __slots__ = ()
 
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
@@ -126,6 +130,8 @@ class Deferred(Tensor):
 
 
 class Narrowed(Tensor):
+    """A range along one axis of another tensor."""
+
     __slots__ = ("_axis", "_base", "_start")
 
     def __init__(self, base: Tensor, axis: int, start: int, length: int) -> None:
@@ -143,6 +149,8 @@ class Narrowed(Tensor):
 
 
 class Permuted(Tensor):
+    """Another tensor with its axes in another order."""
+
     __slots__ = ("_base", "_inverse")
 
     def __init__(self, base: Tensor, order: Shape) -> None:
@@ -244,6 +252,8 @@ class Unflattened(Tensor):
 
 
 class Concatenated(Tensor):
+    """Several tensors, one after another along an axis."""
+
     __slots__ = ("_axis", "_parts", "_starts")
 
     def __init__(self, parts: Sequence[Tensor], axis: int) -> None:

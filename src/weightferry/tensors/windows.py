@@ -55,6 +55,8 @@ ReadRows = Callable[[Rows, Bits], None]
 
 
 class Window:
+    """Rows of a source tensor that are held in memory while slabs take columns from them."""
+
     def __init__(self, rows: Rows, buffer: Bits) -> None:
         self.rows = rows
         self.buffer = buffer

@@ -9,6 +9,8 @@ from weightferry.dialects.cerebras.releases import NEWEST, OLDEST, Release
 
 
 class Span(NamedTuple):
+    """The first and the last release that accept a field."""
+
     first: Release
     last: Release
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Release(NamedTuple):
+    """A release of the Model Zoo. Later ones compare as greater."""
+
     major: int
     minor: int
 

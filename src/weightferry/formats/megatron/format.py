@@ -18,7 +18,7 @@ from weightferry.dialects.megatron.parallel import MOST_RANKS, Layout
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source, Steps
-from weightferry.formats.megatron import global_keys, iterations, rank_writer, reader
+from weightferry.formats.megatron import global_keys, iterations, reader
 from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.plan import OutputFile
@@ -177,6 +177,8 @@ class PerRank(_MegatronRun):
         )
 
     def _weight_files(self, state: StateDict, folder: str) -> list[OutputFile]:
+        from weightferry.formats.megatron import rank_writer
+
         header = _header(state.configs[ARGS].values)
         legacy, engine = self.legacy_model, self.dialect.engine
         return rank_writer.lay_out(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 
-from weightferry.containers import dcp, torch_file, zarr
+from weightferry.containers import dcp, torch_file
 from weightferry.containers.documents import json_bytes, read_json
 from weightferry.dialects.megatron import names
 from weightferry.dialects.megatron.adapter import ALL_EXPERTS
@@ -106,6 +106,8 @@ def read_adapter(folder: Location, findings: Findings, strip: Rename = str) -> S
 
 
 def read_zarr(folder: Location, findings: Findings, strip: Rename = str) -> StateDict:
+    from weightferry.containers import zarr
+
     keys = [name for name in folder.names() if "." in name or name.endswith("_state")]
     keys = _weight_keys([key for key in keys if (folder / key).is_dir()], findings)
     return unstacked({key: zarr.read(folder / key) for key in keys}, folder, strip)

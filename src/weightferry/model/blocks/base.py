@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
+from itertools import zip_longest
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from msgspec import Meta, Struct
-from msgspec.structs import fields, replace
+from msgspec import NODEFAULT, Meta, Struct
+from msgspec.structs import replace
 
 from weightferry.model.features import Count, Feature, Positive, Size
 from weightferry.model.params import Param
@@ -70,7 +71,10 @@ class Block(Struct, frozen=True, kw_only=True):
     @cache
     def defaults(cls) -> Mapping[str, Any]:
         """Every field, with `msgspec.NODEFAULT` for one that must be given."""
-        return {field.name: field.default for field in fields(cls)}
+        last_first = zip_longest(
+            cls.__struct_fields__[::-1], cls.__struct_defaults__[::-1], fillvalue=NODEFAULT
+        )
+        return dict(reversed(list(last_first)))
 
     def _with_defaults(self, *names: str) -> Self:
         return replace(self, **{name: self.defaults()[name] for name in names})

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import secrets
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -150,7 +149,7 @@ class Delivery:
     def _fingerprint(self, plan: Plan, found: Input, stamps: Mapping[str, object]) -> str:
         """Changes with the program, an option, a source file or the layout of the output."""
         if found.source.folder is None:  # nothing shows whether memory has changed, so never resume
-            return secrets.token_hex(16)
+            return os.urandom(16).hex()
         options = [
             (name, value)
             for name, value in _plain({"to": self._to, **self._given, **found.request.options})
