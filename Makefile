@@ -27,12 +27,15 @@ lint: .venv/.judges
 	$(BIN)/lint-imports --no-logo
 
 # An installed package has its bytecode.
-bench: .venv/.judges .envs/nemo/.ready $(SERVERS)
+bench: .venv/.judges .envs/nemo/.ready .envs/trainers/.ready $(SERVERS)
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 ifndef ARGS
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.proof
+	$(BIN)/python -m benchmarks.sharing
+	$(BIN)/python -m benchmarks.training_state
+	PYTHONPATH=.envs/trainers $(BIN)/python -m benchmarks.trainers
 endif
 
 support: .venv/.judges
@@ -58,6 +61,11 @@ clean:
 	test -d .envs/nemo || $(PYTHON) -m venv .envs/nemo
 	.envs/nemo/bin/python $(PIP_INSTALL) $(PINS) torch
 	.envs/nemo/bin/python $(PIP_INSTALL) --no-deps --requirement $<
+	touch $@
+
+.envs/trainers/.ready: tests/requirements/trainers.txt .venv/.judges
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python $(PIP_INSTALL) --upgrade --no-deps \
+		--no-build-isolation --ignore-requires-python --target .envs/trainers --requirement $<
 	touch $@
 
 .envs/conda/.ready: pyproject.toml

@@ -49,13 +49,7 @@ indexer_stand_in.install()
 attention.SplitAlongDim = moe_utils.te_general_gemm = None
 
 
-def _type_as_on_gpu(tensor, *args, real=torch.Tensor.type, **kwargs):
-    """The mixed-precision optimizer accepts parameters by the name of their type."""
-    found = real(tensor, *args, **kwargs)
-    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
-
-
-torch.nn.Parameter.type = _type_as_on_gpu
+torch.nn.Parameter.type = on_cpu.type_as_on_gpu
 
 # Building the parser takes most of a call's time, so every fork gets this one.
 _PARSER = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))

@@ -90,12 +90,7 @@ _PARSER = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=
 arguments.add_megatron_arguments = lambda parser: _PARSER
 
 
-def _type_as_on_gpu(tensor, *args, real=torch.Tensor.type, **kwargs):
-    found = real(tensor, *args, **kwargs)
-    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
-
-
-torch.Tensor.type = _type_as_on_gpu
+torch.Tensor.type = on_cpu.type_as_on_gpu
 
 # What no checkpoint decides, and what the CPU forces on us.
 _FLAGS = """

@@ -25,12 +25,7 @@ clip_grads.l2_norm_impl = utils.local_multi_tensor_l2_norm
 clip_grads.multi_tensor_scale_impl = utils.local_multi_tensor_scale
 
 
-def _type_as_on_gpu(tensor, *args, real=torch.Tensor.type, **kwargs):
-    found = real(tensor, *args, **kwargs)
-    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
-
-
-torch.Tensor.type = _type_as_on_gpu
+torch.Tensor.type = on_cpu.type_as_on_gpu
 io.track_io(llm.MockDataModule)  # so that it is recorded, as the real data modules are
 
 

@@ -164,6 +164,12 @@ dist.all_gather, dist.reduce_scatter = _all_gather_unevenly, _reduce_scatter_une
 dist.init_process_group, dist.all_to_all_single = join_process_group, _all_to_all_with_lists
 
 
+def type_as_on_gpu(tensor, *args, real=torch.Tensor.type, **kwargs):
+    """For `Tensor.type`: the mixed-precision optimizers take parameters by that name."""
+    found = real(tensor, *args, **kwargs)
+    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+
 class TorchWithoutCuda:
     """Takes the place of `torch` in a module that calls `torch.device("cuda", ...)`."""
 
