@@ -14,7 +14,7 @@ MODEL = MODELS["llama"] | {"num_hidden_layers": 14}
 
 
 def write(folder):
-    """As `fully_reshardable`. This runs in a process of its own, to keep the measuring one small."""
+    """As `fully_reshardable`. It runs in a process of its own, to keep the parent small."""
     from benchmarks.synthetic import Noise
     from weightferry import engine
     from weightferry.dialects.hf import config

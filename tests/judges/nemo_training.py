@@ -2,6 +2,7 @@
 
 from judges import serving  # isort: skip
 from judges import nemo_2  # isort: skip  # noqa: F401 (it patches NeMo)
+from judges import on_cpu  # isort: skip
 
 from pathlib import Path
 
