@@ -84,6 +84,7 @@ def _with_trained_padding(found: Input, target: Target) -> Input:
     if not (found.as_read and target.format.dialect.pads_vocabulary):
         return found
     model, stored = found.model, found.as_read
+    found.findings.notes[:] = found.findings.notes_not_about(["vocab_size"])  # it is not cut
     rows = stored.architecture.vocab_size
     padded = stored.weights_used_as("vocabulary")
     weights = {weight: padded.get(weight, tensor) for weight, tensor in model.weights.items()}

@@ -179,10 +179,9 @@ def how_to_resume(
     _note_what_changes(training, findings)
     values["override_opt_param_scheduler"] = _note_what_is_unknown(settings, values, findings)
     if model.architecture.num_experts:
-        sizes = "above 1" if has_experts_apart(dialect.layout) else "of 1"
+        uses = "with" if has_experts_apart(dialect.layout) else "without"
         findings.note(
-            f"The optimizer state loads at an expert-parallel size {sizes}, and at any other "
-            "layout. That is chosen by --ep."
+            f"The optimizer state loads only in a run {uses} expert parallelism. --ep decides that."
         )
     several = {name: values.pop(name) for name, v in list(values.items()) if isinstance(v, list)}
     command = _Resuming(layout=dialect.layout, of_the_run=values).how_to_load(

@@ -41,7 +41,10 @@ def true_size(
     certain = tokens or base or settled or padding.exact
     if (settled and floor <= stored) or (certain and padding.explains(floor, stored)):
         if floor < stored:
-            findings.note(f"Cut the vocabulary's padding, from {stored:,} rows to {floor:,}.")
+            findings.note(
+                f"Cut the vocabulary's padding, from {stored:,} rows to {floor:,}.",
+                about="vocab_size",
+            )
         return floor
     findings.note(
         f"Kept all {stored:,} vocabulary rows. Some may be padding, but "
