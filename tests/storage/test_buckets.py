@@ -9,7 +9,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import command, models, plans, servers, stopping
+from support import command, models, plans, samples, servers, stopping
 from support.servers import BUCKET, OPEN_BUCKET
 
 import weightferry
@@ -321,3 +321,19 @@ def test_google_storage_with_default_credentials(client, large, tmp_path, monkey
         monkeypatch.setenv("NO_GCE_CHECK", "true")
         convert(source.put(models.contents(large[0])), there.address, "megatron")
     there.assert_holds(large[1])
+
+
+def test_a_model_of_no_known_family_goes_there_and_back(llama, place, out):
+    models.edit_config(llama, model_type="next_month")
+    convert(llama, place.address, max_shard_size="30kB")
+    assert weightferry.diff(llama, place.address).same
+    convert(place.address, out)
+    models.assert_same_weights(llama, out)
+    assert models.config(out) == models.config(llama)
+
+
+@pytest.mark.parametrize("name", ["megatron_dp_reshardable_tp", "deepspeed_zero3", "verl_fsdp2"])
+def test_a_run_in_a_bucket_gives_its_optimizer_state(name, place, out):
+    run = samples.folders("trainers")[name] / "checkpoint"
+    convert(place.put(models.contents(run)), out, "megatron", training_state=True)
+    assert weightferry.diff(run, out, training_state=True).weights == []
