@@ -13,22 +13,19 @@ import fcntl
 import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO
 
 import msgspec
 
-from weightferry.errors import StorageError, UsageError, despite_interrupts
+from weightferry.errors import UsageError, despite_interrupts
 from weightferry.storage import disk, swapping
+from weightferry.storage.folder_writer import CloneProbe, FolderWriter, temporary_near, writing
 from weightferry.storage.local import LocalPath
 from weightferry.storage.location import Location
 from weightferry.storage.target import (
     WORK,
     BusyError,
-    Clone,
     OccupiedError,
     OldFiles,
     Receipts,
@@ -37,45 +34,10 @@ from weightferry.storage.target import (
     no_old_files,
     would_remove_source,
 )
-from weightferry.units import BLOCK, MIB
+from weightferry.units import MIB
 
 _NOT_CONTENT = {WORK, "lost+found"}  # a fresh mount point has the second
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Lustre can be mounted without
-
-
-@dataclass(frozen=True)
-class _FolderWriter(Writer):
-    """Writes into the work folder. Errors name the destination that the user gave, `shown`."""
-
-    folder: Path
-    shown: Path
-    clones: bool  # whether the file system can share blocks with a source
-
-    def write(self, name: str, offset: int, slab: memoryview) -> str:
-        with _writing(self.shown / name):
-            disk.write(self.folder / name, offset, slab)
-        return ""
-
-    def write_sharing(
-        self, name: str, offset: int, slab: memoryview, clones: Iterable[Clone]
-    ) -> str:
-        done = 0
-        for at, size, source, source_offset in clones if self.clones else ():
-            if isinstance(source, LocalPath):
-                with (
-                    _writing(self.shown / name),
-                    source.opened() as origin,
-                    disk.opened(self.folder / name, os.O_WRONLY) as file,
-                ):
-                    if not disk.clone(origin, source_offset, file, at, size):
-                        continue
-                self.write(name, offset + done, slab[done : at - offset])
-                done = at - offset + size
-        return self.write(name, offset + done, slab[done:])
-
-    def flush(self, name: str) -> None:
-        with _writing(self.shown / name):
-            disk.flush(self.folder / name)
 
 
 class FolderTarget(Target):
@@ -100,11 +62,11 @@ class FolderTarget(Target):
         self._sizes: dict[str, int] = {}
         self._release = ExitStack()
         self._folders_flushed = False
-        self._clones_from: dict[Path, bool] = {}
-        with _writing(path):
+        with writing(path):
             if self._path.exists() and not self._path.is_dir():
                 raise UsageError(f"{path} is a file. Name a folder as the destination.")
             self._work = self._choose_work_folder()
+            self._probe = CloneProbe(self._work)
             self._stage = self._work / f"none.{os.urandom(8).hex()}"
             if self._old_entries():
                 self._protect(sources)
@@ -140,43 +102,23 @@ class FolderTarget(Target):
         return sorted({*old, *swapping.in_the_way(self._path, names, set(old))})
 
     def preview(self, names: Collection[str]) -> list[str]:
-        with _writing(self._shown):
+        with writing(self._shown):
             # What is there may be ours, from a commit that was cut short. `begin` decides that.
             if not self._overwrite and self._work.exists():
                 self._old_files(LocalPath(self._path), names)  # training steps are never ours
                 return []
             old = self._files_to_replace(names)
-            _temporary_near(self._work).close()  # os.access is wrong for root and on NFS
+            temporary_near(self._work).close()  # os.access is wrong for root and on NFS
             return old
 
     def slab_size(self, file_size: int) -> int:
         return 4 * MIB
 
     def can_clone(self, source: Location | None = None) -> bool:
-        if source is None:
-            return self._clones
-        if not isinstance(source, LocalPath):
-            return False
-        if source.path not in self._clones_from:  # it may be on another file system
-            with source.opened() as origin:
-                self._clones_from[source.path] = self._takes_a_block_of(origin)
-        return self._clones_from[source.path]
-
-    @cached_property
-    def _clones(self) -> bool:
-        """Only trying tells, since it depends on how the file system was made."""
-        with suppress(OSError), _temporary_near(self._work) as origin:
-            origin.truncate(BLOCK)
-            return self._takes_a_block_of(origin.fileno())
-        return False
-
-    def _takes_a_block_of(self, origin: int) -> bool:
-        with suppress(OSError), _temporary_near(self._work) as file:
-            return disk.clone(origin, 0, file.fileno(), 0, BLOCK)
-        return False
+        return self._probe.clones_from(source) if source else self._probe.clones
 
     def free_space(self) -> int | None:
-        with _writing(self._shown):
+        with writing(self._shown):
             usage = shutil.disk_usage(next(filter(Path.exists, self._work.parents)))
         reusable = 0
         with suppress(OSError):  # a run that is still alive may be removing these
@@ -184,8 +126,8 @@ class FolderTarget(Target):
         return usage.free + reusable if usage.total else None  # FUSE mounts report no size
 
     def begin(self, sizes: dict[str, int], fingerprint: str) -> Writer | None:
-        self._sizes, clones = sizes, any(self._clones_from.values())
-        with _writing(self._shown):
+        self._sizes, clones = sizes, self._probe.found_a_source
+        with writing(self._shown):
             self._lock()
             if self._finish_earlier_commits(fingerprint):
                 self._release.close()
@@ -205,7 +147,7 @@ class FolderTarget(Target):
                 for name, size in sizes.items():
                     disk.create(self._stage / "new" / name, size, reserve=not clones)
                 (self._stage / "journal").touch()
-        return _FolderWriter(self._stage / "new", self._shown, clones)
+        return FolderWriter(self._stage / "new", self._shown, clones)
 
     def _lock(self) -> None:
         for folder in reversed(self._work.parents):
@@ -256,11 +198,11 @@ class FolderTarget(Target):
         return delivered
 
     def history(self) -> Iterator[bytes]:
-        with _writing(self._shown), (self._stage / "journal").open("rb") as journal:
+        with writing(self._shown), (self._stage / "journal").open("rb") as journal:
             yield from journal
 
     def record(self, entry: bytes) -> None:
-        with _writing(self._shown):
+        with writing(self._shown):
             self._flush_folders()
             with (self._stage / "journal").open("ab") as journal:
                 journal.write(b"\n" + entry)  # the line before may be torn
@@ -275,12 +217,12 @@ class FolderTarget(Target):
 
     def staged(self) -> LocalPath:
         for name in self._sizes:
-            with _writing(self._shown / name):
+            with writing(self._shown / name):
                 disk.uncache(self._stage / "new" / name)
         return LocalPath(self._stage / "new")
 
     def commit(self, receipts: Receipts) -> None:
-        with _writing(self._shown):
+        with writing(self._shown):
             self._flush_folders()
             if self._path.exists():
                 self._replace_entries()
@@ -289,7 +231,7 @@ class FolderTarget(Target):
         despite_interrupts(self._tidy_up)  # the output is in place, so it is too late to stop
 
     def _tidy_up(self) -> None:
-        with _writing(self._shown):
+        with writing(self._shown):
             disk.flush(self._work.parent)
             _remove(self._stage)
             self._release.close()
@@ -342,29 +284,6 @@ class FolderTarget(Target):
         if not (self._stage / "swap").exists():  # else it may hold the only copy of old files
             _remove(self._stage)
         self._release.close()
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        way_out = "Free some space" if full else "Check the folder and its permissions"
-        raise StorageError(
-            f"Cannot write {path}: {error.strerror}. {way_out}, or name another destination."
-        ) from error
-
-
-def _temporary_near(folder: Path) -> IO[bytes]:
-    """A file that leaves no trace, where `folder` would be made. It raises what that would."""
-    import tempfile
-
-    for place in (folder, *folder.parents):
-        with suppress(FileNotFoundError):
-            place.lstat()
-            break
-    return tempfile.TemporaryFile(dir=place)
 
 
 def _remove(stage: Path) -> None:
