@@ -87,6 +87,12 @@ def test_the_call_corrects_the_epsilon_only_where_bridge_has_another(tmp_path):
         assert (f"'eps', {eps}" in call) == is_corrected
 
 
+def test_gemma_4_with_a_tower_takes_its_stop_token_from_the_tokenizer(out):
+    weightferry.convert(SAMPLES["gemma4"] / "checkpoint", out)
+    text = json.loads((out / "config.json").read_text())["text_config"]
+    assert (text["bos_token_id"], text["eos_token_id"]) == (1, 2)
+
+
 def test_the_global_sizes_as_transformers_saves_them(tmp_path):
     sizes = {"head_dim": 24, "num_key_value_heads": 1}
     older = "global_head_dim", "num_global_key_value_heads"

@@ -156,3 +156,11 @@ def test_the_plain_hybrid_class_may_have_pairs_of_layers_too(tmp_path, out):
     run = with_run_config("qwen3_5_text", tmp_path / "run", _target_=plain, hybrid_stack_spec=None)
     weightferry.convert(run, out)
     assert_same_model(original("qwen3_5_text"), out)
+
+
+def test_a_tied_nemotron_is_exported_with_a_head_since_transformers_never_ties_it(tmp_path, out):
+    source = with_config("nemotron_h", tmp_path / "tied", tie_word_embeddings=True)
+    weightferry.convert(source, tmp_path / "run", "megatron", drop=["lm_head.weight"])
+    weightferry.convert(tmp_path / "run", out)
+    assert "lm_head.weight" in names_in(out)
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False

@@ -17,7 +17,7 @@ from weightferry.pipeline.input import Input
 from weightferry.plan import Check
 from weightferry.side_files import sidecar
 from weightferry.side_files.sidecar import Sidecar
-from weightferry.side_files.tokenizer import SPECIAL_IDS, Tokenizer
+from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.storage import Location
 from weightferry.tensors import Zeros
 
@@ -49,7 +49,9 @@ def complete(found: Input) -> Input:
             own = Tokenizer(as_read.files).size or 0
             padding = padding._replace(at_least=max(padding.at_least, own))
         model = tokenizers.with_tokenizer(model, request.tokenizer, findings)
-    elif not model.has_hf_config and model.hf_config.keys().isdisjoint(SPECIAL_IDS):
+    elif not model.has_hf_config and model.hf_config.keys().isdisjoint(
+        ("bos_token_id", "eos_token_id")
+    ):
         ids = tokenizers.special_ids(model, model.files)
         model = replace(model, hf_config=ids | model.hf_config)
 

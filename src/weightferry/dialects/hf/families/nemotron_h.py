@@ -92,7 +92,9 @@ def _write_tensors(
 
 
 _SETTINGS = Table(
-    *map(Carry, ("vocab_size", "hidden_size", "max_position_embeddings", "tie_word_embeddings")),
+    *map(Carry, ("vocab_size", "hidden_size", "max_position_embeddings")),
+    # transformers never ties this class's head, and would make up a random one if none is stored.
+    Derived(Carry("tie_word_embeddings").read, lambda a: {"tie_word_embeddings": False}),
     Derived(_read_layers, _write_layers),
     Carry("layer_norm_epsilon", "norm_eps"),
     Carry("num_attention_heads"),
