@@ -32,6 +32,7 @@ EXEMPT = {
     "For such a release, convert with --to megatron": _REMARK,
     "leave --transformer-impl out": _REMARK,
     "unless weightferry.json or --base has them": _REMARK,
+    "--to megatron --training-state": _REMARK,
     "To mend it, convert": "test_diff.py and test_check.py follow --undo.",
     " --atol 1e-4": "test_diff.py follows the tolerances that diff prints.",
     " --atol 3e-8": "test_diff.py follows the tolerances that diff prints.",

@@ -23,6 +23,8 @@ _OTHER_NAMES = """
     headscale img_w mcore_customization_config modelopt_state multi_query_attention name
     normalize_attention_scores projector_type transformer_block_type trust_remote_code
     layernorm_epsilon lora causal use_biases expert_order llama_4_scaling model_type
+    compress_ratios csa_compress_ratios kda_two_stage_gates mhc_norm_eps_inside_sqrt rope_parameters
+    use_double_wide_mlp use_rotary_position_embeddings vision_projector_config
 """
 _LIKE_A_TYPO = 0.8  # as difflib measures how alike two words are
 
@@ -44,10 +46,11 @@ def known_names() -> set[str]:
     """This imports the formats, which most runs do not need."""
     from weightferry.dialects.cerebras import settings as cerebras
     from weightferry.dialects.hf.families import by_model_type
-    from weightferry.dialects.megatron import arguments, model_config
+    from weightferry.dialects.megatron import arguments, model_config, provided, providers
 
     tables = [family.table for family in by_model_type().values()]
     tables += cerebras.TABLE, arguments.TABLE, model_config.TABLE
+    tables += map(provided.table, providers.every())
     return {*FEATURES, *_OTHER_NAMES.split()}.union(*(table.objections() for table in tables))
 
 

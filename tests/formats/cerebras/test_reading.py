@@ -44,7 +44,7 @@ def test_a_training_checkpoint_needs_no_yaml(tmp_path, out):
     (source / "params.yaml").unlink()
     report = weightferry.convert(source / "checkpoint_2.mdl", out)
     assert cerebras.error_against_sample(out, "cs210_train") < 1e-5
-    assert "optimizer, schedulers" in report.left_behind[-1]
+    assert "optimizer state" in report.left_behind
 
 
 def test_params_embedded_in_format_0_4(written, saved, out):
