@@ -109,6 +109,25 @@ def test_the_flat_buffers_of_each_kind_of_block(name, sizes, bridge, tmp_path):
     assert all(name.endswith(BUFFERS) for name in untrained), untrained
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "layout"),
+    [
+        ("qwen3_5_text_tp2", {TP: 2}, {"tp": 2}),
+        ("qwen3_5_moe_text_ep2", {EP: 2}, {"ep": 2}),
+        ("qwen3_vl", {}, {}),
+        ("gemma3_text", {}, {}),
+        ("nemotron_h_moe_tp2", {TP: 2}, {"tp": 2, "etp": 1}),
+    ],
+)
+def test_bridge_resumes_todays_families_at_another_layout(
+    name, sizes, layout, bridge, tmp_path, out
+):
+    convert(saved_by_bridge(bridge, name, tmp_path, {}), out, "megatron", verify=True, **layout)
+    ranks = max(sizes.values(), default=1)
+    found = bridge("resume", run=out, step_folder=out / "iter_0000008", sizes=sizes, ranks=ranks)
+    assert found == [7, 8, 32]
+
+
 def test_a_frozen_tower_has_no_state(bridge, tmp_path):
     checkpoint = saved_by_bridge(bridge, "qwen2_5_vl", tmp_path, {}, frozen="visual")
     assert_state_follows_weights(checkpoint)

@@ -9,12 +9,21 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import yaml
-from megatron.bridge.training import model_load_save
-from megatron.bridge.training.state import TrainState
+from megatron.bridge.training import checkpointing, model_load_save
+from megatron.bridge.training.config import (
+    CheckpointConfig,
+    ConfigContainer,
+    LoggerConfig,
+    SchedulerConfig,
+    TrainingConfig,
+)
+from megatron.bridge.training.state import GlobalState, TrainState
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core import optimizer as optimizers
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
 from megatron.core.optimizer import distrib_optimizer
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 
 optimizers.Adam = distrib_optimizer.Adam = torch.optim.AdamW
@@ -23,11 +32,7 @@ optimizers.USING_PYTORCH_OPTIMIZER = True
 torch.nn.Parameter.type = lambda parameter: torch.Tensor.type(parameter).replace(".", ".cuda.")
 
 
-def save(source, destination, sizes, frozen=""):
-    """Each first moment is twice its weight, and each second one is the square of it.
-
-    `sizes` has Megatron's parallel sizes. Parameters with `frozen` in their names are not trained.
-    """
+def _build(source, sizes, frozen=""):
     on_cpu.join_process_group()
     parallel_state.initialize_model_parallel(**sizes)
     overrides = sizes | {"sequence_parallel": sizes.get("tensor_model_parallel_size", 1) > 1}
@@ -41,7 +46,52 @@ def save(source, destination, sizes, frozen=""):
     )
     wrapped = DistributedDataParallel(unwrap_model(model).config, config, model)
     settings = optimizers.OptimizerConfig(lr=0.1, bf16=True, use_distributed_optimizer=True)
-    optimizer = optimizers.get_megatron_optimizer(settings, [wrapped])
+    return wrapped, settings, optimizers.get_megatron_optimizer(settings, [wrapped])
+
+
+def _masters(optimizer):
+    """Each with the inner optimizer's states."""
+    for inner in optimizer.chained_optimizers:
+        for group in inner.param_groups:
+            yield from ((master, inner.optimizer.state) for master in group["params"])
+
+
+def resume(run, step_folder, sizes):
+    """Bridge's own `load_checkpoint`, on a run whose moments are those that `save` sets."""
+    model, settings, optimizer = _build(step_folder, sizes)
+    for master, states in _masters(optimizer):
+        master.data.fill_(float("nan"))
+        states[master] = {name: master.detach().clone() for name in ("exp_avg", "exp_avg_sq")}
+        states[master]["step"] = torch.tensor(0.0)
+    state = GlobalState()
+    state.cfg = ConfigContainer(
+        model=model_load_save.load_model_config(step_folder)[0],
+        train=TrainingConfig(micro_batch_size=1, global_batch_size=4, train_iters=20),
+        optimizer=settings,
+        checkpoint=CheckpointConfig(load=run),
+        logger=LoggerConfig(),
+        scheduler=SchedulerConfig(),
+        dataset=None,
+        tokenizer=None,
+    )
+    init_num_microbatches_calculator(
+        0, global_batch_size=4, micro_batch_size=1, data_parallel_size=1
+    )
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    checkpointing.load_checkpoint(state, [model], optimizer, None, pg_collection=groups)
+    for master, states in _masters(optimizer):
+        first, second = states[master]["exp_avg"], states[master]["exp_avg_sq"]
+        assert torch.equal(first, 2 * master) and torch.equal(second, master**2)  # noqa: PT018
+    steps = {int(group["step"]) for group in optimizer.param_groups if group["params"]}
+    return [*steps, state.train_state.step, state.train_state.consumed_train_samples]
+
+
+def save(source, destination, sizes, frozen=""):
+    """Each first moment is twice its weight, and each second one is the square of it.
+
+    `sizes` has Megatron's parallel sizes. Parameters with `frozen` in their names are not trained.
+    """
+    model, _, optimizer = _build(source, sizes, frozen)
     for inner in optimizer.chained_optimizers:
         for master in (each for group in inner.param_groups for each in group["params"]):
             moments = {"exp_avg": 2 * master.detach(), "exp_avg_sq": master.detach() ** 2}
@@ -73,4 +123,4 @@ def _describe(source, destination, sizes):
 
 
 if __name__ == "__main__":
-    serving.serve(save)
+    serving.serve(save, resume)

@@ -1,22 +1,24 @@
 """`convert --verify`: reads the output back, before it is put in place."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from weightferry import codecs
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import StorageError, WeightferryError, some
 from weightferry.findings import Findings
-from weightferry.formats.interface import Format
+from weightferry.formats.interface import Format, Source
+from weightferry.mapping.typed_config import Corrections
 from weightferry.model import Model
 from weightferry.model.compare import real_differences
 from weightferry.model.edits import with_architecture
+from weightferry.pipeline.input import Input, Request
+from weightferry.pipeline.slots import for_output
 from weightferry.pipeline.write import Planned
 from weightferry.pipeline.written import Written
 from weightferry.plan import Plan
 from weightferry.proof.passes import MEMORY, Pass
 from weightferry.proof.values import Tolerance, gaps, paired
-from weightferry.state_dict import StateDict, Training
 from weightferry.storage import Location
 from weightferry.tensors import Stored, Tensor
 from weightferry.units import parse_size
@@ -67,15 +69,15 @@ def _wrong_contents(
     source = writer.read_adapter(output, options, findings) or writer.read(
         output, options, findings
     )
-    if training := written.state.training:
-        yield from _wrong_slots(training, source.state, written.model, reading)
     if (model := written.model) is None:
         yield from _unequal(written.state.tensors, source.state.tensors, reading)
+        yield from _wrong_training(written, writer, source, None, reading)
         return
     state, quantisation = codecs.decode(source.state, options.corrections, findings)
     found = source.dialect.read(state, options, findings)
     findings.stop_if_refused()
     reading.enforce(findings.checks)
+    yield from _wrong_training(written, writer, source, found, reading)
     # A dialect may put the rows of RoPE in their usual order as it reads.
     ours = model.architecture
     found = with_architecture(
@@ -88,25 +90,27 @@ def _wrong_contents(
         yield from _unequal(model.weights, found.weights, reading)
 
 
-def _wrong_slots(
-    training: Training, stored: StateDict, model: Model | None, reading: Pass
+def _wrong_training(
+    written: Written, writer: Format, source: Source, model: Model | None, reading: Pass
 ) -> Iterator[object]:
-    """The format gives them back under the names that they were written with."""
-    assert stored.saved_training
-    if stored.saved_training.settings().step != training.settings.step:
-        yield "the optimizer's step"
-    if not training.slots:
-        copied = dict(_tensors_in(stored.saved_training.settings().native))
-        yield from _unequal(dict(_tensors_in(training.settings.native)), copied, reading)
+    """Takes the output's optimizer state through the same stages as the source's went."""
+    if (ours := written.state.training) is None:
         return
-    found = stored.saved_training.slots(model, Findings())
-    for slot, state in found.items():
-        names = training.slots[slot].keys() - training.untrained
-        # A master that is the weight itself is not among them, and is compared as a weight.
-        names &= state.tensors.keys() if slot == "master" else names
-        both = training.slots[slot], state.tensors
-        ours, theirs = ({name: each[name] for name in names if name in each} for each in both)
-        yield from (f"{slot} of {name}" for name in _unequal(ours, theirs, reading))
+    nothing: dict[str, Any] = dict.fromkeys(("vocab_size", "config", "base", "tokenizer", "lora"))
+    request = Request(options={}, corrections=Corrections(), **nothing)
+    findings = Findings(accept=["auto_map"])
+    output = Input(source=source, request=request, findings=findings, locations=[], as_read=model)
+    theirs = for_output(output, written.model, writer.dialect, findings)
+    if ours.settings.step != theirs.settings.step:
+        yield "the optimizer's step"
+    # Masters that a format stores as its weights are compared as weights.
+    has_masters = writer.with_masters(written.state) is written.state
+    for slot in (slot for slot in ours.slots if has_masters or slot != "master"):
+        names = _unequal(ours.slots[slot], theirs.slots[slot], reading)
+        yield from (f"{slot} of {name}" for name in names)
+    if not ours.slots:
+        copied = dict(_tensors_in(theirs.settings.native))
+        yield from _unequal(dict(_tensors_in(ours.settings.native)), copied, reading)
 
 
 def _tensors_in(node: object, path: str = "") -> Iterator[tuple[str, Tensor]]:

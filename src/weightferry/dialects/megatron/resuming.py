@@ -118,6 +118,15 @@ def common_state(settings: TrainingSettings, *, experts_apart: bool) -> dict[str
     }
 
 
+def for_bridge(run_config: dict[str, Any]) -> dict[str, Any]:
+    """With the keys by which Megatron-Bridge decides to load the optimizer, at any layout."""
+    model = dict(run_config["model"])
+    sizes = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
+    model |= {"transformer": model["transformer"] | sizes} if "transformer" in model else sizes
+    saved = {"save_optim": True, "save_rng": False, "fully_parallel_save": True}
+    return run_config | {"model": model, "checkpoint": saved}
+
+
 def _groups(settings: TrainingSettings) -> list[dict[str, Any]]:
     """Megatron finds its groups by their multipliers and rates, and ignores any others."""
     schedule = _schedule(settings)
@@ -179,18 +188,20 @@ def how_to_resume(
     _note_what_changes(training, findings)
     values["override_opt_param_scheduler"] = _note_what_is_unknown(settings, values, findings)
     if model.architecture.num_experts:
-        uses = "with" if has_experts_apart(dialect.layout) else "without"
+        apart = has_experts_apart(dialect.layout)
         findings.note(
-            f"The optimizer state loads only in a run {uses} expert parallelism. --ep decides that."
+            f"The optimizer state loads only in a run whose experts are {'not ' * (not apart)}"
+            "divided in a way of their own, by expert parallelism or by another tensor-parallel "
+            "size. For another run, convert again with its layout."
         )
     several = {name: values.pop(name) for name, v in list(values.items()) if isinstance(v, list)}
-    command = _Resuming(layout=dialect.layout, of_the_run=values).how_to_load(
-        model, paths, findings
-    )
-    if not command.startswith("pretrain_gpt.py"):
+    resuming = _Resuming(layout=dialect.layout, of_the_run=values)
+    command = resuming.how_to_load(model, paths, findings)
+    if not command.startswith("pretrain_"):
+        given = (f"{name}={value}" for name, value in (values | several).items() if value)
         findings.note(
             "The call below loads only the weights. To go on with the run, give Megatron-Bridge "
-            f"{paths.run} as checkpoint.load, with the run's own optimizer and schedule."
+            f"{paths.run} as checkpoint.load, with these settings: {', '.join(given)}."
         )
         return command
     words = [w for name, v in several.items() for w in ("--" + name.replace("_", "-"), *v)]

@@ -14,6 +14,7 @@ from weightferry.dialects.megatron.arguments import ARGS
 from weightferry.dialects.megatron.command_line import Paths
 from weightferry.dialects.megatron.dialect import Megatron, MegatronRanks
 from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import MOST_RANKS, Layout
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
@@ -132,18 +133,19 @@ class TorchDist(_MegatronRun):
 
     def _weight_files(self, state: StateDict, folder: str) -> list[OutputFile]:
         args, most = state.configs[ARGS].values, self.max_shard_size or SHARD_BYTES
-        header, more = _header(args), []
+        header, run_config, more = _header(args), state.configs[RUN_CONFIG].values, []
         if training := state.training:
             from weightferry.dialects.megatron import resuming
 
-            experts = state.configs[RUN_CONFIG].values["model"].get("num_moe_experts")
-            apart = bool(experts) and resuming.has_experts_apart(self.layout)
+            run_config = resuming.for_bridge(run_config)
+            experts = any(Name.parse(name).in_experts for name in state.tensors)
+            apart = experts and resuming.has_experts_apart(self.layout)
             header = _header(args | resuming.saved_arguments(training.settings))
             header |= resuming.common_state(training.settings, experts_apart=apart)
             more = list(_optimizer_pieces(state, training))
         return [
             *global_keys.lay_out(state, folder, header, most_file_bytes=most, more=more),
-            OutputFile(folder + RUN_CONFIG, yaml_bytes(state.configs[RUN_CONFIG].values)),
+            OutputFile(folder + RUN_CONFIG, yaml_bytes(run_config)),
         ]
 
 
