@@ -18,7 +18,7 @@ test: lint .envs/nemo/.ready $(SERVERS) $(CONDA)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: .venv/.judges
-	$(BIN)/pytest --quick --quiet
+	$(BIN)/pytest --quick --quiet --numprocesses 2
 
 lint: .venv/.judges
 	$(BIN)/ruff check

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from difflib import get_close_matches
 from typing import Any
 
 
@@ -68,6 +67,8 @@ def some(names: Iterable[object], limit: int = 6) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the known words nearest to a mistyped one, or nothing."""
+    from difflib import get_close_matches
+
     near = get_close_matches(word, sorted(known), n=3)
     return f" Did you mean {' or '.join(near)}?" if near else ""
 

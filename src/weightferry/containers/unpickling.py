@@ -1,13 +1,11 @@
 """Reads a pickle as data. No name in it is imported, so no code in it can run."""
 
-import gc
 import io
 import pickle
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
+from weightferry.collection import without_collection
 from weightferry.containers import opcodes
 from weightferry.containers.documents import MOST_DEPTH, parsing
 from weightferry.units import KIB, MIB
@@ -143,20 +141,8 @@ class _Unpickler(pickle.Unpickler):
 
 def unpickle(data: bytes, file: object, *, busy: bool = False) -> Any:
     """`busy` says that other threads take memory meanwhile, which is not held against it."""
-    with _ONE_AT_A_TIME, parsing(file, "pickle"), _without_collection():
+    with _ONE_AT_A_TIME, parsing(file, "pickle"), without_collection():
         try:
             return _Unpickler(data, busy=busy).load()
         except pickle.UnpicklingError as error:
             raise ValueError(error) from None
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Nothing that is being built is garbage, and looking for some takes half of the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

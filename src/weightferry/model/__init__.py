@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from weightferry.model.architecture import Architecture
@@ -45,7 +46,7 @@ class Model:
     def is_quantised(self) -> bool:
         return any(isinstance(tensor, Quantised) for tensor in self.weights.values())
 
-    @property
+    @cached_property
     def dtype(self) -> DType:
         """The type that configs record: that of most parameters, apart from quantised matrices."""
         tensors = self.weights.values()

@@ -4,7 +4,6 @@ The second kind is harmless, so that one script can convert many checkpoints.
 """
 
 from collections.abc import Collection
-from difflib import get_close_matches
 
 from weightferry.errors import UsageError, suggestion
 from weightferry.findings import Findings
@@ -56,6 +55,8 @@ def known_names() -> set[str]:
 
 def _may_be_a_forks_setting(name: str, known: Collection[str]) -> bool:
     """A setting that no table knows stops a run by its name, so those cannot all be listed."""
+    from difflib import get_close_matches
+
     return (
         "_" in name
         and speaks_of_function(name)

@@ -144,7 +144,8 @@ class _Search:
             corner = *(int(size * along) for size in outer), int((columns - width + 1) * along)
             out = np.empty((*[1] * len(outer), width), tensor.dtype.bits)
             tensor.fill(corner, out, self._reader)
-            values = to_floats(out.reshape(-1), tensor.dtype).astype(np.float64)
+            with np.errstate(invalid="ignore"):  # a damaged weight may hold a signalling NaN
+        values = to_floats(out.reshape(-1), tensor.dtype).astype(np.float64)
             yield np.where(np.isfinite(values), values, 0)
 
 

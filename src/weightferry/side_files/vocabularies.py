@@ -4,7 +4,6 @@ Gemma 3's tokenizer.json has 33 MB, which parse into about 200 MB. So its tokens
 decoded a few thousand at a time, and only numbers that stand for them are kept.
 """
 
-import hashlib
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
@@ -141,6 +140,8 @@ class TokenizerJson:
 
 
 def digest(lines: Iterable[str]) -> str:
+    import hashlib
+
     total = hashlib.sha256()
     for line in lines:
         total.update(line.encode() + b"\n")

@@ -1,6 +1,7 @@
 """The leaf of every lazy tensor: a strided view of bytes in a file."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 from operator import mul
 
@@ -11,6 +12,7 @@ from weightferry.tensors.reader import Reader, Region
 from weightferry.tensors.tensor import Shape, Tensor, spliced
 
 
+@lru_cache(maxsize=256)  # thousands of experts have the same few shapes
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from weightferry import side_files
 from weightferry.containers.documents import Document
-from weightferry.dialects.hf import adapter, config, spelling
+from weightferry.dialects.hf import config, spelling
 from weightferry.dialects.hf.family import VALUE_HEAD, Family
 from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.errors import some
@@ -75,6 +75,8 @@ class HuggingFace(Dialect):
     def read_adapter(
         self, state: StateDict, base: Model | None, options: ReadOptions, findings: Findings
     ) -> Adapter:
+        from weightferry.dialects.hf import adapter
+
         return adapter.read(state, base, findings)
 
     def read_back(self, model: Model) -> Architecture:

@@ -14,8 +14,6 @@ from weightferry.model.blocks.towers import NO_TOWERS
 from weightferry.model.edits import with_architecture
 from weightferry.options import several
 from weightferry.pipeline.input import Input
-from weightferry.pipeline.transform import lora
-from weightferry.proof import slips
 from weightferry.side_files.tokenizer import SPECIAL_IDS
 
 _NEED_A_FAMILY = ("base", "lora", "vocab_size", "text_only", "undo")
@@ -27,10 +25,15 @@ def transform(found: Input) -> Input:
         return _by_name(found)
     model = found.model
     if request.lora:
+        from weightferry.pipeline.transform import lora
+
         model = lora.merged(found, request.lora)
     if request.options.get("text_only"):
         model = without_tower(model, findings)
-    model = slips.undo(model, several(request.options.get("undo")), findings)
+    if undo := several(request.options.get("undo")):
+        from weightferry.proof import slips
+
+        model = slips.undo(model, undo, findings)
     return found.with_model(_with_plain_keys(model, request.corrections))
 
 
