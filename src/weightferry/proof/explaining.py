@@ -145,7 +145,7 @@ class _Search:
             out = np.empty((*[1] * len(outer), width), tensor.dtype.bits)
             tensor.fill(corner, out, self._reader)
             with np.errstate(invalid="ignore"):  # a damaged weight may hold a signalling NaN
-        values = to_floats(out.reshape(-1), tensor.dtype).astype(np.float64)
+                values = to_floats(out.reshape(-1), tensor.dtype).astype(np.float64)
             yield np.where(np.isfinite(values), values, 0)
 
 
