@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from safetensors.numpy import save_file as save_arrays
 from support import trainers
 from support.trainers import FOLDERS, base_for, copy_of, edit_json, expected, weights
 
@@ -164,6 +166,21 @@ def test_a_missing_rank_is_named(name, files, named, model_type, tmp_path):
         file.unlink()
     with pytest.raises(DamagedError, match=re.escape(named)):
         weightferry.open(run, config=config)
+
+
+def test_a_missing_last_stage_is_named_without_a_family(tmp_path, out):
+    (run := tmp_path / "run").mkdir()
+    (run / "config.json").write_text('{"model_type": "next_month", "num_hidden_layers": 2}')
+    files = [run / f"shard-0000{stage}-model-00001-of-00001.safetensors" for stage in (1, 2)]
+    for layer, file in enumerate(files):
+        name = f"model.layers.{layer}.weight"
+        places = json.dumps({name: {"saved_offsets": [0, 0]}})
+        save_arrays({name: np.ones((2, 2), np.float32)}, file, {"DCP_SHARDING_INFO": places})
+    assert len(weightferry.open(run).weights) == 2
+    files[-1].unlink()
+    with pytest.raises(DamagedError, match=r"1 of the 2 layers.*rank 1 \(shard-00002"):
+        weightferry.convert(run, out)
+    assert not out.exists()
 
 
 def test_a_rank_that_is_a_copy_of_another_is_found(tmp_path, out):

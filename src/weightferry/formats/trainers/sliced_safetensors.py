@@ -26,6 +26,8 @@ from weightferry.tensors.tiling import Chunk, CoverageError, assemble
 _FILE = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 _OFFSETS = ("DCP_SHARDING_INFO", "dcp_custom_metadata")  # the second is torch 2.8's name for it
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|embeddings?)\.weight$")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
+_OR_ANOTHER_CONFIG = " If none is missing, the config is that of another model."
 
 
 class _Place(msgspec.Struct):
@@ -86,8 +88,16 @@ class SlicedSafetensors(TrainerFormat):
                     joined.folder,
                     f"{name} has {found[name]:,} of the {size:,} rows that the config's {key} "
                     "asks for",
-                    " If none is missing, the config is that of another model.",
+                    _OR_ANOTHER_CONFIG,
                 )
+        # The last stage of a pipeline takes whole layers with it, and leaves the rest as they are.
+        layers = [int(match[1]) + 1 for match in map(_LAYER.search, shapes) if match]
+        if layers and type(depth := sizes.get("num_hidden_layers")) is int and max(layers) < depth:
+            raise _last_ranks_missing(
+                joined.folder,
+                f"it has {max(layers):,} of the {depth:,} layers that the config asks for",
+                _OR_ANOTHER_CONFIG,
+            )
 
 
 def _files(folder: Location) -> list[_File]:
