@@ -3,11 +3,16 @@
 Formats build it from headers alone. The engine runs it and knows nothing else.
 """
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from weightferry.tensors import Tensor
 from weightferry.units import BLOCK, MIB, round_up
+
+_offset = attrgetter("offset")
 
 
 class Extent(NamedTuple):
@@ -39,6 +44,14 @@ class OutputFile:
         if size := len(content) if isinstance(content, bytes) else content.nbytes:
             self.extents.append(Extent(self.size, size, content, label, crc_at))
             self.size += size
+
+    def extents_in(self, start: int, stop: int) -> Iterator[tuple[Extent, int, int]]:
+        """Each extent that meets a range of the file, with the part of the range that it covers."""
+        first = max(0, bisect_right(self.extents, start, key=_offset) - 1)
+        for extent in self.extents[first : bisect_left(self.extents, stop, key=_offset)]:
+            low, high = max(extent.offset, start), min(extent.offset + extent.size, stop)
+            if low < high:
+                yield extent, low, high
 
     def align_with_source(self, tensor: Tensor, header: int) -> None:
         """Skip ahead, so that `header` bytes on, `tensor` lies in its blocks as it does on disk.

@@ -1,5 +1,8 @@
 """What the two frameworks that write adapters have in common."""
 
+import functools
+from unittest import mock
+
 import torch
 
 from judges import engine_stand_in
@@ -38,3 +41,18 @@ def skip_prediction_layers(model):
 def logits(model, ids):
     skip_prediction_layers(model)
     return model(torch.tensor([ids]), torch.arange(len(ids))[None], None)[0].tolist()
+
+
+def save_with_bridge(model, peft, destination, ids):
+    """Has Megatron-Bridge save a random adapter on `model`, and gives the logits with it."""
+    from megatron.bridge.training import model_load_save  # NeMo's judges have no Bridge
+
+    model = peft(model)
+    peft.set_params_to_save(model)
+    randomise_adapters(model[0])
+    with_peft = functools.partial(model_load_save.ConfigContainer, peft=peft)
+    with mock.patch.object(model_load_save, "ConfigContainer", with_peft):
+        model_load_save.save_megatron_model(model, destination)
+    shards = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(shards, logits(model[0].eval(), ids))
+    return torch.cat([torch.tensor(shard) for shard in shards], dim=1).tolist()

@@ -5,10 +5,8 @@ from judges import bridge, on_cpu  # isort: skip
 
 import functools
 from importlib import import_module
-from unittest import mock
 
 import torch
-from megatron.bridge.training import model_load_save
 from megatron.core import parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import multi_latent_attention
@@ -45,15 +43,7 @@ def adapt(base, destination, ids, kind="lora.LoRA", **settings):
     model = provider.provide_distributed_model(wrap_with_ddp=False)
     module, name = kind.split(".")
     peft = getattr(import_module(f"megatron.bridge.peft.{module}"), name)(**settings)
-    model = peft(model)
-    peft.set_params_to_save(model)
-    adapting.randomise_adapters(model[0])
-    with_peft = functools.partial(model_load_save.ConfigContainer, peft=peft)
-    with mock.patch.object(model_load_save, "ConfigContainer", with_peft):
-        model_load_save.save_megatron_model(model, destination)
-    shards = [None] * ranks
-    torch.distributed.all_gather_object(shards, adapting.logits(model[0].eval(), ids))
-    return torch.cat([torch.tensor(shard) for shard in shards], dim=1).tolist()
+    return adapting.save_with_bridge(model, peft, destination, ids)
 
 
 serving.serve(adapt)

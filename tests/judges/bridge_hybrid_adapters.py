@@ -2,8 +2,6 @@
 
 from judges import bridge_engine, serving  # noqa: F401  (it installs the stand-ins)  # isort: skip
 
-import functools
-from unittest import mock
 
 import torch
 from megatron.bridge.peft.lora import LoRA
@@ -24,15 +22,7 @@ def adapt(weights, destination, ids, **settings):
         mp_overrides={"tensor_model_parallel_size": ranks},
     )
     peft = LoRA(**settings)
-    model = peft(model)
-    peft.set_params_to_save(model)
-    adapting.randomise_adapters(model[0])
-    with_peft = functools.partial(model_load_save.ConfigContainer, peft=peft)
-    with mock.patch.object(model_load_save, "ConfigContainer", with_peft):
-        model_load_save.save_megatron_model(model, destination)
-    shards = [None] * ranks
-    torch.distributed.all_gather_object(shards, adapting.logits(model[0].eval(), ids))
-    return torch.cat([torch.tensor(shard) for shard in shards], dim=1).tolist()
+    return adapting.save_with_bridge(model, peft, destination, ids)
 
 
 serving.serve(adapt)

@@ -1,23 +1,16 @@
 """Finds the blocks of an output that are blocks of a source file, and so need not be written."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from operator import attrgetter
 
 from weightferry.plan import OutputFile, Plan
 from weightferry.storage.target import Clone, Target
 from weightferry.tensors.tensor import LEAST_RUN
 from weightferry.units import BLOCK, round_up
 
-_offset = attrgetter("offset")
-
 
 def clones(file: OutputFile, start: int, stop: int) -> Iterator[Clone]:
     """Those within a range of the file, in order."""
-    extents = file.extents
-    first = max(0, bisect_right(extents, start, key=_offset) - 1)
-    for offset, size, tensor, *_ in extents[first : bisect_left(extents, stop, key=_offset)]:
-        low, high = max(offset, start), min(offset + size, stop)
+    for (offset, _, tensor, *_), low, high in file.extents_in(start, stop):
         if isinstance(tensor, bytes) or high - low < LEAST_RUN:
             continue
         width = tensor.dtype.itemsize

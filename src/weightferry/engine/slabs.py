@@ -35,17 +35,13 @@ class SlabbedFile:
 
     def fill(self, start: int, out: Bits, reader: Reader) -> list[Run]:
         """Fill `out` from `start` on, except for the CRC fields, and sum the parts they need."""
-        extents, stop, reached = self.file.extents, start + len(out), start
-        first = max(0, bisect_right(extents, start, key=_offset) - 1)
-        runs = []
-        for extent in extents[first : bisect_left(extents, stop, key=_offset)]:
-            low, high = max(extent.offset, start), min(extent.offset + extent.size, stop)
-            if low < high:
-                out[reached - start : low - start] = 0
-                piece, reached = out[low - start : high - start], high
-                _fill_piece(extent, low - extent.offset, piece, reader)
-                if extent.crc_at:
-                    runs.append((low, high, crc32(piece.data)))
+        reached, runs = start, []
+        for extent, low, high in self.file.extents_in(start, start + len(out)):
+            out[reached - start : low - start] = 0
+            piece, reached = out[low - start : high - start], high
+            _fill_piece(extent, low - extent.offset, piece, reader)
+            if extent.crc_at:
+                runs.append((low, high, crc32(piece.data)))
         out[reached - start :] = 0
         return runs
 

@@ -2,11 +2,9 @@
 
 from msgspec import structs
 
-from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.model import Model
 from weightferry.model.edits import losses, with_architecture
-from weightferry.model.training import TrainingSettings
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.slots import following
 from weightferry.proof.passes import Pass
@@ -21,20 +19,11 @@ _COMPARED = (
 )
 
 
-def settings_of(found: Input) -> TrainingSettings:
-    if (saved := found.source.state.saved_training) is None:
-        raise UsageError(
-            f"{found.source.where} has no optimizer state that weightferry reads. "
-            "Leave out --training-state."
-        )
-    return saved.settings()
-
-
 def with_state_compared(
     of_weights: Comparison, first: Input, second: Input, tolerance: Tolerance, reading: Pass
 ) -> Comparison:
     """Each tensor of a slot counts as one more weight. A setting that one side lacks is skipped."""
-    ours, theirs = settings_of(first), settings_of(second)
+    ours, theirs = first.require_training().settings(), second.require_training().settings()
     pairs = ((name, getattr(ours, name), getattr(theirs, name)) for name in _COMPARED)
     settings = [SettingDifference(*p) for p in pairs if None not in p[1:] and p[1] != p[2]]
     models: list[Model | None] = [None, None]

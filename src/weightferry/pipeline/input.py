@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from weightferry.codecs import Quantisation
-from weightferry.errors import RefusedError, show
+from weightferry.errors import RefusedError, UsageError, show
 from weightferry.findings import Findings
 from weightferry.formats.interface import Source
 from weightferry.mapping.typed_config import Corrections
@@ -13,6 +13,7 @@ from weightferry.model import Model, parameters_by_dtype
 from weightferry.model.adapter import Adapter
 from weightferry.options import SourceOptions
 from weightferry.side_files import sidecar
+from weightferry.state_dict import SavedTraining
 from weightferry.storage import Location
 
 
@@ -74,6 +75,15 @@ class Input:
                 "`weightferry formats` lists the families."
             )
         return self.known_model
+
+    def require_training(self) -> SavedTraining:
+        """The optimizer state, for a command that was given --training-state."""
+        if (saved := self.source.state.saved_training) is None:
+            raise UsageError(
+                f"{self.source.where} has no optimizer state that weightferry reads. "
+                "Leave out --training-state."
+            )
+        return saved
 
     def parameters_by_dtype(self) -> dict[str, int]:
         tensors = self.model.weights if self.known_model else self.source.state.tensors

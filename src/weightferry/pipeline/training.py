@@ -54,12 +54,9 @@ def with_training_state(
 
 def _is_kept(found: Input, target: Target) -> bool:
     wanted, resumes = target.training_state, target.format.resumes
-    if found.source.state.saved_training is None:
-        if wanted:
-            raise UsageError(
-                f"{found.source.where} has no optimizer state that weightferry reads. "
-                "Leave out --training-state."
-            )
+    if wanted:
+        found.require_training()
+    elif found.source.state.saved_training is None:
         return False
     if wanted and resumes is None:
         holders = (entry.name for entry in formats.ENTRIES if entry.load().resumes is not None)

@@ -7,7 +7,6 @@ from weightferry import side_files
 from weightferry.containers import dcp
 from weightferry.dialects.hf import config
 from weightferry.dialects.hf.dialect import HuggingFace
-from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.formats.hf.format import HUGGING_FACE, config_file
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source
@@ -15,7 +14,7 @@ from weightferry.formats.trainers import FSDP_WEIGHTS
 from weightferry.formats.trainers.dcp import Dcp
 from weightferry.formats.trainers.optimizer import parameters, resuming, writer
 from weightferry.model import Model
-from weightferry.state_dict import StateDict
+from weightferry.state_dict import StateDict, cannot_keep_training
 from weightferry.storage import Location
 
 _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
@@ -76,9 +75,9 @@ class Fsdp(Dcp, Format):
             for name, tensor in tensors.items()
         ]
         if state.training and _has_stored_experts(state):
-            raise RefusedError(
+            raise cannot_keep_training(
                 "transformers fuses this model's experts in memory, and weightferry does not know "
-                "their names there. To convert the weights alone, pass --no-training-state."
+                "their names there."
             )
         files = [
             *(writer.sharded(state, most) if state.training else []),

@@ -12,7 +12,7 @@ from weightferry.formats.trainers.optimizer.adam import MOMENTS
 from weightferry.formats.trainers.optimizer.dcp import TRAINERS_FOLDER
 from weightferry.model.training import TrainingSettings
 from weightferry.plan import OutputFile
-from weightferry.state_dict import StateDict, Training
+from weightferry.state_dict import StateDict, Training, cannot_keep_training
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.generated import Constant
 
@@ -85,9 +85,9 @@ def _entries(state: StateDict) -> dict[str, dict[str, Tensor]]:
     if extra := [
         name for name in state.tensors if name.startswith((f"model.layers.{layers}.", "mtp."))
     ]:
-        raise RefusedError(
+        raise cannot_keep_training(
             f"transformers does not train the prediction layers ({some(extra, 1)}), so the run "
-            "would not go on as it was. To convert the weights alone, pass --no-training-state."
+            "would not go on as it was."
         )
     moments = {slot: parameters.fused(training.slots[slot]) for slot in MOMENTS}
     left_out = set(frozen(training))
