@@ -175,4 +175,5 @@ def train(flags, steps, tokens=50):
     return found
 
 
-serving.serve(train)
+if __name__ == "__main__":
+    serving.serve(train)
