@@ -60,14 +60,6 @@ _USER_FLAGS = """
     --micro-batch-size 1 --train-iters 1 --eval-iters 0 --eval-interval 1
     --optimizer sgd --lr 0.1 --lr-decay-style constant --weight-decay 0 --clip-grad 0
 """
-# The only flags that the CPU forces on us. `validate` checks the printed flags without them.
-_CPU_FLAGS = [
-    "--distributed-backend=gloo",  # NCCL needs GPUs
-    "--use-cpu-initialization",
-    "--no-gradient-accumulation-fusion",  # the rest turn off CUDA kernels
-    "--no-masked-softmax-fusion",
-    "--no-rope-fusion",
-]
 
 
 def _configure(flags, length, extra=(), fork_flags=()):
@@ -103,7 +95,7 @@ def validate(flags, world_size=1, fork_flags=()):
 
 def _start(flags, length, fork_flags=()):
     """As `pretrain` starts, but that no fault of the load goes unnoticed."""
-    run = _configure(flags, length, _CPU_FLAGS, fork_flags)
+    run = _configure(flags, length, on_cpu.MEGATRON_FLAGS, fork_flags)
     on_cpu.join_process_group()
     global_vars.set_run_config(run)
     torch.cuda.device_count = lambda: 1  # or Megatron would make no process groups

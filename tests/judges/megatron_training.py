@@ -92,19 +92,15 @@ arguments.add_megatron_arguments = lambda parser: _PARSER
 
 torch.Tensor.type = on_cpu.type_as_on_gpu
 
-# What no checkpoint decides, and what the CPU forces on us.
-_FLAGS = """
-    --micro-batch-size 1 --seq-length 8 --eval-iters 0 --eval-interval 1 --distributed-backend gloo
-    --use-cpu-initialization --no-gradient-accumulation-fusion --no-masked-softmax-fusion
-    --no-rope-fusion
-"""
+# What no checkpoint decides.
+_FLAGS = "--micro-batch-size 1 --seq-length 8 --eval-iters 0 --eval-interval 1"
 
 
 def _start(flags):
     words = shlex.split(flags)
     if "--tokenizer-type" not in words:
         words += ["--tokenizer-type", "NullTokenizer", "--vocab-size", "8"]
-    sys.argv = ["pretrain_gpt.py", *_FLAGS.split(), *words]
+    sys.argv = ["pretrain_gpt.py", *_FLAGS.split(), *on_cpu.MEGATRON_FLAGS, *words]
     args = arguments.parse_and_validate_args()
     run = argument_utils.pretrain_cfg_container_from_args(
         args, argument_utils.gpt_config_from_args(args)

@@ -32,6 +32,15 @@ import typing_extensions
 typing.override = typing_extensions.override
 warnings.warn = lambda *args, **kwargs: None
 
+# The only flags that the CPU forces on Megatron-LM.
+MEGATRON_FLAGS = [
+    "--distributed-backend=gloo",  # NCCL needs GPUs
+    "--use-cpu-initialization",
+    "--no-gradient-accumulation-fusion",  # the rest turn off CUDA kernels
+    "--no-masked-softmax-fusion",
+    "--no-rope-fusion",
+]
+
 NEEDED_BY_BRIDGE = (
     *("transformer_engine", "modelopt", "fla", "datasets", "PIL", "torchvision", "wandb"),
     *("nvidia_resiliency_ext", "torch.utils.tensorboard"),
