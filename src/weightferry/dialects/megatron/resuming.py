@@ -118,7 +118,7 @@ def common_state(settings: TrainingSettings, *, experts_apart: bool) -> dict[str
     }
 
 
-def for_bridge(run_config: dict[str, Any]) -> dict[str, Any]:
+def for_bridge(run_config: Values, settings: TrainingSettings | None = None) -> Values:
     """With the keys by which Megatron-Bridge decides to load the optimizer, at any layout."""
     model = dict(run_config["model"])
     sizes = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
