@@ -4,6 +4,8 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PINS := --constraint tests/requirements/constraints.txt
 # The tests of buckets need an S3 server, and skip without one.
 SERVERS := $(if $(shell command -v micromamba),.envs/seaweedfs/bin/weed)
+# The benchmark of buckets compares with rclone.
+RCLONE := $(if $(shell command -v micromamba),.envs/rclone/bin/rclone)
 # conda's Python lacks some calls of the system. Its test skips without it.
 CONDA := $(if $(shell command -v micromamba),.envs/conda/.ready)
 DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
@@ -27,11 +29,12 @@ lint: .venv/.judges
 	$(BIN)/lint-imports --no-logo
 
 # An installed package has its bytecode.
-bench: .venv/.judges .envs/nemo/.ready .envs/trainers/.ready $(SERVERS)
+bench: .venv/.judges .envs/nemo/.ready .envs/trainers/.ready $(SERVERS) $(RCLONE)
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 ifndef ARGS
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.proof
 	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.training_state
@@ -76,3 +79,6 @@ clean:
 
 .envs/seaweedfs/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/seaweedfs --channel conda-forge seaweedfs=4
+
+.envs/rclone/bin/rclone:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/rclone --channel conda-forge rclone=1

@@ -1,18 +1,15 @@
-"""`python -m benchmarks.scale`: planning at full size, 16 GB, the cores alone, and a bucket."""
+"""`python -m benchmarks.scale`: planning at full size, 16 GB, and the cores alone."""
 
 import argparse
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 
 from benchmarks.conversions import make
 from benchmarks.measuring import SECONDS_AFTER_COPY, measure, median, prepare, size_of
 from benchmarks.routes import SOURCES
 from benchmarks.tables import print_table
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 WEIGHTFERRY = sys.executable, "-m", "weightferry"
 RANKS = "megatron-torch --tp 8 --ep 16"
@@ -95,41 +92,8 @@ def cores(folder, runs):
     print_table(("Route, with nothing stored", "Seconds", "GB/s"), rows())
 
 
-def latency(folder, runs):
-    from support import servers
-
-    if not servers.WEED.exists():
-        print(f"\nThe latency benchmark {servers.NO_WEED}.")
-        return
-    source = synthesise("llama", folder / "source")
-    (folder / "weed").mkdir()
-    places = [source, *(f"s3://{servers.BUCKET}/{name}" for name in "ab"), folder / "out"]
-    routes = {
-        "disk to bucket, to megatron": (*places[0:2], "--to=megatron"),
-        "bucket to bucket, to hf": (*places[1:3], "--to=hf"),
-        "bucket to disk, to 8 ranks": (*places[2:4], "--to=megatron-torch", "--tp=8"),
-    }
-
-    def rows(proxy):
-        for title, route in routes.items():
-            results = {0: [], 0.02: []}
-            for delay in [*results] * runs:
-                proxy.before = lambda request, delay=delay: time.sleep(delay)
-                proxy.requests.clear()
-                results[delay].append(measure(*WEIGHTFERRY, "convert", *route, "--overwrite"))
-            near, far = map(median, results.values())
-            rates = (f"{size_of(source) / 1e6 / run.seconds:.0f}" for run in (near, far))
-            kept = f"{near.seconds / far.seconds:.0%}"
-            yield title, *rates, kept, f"{len(proxy.requests):,}", f"{far.peak_mib:.0f}"
-
-    with servers.seaweedfs(folder / "weed") as client, servers.proxy(client) as proxy:
-        os.environ.update(servers.s3_environment(proxy.url))
-        titles = "3 GB, SeaweedFS", "MB/s", "With 20 ms", "Rate kept", "Requests", "Peak (MiB)"
-        print_table(titles, rows(proxy))
-
-
 def main():
-    parts = {part.__name__: part for part in (planning, memory, cores, latency)}
+    parts = {part.__name__: part for part in (planning, memory, cores)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale")
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--runs", type=int, default=3)

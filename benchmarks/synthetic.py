@@ -1,4 +1,4 @@
-"""Writes a Hugging Face model of real size with random weights: synthetic.py MODEL FOLDER."""
+"""Writes a Hugging Face model with random weights: synthetic.py MODEL FOLDER [LAYERS]."""
 
 import json
 import sys
@@ -50,4 +50,5 @@ def write(settings, folder):
 
 
 if __name__ == "__main__":
-    write(MODELS[sys.argv[1]], Path(sys.argv[2]))
+    layers = {"num_hidden_layers": int(sys.argv[3])} if sys.argv[3:] else {}
+    write(MODELS[sys.argv[1]] | layers, Path(sys.argv[2]))

@@ -60,7 +60,7 @@ def process_group(command, **options):
 
 
 @contextmanager
-def seaweedfs(folder):
+def seaweedfs(folder, *options):
     """Yields a botocore client, whose `meta.endpoint_url` is the server's address."""
     rights = ["Read", "Write", "List"]
     keys = [{"accessKey": KEY, "secretKey": SECRET}]
@@ -78,6 +78,7 @@ def seaweedfs(folder):
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
         *("-volume.max=200", "-master.volumeSizeLimitMB=1024", "-master.peers=none"),
         *(f"-{name}={port}" for name, port in ports.items()),
+        *options,
     ]
     client = botocore.session.get_session().create_client(
         "s3",
