@@ -58,8 +58,15 @@ class Provider:
     # Last changes to a name before it is stored, and their inverse. Neither sees `prefix`.
     to_stored: Rename = lambda name, a: name
     from_stored: Rename = lambda name, a: name
+    # Whether only torch_dist has those changes. A rank's file has the names of the modules.
+    renames_only_torch_dist: bool = False
     # Whether torch_dist stacks the layers. A pattern or a mix of MLPs and experts never does.
     stacks_layers: Callable[[Architecture], bool] = lambda a: True
+
+    # The parallel sizes that it takes no other value than 1 for, by the names of our options.
+    lacks_parallelism: Sequence[str] = ()
+    # The class that computes the same under tensor parallelism, if this one cannot run there.
+    with_tensor_parallelism: "Provider | None" = None
 
     # A statement that corrects `model`, the list that Bridge has loaded, where no setting can.
     after_loading: Callable[[Architecture], str] = lambda a: ""

@@ -127,6 +127,7 @@ DEEPSEEK_V4 = Provider(
         indexer.SIZES,
         hyper_connections.SETTINGS,
     ],
+    lacks_parallelism=["tp"],
     mixer_letter=_letter,
     of_letters=_of_letters,
     to_stored=hyper_connections.to_stored,

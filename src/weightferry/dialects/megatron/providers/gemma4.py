@@ -188,7 +188,9 @@ GEMMA4_DENSE = Provider(
     ),
     to_stored=_to_stored,
     from_stored=_from_stored,
+    renames_only_torch_dist=True,
     stacks_layers=_is_stacked,
+    lacks_parallelism=["pp"],
     after_loading=_correct_value_norm,
     notes=_value_norm_notes,
 )
@@ -218,6 +220,7 @@ GEMMA4_EXPERTS = Provider(
     ),
     to_stored=_to_stored,
     from_stored=_from_stored,
+    renames_only_torch_dist=True,
     after_loading=post_norms.correct_epsilon,
     notes=post_norms.notes,
 )

@@ -1,6 +1,7 @@
 """Families that are Bridge's plain class with a layer spec of their own."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from weightferry.dialects.megatron.model_config import name_of, named
 from weightferry.dialects.megatron.provider import Provider
@@ -51,11 +52,14 @@ def _read_ernie_router(cfg: TypedConfig, features: Features) -> Values:
 
 _ACROSS_HEADS = Fixed(qk_norm_across_heads=True)
 
-OLMOE = _with_spec("olmoe.olmoe_provider.olmoe_layer_spec", _is_olmoe, _ACROSS_HEADS)
 MINIMAX_M2 = _with_spec(
     "minimax_m2.minimax_m2_provider.minimax_m2_layer_spec",
     lambda a: _norms_across_heads(a) and not _is_olmoe(a),
     Fixed(qk_norm=True, qk_norm_across_heads=True),
+)
+OLMOE = replace(
+    _with_spec("olmoe.olmoe_provider.olmoe_layer_spec", _is_olmoe, _ACROSS_HEADS),
+    with_tensor_parallelism=MINIMAX_M2,  # its own norms would get only one rank's heads
 )
 ERNIE4_5_MOE = _with_spec(
     "ernie.ernie_router.ernie45_decoder_block_spec",

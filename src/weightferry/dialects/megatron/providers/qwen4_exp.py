@@ -53,6 +53,7 @@ QWEN4_EXP = Provider(
         ["hf_model_text_only"],
     ),
     more_config=lambda model: {delta_net.VARIANT: "gdn", "hf_model_text_only": True},
+    lacks_parallelism=["pp"],
     rules=[ShardedRule(name, role, tp=COPIED) for name, role in _NAMES.items()],
 )
 
