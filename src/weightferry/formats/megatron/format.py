@@ -137,7 +137,7 @@ class TorchDist(_MegatronRun):
         if training := state.training:
             from weightferry.dialects.megatron import resuming
 
-            run_config = resuming.for_bridge(run_config)
+            run_config = resuming.for_bridge(run_config, training.settings)
             experts = any(Name.parse(name).in_experts for name in state.tensors)
             apart = experts and resuming.has_experts_apart(self.layout)
             header = _header(args | resuming.saved_arguments(training.settings))
