@@ -8,6 +8,8 @@ from typing import Any
 class WeightferryError(Exception):
     """Base of every expected failure. The command prints the message and exits with 2."""
 
+    commands: tuple[str, ...] = ()  # for a shell, if the message ends with some, one to a line
+
 
 class UsageError(WeightferryError):
     """An argument or option is wrong."""

@@ -3,10 +3,33 @@
 from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field, fields
+from enum import Enum, auto
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from weightferry.errors import RefusedError
 from weightferry.plan import Check
+
+
+class Kind(Enum):
+    """Decides where an entry stands in a report."""
+
+    WARNING = auto()  # the user must know it, or act on it
+    NOTE = auto()  # something that was done
+    LOSS = auto()  # a part of the source that the output lacks
+    BOOKKEEPING = auto()  # the output lacks this too, but nobody will miss it
+
+
+class Entry(NamedTuple):
+    """One item of a report."""
+
+    kind: Kind
+    text: str
+    about: str = ""  # a setting or a part of the source, by which a later stage can withdraw it
+
+
+ACCEPTED = "--accept"  # what the warnings on accepted settings are about
+OPTIMIZER_STATE = Entry(Kind.LOSS, "optimizer state", about="optimizer")
 
 
 @dataclass
@@ -21,24 +44,56 @@ class Findings:
     refusals: list[str] = field(default_factory=list)
     objected_to: dict[str, str] = field(default_factory=dict)  # the reason, by setting
     left_out: set[str] = field(default_factory=set)  # stored tensors that the model does not use
-    _subjects: dict[str, str] = field(default_factory=dict)  # the setting, by note
+    _entries: dict[str, Entry] = field(default_factory=dict)  # by their texts
     _used_drops: set[str] = field(default_factory=set)
 
     def copy(self) -> "Findings":
         """For one of several conversions of a source that was read once."""
         return Findings(*(copy(getattr(self, each.name)) for each in fields(self)))
 
+    def add(self, entry: Entry) -> None:
+        texts = self.notes if entry.kind in (Kind.WARNING, Kind.NOTE) else self.left_behind
+        if entry.text not in texts:
+            texts.append(entry.text)
+            self._entries[entry.text] = entry
+
+    def warn(self, text: str, *, about: str = "") -> None:
+        """Say what the user must know or act on. The report puts it first."""
+        self.add(Entry(Kind.WARNING, text, about))
+
     def note(self, text: str, *, about: str = "") -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-            self._subjects[text] = about
+        """Say what was done, where that asks nothing of the user."""
+        self.add(Entry(Kind.NOTE, text, about))
+
+    def leave_behind(self, what: str, *, about: str = "") -> None:
+        """Name a part of the source that the output lacks, and that the user may miss."""
+        self.add(OPTIMIZER_STATE if what == OPTIMIZER_STATE.text else Entry(Kind.LOSS, what, about))
+
+    def skip(self, what: str, *, about: str = "") -> None:
+        """Name a framework's bookkeeping, which the output does not need."""
+        self.add(Entry(Kind.BOOKKEEPING, what, about))
+
+    def withdraw(self, about: str) -> None:
+        """Take back the entries about something, since a later stage has made them untrue."""
+        for texts in (self.notes, self.left_behind):
+            texts[:] = [text for text in texts if self._entries[text].about != about]
+
+    def mentions(self, about: str) -> bool:
+        return any(self._entries[t].about == about for t in (*self.notes, *self.left_behind))
+
+    @property
+    def warnings(self) -> list[str]:
+        return [text for text in self.notes if self._entries[text].kind is Kind.WARNING]
+
+    @property
+    def losses(self) -> list[str]:
+        return [text for text in self.left_behind if self._entries[text].kind is Kind.LOSS]
+
+    def notes_about(self, about: str) -> list[str]:
+        return [text for text in self.notes if self._entries[text].about == about]
 
     def notes_not_about(self, settings: Collection[str]) -> list[str]:
-        return [text for text in self.notes if self._subjects.get(text) not in settings]
-
-    def leave_behind(self, what: str) -> None:
-        if what not in self.left_behind:
-            self.left_behind.append(what)
+        return [text for text in self.notes if self._entries[text].about not in settings]
 
     def drops(self, name: str) -> bool:
         globs = [glob for glob in self.drop if name == glob or fnmatchcase(name, glob)]
@@ -51,7 +106,7 @@ class Findings:
     def object_to(self, setting: str, reason: str) -> None:
         self.objected_to[setting] = reason
         if setting in self.accept:
-            self.note(f"Accepted {setting}: {reason}")
+            self.warn(f"Accepted {setting}: {reason}", about=ACCEPTED)
         else:
             self.refusals.append(f"{reason} To convert anyway, pass --accept {setting}.")
 

@@ -12,7 +12,7 @@ import weightferry
 from weightferry import cli
 
 # What is inside these calls is help, or a remark in the report of a run that succeeded.
-_NO_REFUSALS = re.compile(r"(option|note|notes\.append|leave_behind)$")
+_NO_REFUSALS = re.compile(r"(option|note|warn|notes\.append|leave_behind|skip)$")
 
 
 class Message(NamedTuple):

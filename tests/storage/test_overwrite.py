@@ -144,7 +144,7 @@ def test_the_command_says_what_goes_and_what_is_copied(llama, out, tmp_path):
     done = run("convert", llama, out, *tokenizer, "--overwrite").stdout
     assert "model.safetensors.index.json" in done.partition("Removed:")[2]
     assert "- config.json" in done.partition("Replaced:")[2].partition("Removed:")[0]
-    assert "tokenizer.json" in done.partition("Copied:")[2].partition("Replaced:")[0]
+    assert "tokenizer.json" in done.partition("Copied ")[2]
 
 
 def test_the_shards_of_an_earlier_fsdp_output_go(llama, out):

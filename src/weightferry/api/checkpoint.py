@@ -43,7 +43,8 @@ class Checkpoint:
         self.dtypes: dict[str, int] = {str(t): n for t, n in found.parameters_by_dtype().items()}
         self.parameters: int = sum(self.dtypes.values())
         self.side_files: list[str] = sorted((model or source.state).files)
-        self.notes: list[str] = found.findings.notes
+        self.notes: list[str] = list(found.findings.notes)
+        self.warnings: list[str] = found.findings.warnings
         self.left_behind: list[str] = found.findings.left_behind
         self.refusals: list[str] = found.findings.refusals
 

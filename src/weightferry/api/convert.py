@@ -70,7 +70,9 @@ def _convert(source: AnySource, delivery: Delivery, to: str, options: ConvertOpt
         bytes=planned.plan.size,
         seconds=time.perf_counter() - started,
         notes=found.findings.notes,
+        warnings=found.findings.warnings,
         left_behind=found.findings.left_behind,
+        losses=found.findings.losses,
         how_to_load=planned.how_to_load,
         **outcome._asdict(),
     )

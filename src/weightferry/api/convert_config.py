@@ -10,7 +10,7 @@ import msgspec
 from weightferry import formats
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import UsageError, suggestion
-from weightferry.findings import Findings
+from weightferry.findings import ACCEPTED, Findings
 from weightferry.mapping.typed_config import Corrections
 from weightferry.model import Model
 from weightferry.model.architecture import FEATURES
@@ -76,8 +76,7 @@ def convert_config(
         format=target.name,
         name=writer.config_name,
         text=content.decode(),
-        notes=[note for note in findings.notes if note.startswith("Accepted")]
-        + _caveats(blank, fitted),
+        notes=findings.notes_about(ACCEPTED) + _caveats(blank, fitted),
         left_behind=findings.left_behind,
     )
 

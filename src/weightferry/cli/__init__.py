@@ -68,7 +68,7 @@ def main() -> NoReturn:
     except click.ClickException as error:
         fail_usage(error)
     except WeightferryError as error:
-        fail(str(error), type(error).__name__)
+        fail(str(error), type(error).__name__, error.commands)
     except Preempted:
         fail("Stopped. Run the same command again to carry on.", "Interrupted")
     except (click.Abort, KeyboardInterrupt):

@@ -9,7 +9,7 @@ import click
 from weightferry import UsageError, check
 from weightferry.api.check import TOKENS
 from weightferry.cli.options import Sectioned, json_option, source_options
-from weightferry.cli.output import say, say_json, say_list, say_table
+from weightferry.cli.output import say, say_heading, say_json, say_list, say_table
 from weightferry.units import MIB
 
 if TYPE_CHECKING:
@@ -70,31 +70,35 @@ class _Progress:
 
 
 def _print(verdict: "Verdict") -> None:
-    say(
-        f"Loss {_shown(verdict.loss)} on {verdict.tokens:,} tokens. "
-        f"Guessing would give {verdict.chance_loss:.2f}."
+    if verdict.ok:
+        say_heading("The model works.", "good")
+    else:
+        say_heading(f"Failed. {verdict.problem}", "bad")
+        say(_way_out(verdict))
+    say_heading(
+        f"Its loss is {_shown(verdict.loss)} on {verdict.tokens:,} tokens. "
+        f"Random guessing would give {verdict.chance_loss:.2f}.",
+        "plain",
     )
     if verdict.trials:
-        say(
-            f"\nOn the first {verdict.trial_tokens}, with each of {len(verdict.trials)} known "
-            "slips undone. The lowest:"
+        say_heading(
+            f"Undoing each of {len(verdict.trials)} known conversion mistakes was tried on the "
+            f"first {verdict.trial_tokens} tokens. The lowest losses:"
         )
-        lowest = [(trial.undo, _shown(trial.loss)) for trial in verdict.trials[:3]]
-        say_table([("as it is", _shown(verdict.loss_on_trial_tokens)), *lowest], "  ")
+        lowest = [(f"--undo {trial.undo}", _shown(trial.loss)) for trial in verdict.trials[:3]]
+        say_table([("the model as it is", _shown(verdict.loss_on_trial_tokens)), *lowest], "  ")
     say_list("Notes", verdict.notes)
-    if verdict.ok:
-        say("\nThe model works.")
-    elif verdict.slip:
-        say(f"\nFailed. {verdict.problem}")
-        say(f"To mend it, convert with --undo {verdict.slip}")
-    elif verdict.harmful_padding:
-        say(f"\nFailed. {verdict.problem}")
-        say("To mend it, convert the checkpoint to the same format again, which pads it anew.")
-    else:
-        say(
-            f"\nFailed. {verdict.problem} Is the tokenizer the model's own, and the text of a kind "
-            "that it was trained on? `weightferry diff` against the original shows where they part."
-        )
+
+
+def _way_out(verdict: "Verdict") -> str:
+    if verdict.slip:
+        return f"To mend it, convert with --undo {verdict.slip}"
+    if verdict.harmful_padding:
+        return "To mend it, convert the checkpoint to the same format again, which pads it anew."
+    return (
+        "Make sure that the tokenizer is the model's own, and that the text is of a kind that it "
+        "was trained on. If you have the original model, `weightferry diff` shows what differs."
+    )
 
 
 def _shown(loss: float | None) -> str:

@@ -5,14 +5,13 @@ from typing import Any
 
 import click
 
-from weightferry import Report, convert
-from weightferry.cli import model_zoo
+from weightferry import convert
+from weightferry.cli import convert_report, model_zoo
 from weightferry.cli.options import Sectioned, json_option, source_options, threads_option
-from weightferry.cli.output import say, say_json, say_list
+from weightferry.cli.output import say_json
 from weightferry.cli.progress import showing_progress
 from weightferry.dialects.cerebras.releases import NEWEST, OLDEST
 from weightferry.formats import ENTRIES
-from weightferry.units import MIB, format_size
 
 _EXAMPLES = """\b
 Examples:
@@ -120,42 +119,4 @@ def command(
     if as_json:
         say_json(report)
     else:
-        _print(report)
-
-
-def _shortened(lines: list[str]) -> list[str]:
-    """A large model has hundreds of shards. --json lists them all."""
-    if len(lines) <= 20:
-        return lines
-    return [*lines[:10], f"... and {len(lines) - 19:,} more, which --json lists", *lines[-9:]]
-
-
-def _print(report: Report) -> None:
-    size = f"{len(report.files):,} files, {format_size(report.bytes)}"
-    route = f"{report.parameters:,} parameters, {report.source_format} to {report.format}"
-    if not report.files:  # --iteration all
-        say(f"Nothing new to write to {report.destination}.")
-    elif report.dry_run:
-        say(f"Would write {report.destination}: {size} ({route}).")
-        say(f"It would use {report.threads} threads and at most {report.max_memory // MIB} MiB.")
-        if report.missing_disk_bytes:
-            say(f"The disk is too small by {format_size(report.missing_disk_bytes)}.")
-        files = [f"{name} ({format_size(size)})" for name, size in report.files.items()]
-        say_list("Files", _shortened(files))
-    else:
-        say(f"Wrote {report.destination}: {size} in {report.seconds:.1f} s ({route}).")
-    if report.shared_bytes:
-        shared = format_size(report.shared_bytes)
-        say(f"{shared} of it shares the source's blocks, and takes no new space on the disk.")
-    if report.resumed_bytes:
-        say(f"An earlier run had written {format_size(report.resumed_bytes)} of it.")
-    if report.verified:
-        say("Verified: it was read back, and every value is as it should be.")
-    say_list("Would copy" if report.dry_run else "Copied", report.side_files)
-    say_list("Would replace" if report.dry_run else "Replaced", _shortened(report.replaced))
-    say_list("Would remove" if report.dry_run else "Removed", _shortened(report.removed))
-    say_list("Left behind", report.left_behind)
-    say_list("Notes", report.notes)
-    if report.how_to_load:
-        say("\nLoad it with:")
-        say(f"  {report.how_to_load}")
+        convert_report.show(report)

@@ -8,7 +8,7 @@ import click
 
 from weightferry import diff
 from weightferry.cli.options import Sectioned, json_option, source_options, threads_option
-from weightferry.cli.output import say, say_json, say_list, say_table
+from weightferry.cli.output import say_heading, say_json, say_list, say_table
 from weightferry.cli.progress import showing_progress
 from weightferry.errors import show
 
@@ -45,38 +45,41 @@ def command(a: str, b: str, as_json: bool, **options: Any) -> None:
 
 
 def _print(found: "Comparison") -> None:
-    say_table([("A", found.a), ("B", found.b)])
+    say_heading(_verdict(found), "good" if found.same else "bad")
+    say_table([("A", found.a), ("B", found.b)], "  ")
     say_list(
-        "Settings", (f"{s.name} is {show(s.a)} in A and {show(s.b)} in B" for s in found.settings)
-    )
-    say_list("Tokens", found.tokenizer)
-    if found.weights and found.layers:
-        say("\nThe largest error in each layer and weight that differs:")
-        say_table(_map(found), "  ")
-    if found.weights:
-        worst = sorted(found.weights, key=_error, reverse=True)[:_MOST_LISTED]
-        say("\nThe largest of all:")
-        say_table(map(_describe, worst), "  ")
-    say_list(
-        "Known slips in B",
+        "Known conversion mistakes in B",
         (
             f"{slip.name}: {slip.meaning}. That explains {slip.weights:,} of the weights."
             + (f" To mend it, convert B with --undo {slip.undo}" if slip.undo else "")
             for slip in found.slips
         ),
+        "warning",
     )
+    say_list(
+        "Settings", (f"{s.name} is {show(s.a)} in A and {show(s.b)} in B" for s in found.settings)
+    )
+    say_list("Tokens", found.tokenizer)
+    if found.weights and found.layers:
+        say_heading("The largest error in each layer, for the weights that differ:")
+        say_table(_map(found), "  ")
+    if found.weights:
+        worst = sorted(found.weights, key=_error, reverse=True)[:_MOST_LISTED]
+        say_heading("The weights with the largest errors:")
+        say_table(map(_describe, worst), "  ")
     say_list("Notes", found.notes)
 
+
+def _verdict(found: "Comparison") -> str:
     compared = f"{found.weights_compared:,} weights ({found.parameters_compared:,} parameters)"
     if not found.same:
         counts = len(found.settings), len(found.tokenizer), len(found.weights)
         parts = zip(("settings", "tokens", "weights"), counts, strict=True)
         names = ", ".join(f"{name} ({count:,})" for name, count in parts if count)
-        say(f"\nDifferent models. Differences: {names}. Compared {compared}.")
-    elif error := found.largest_tolerated_error:
-        say(f"\nThe same model within the tolerance: {compared}, largest error {error:.3g}.")
-    else:
-        say(f"\nThe same model: all {compared} are equal.")
+        return f"Different models. Differences: {names}. Compared {compared}."
+    if error := found.largest_tolerated_error:
+        return f"The same model within the tolerance: {compared}, largest error {error:.3g}."
+    return f"The same model: all {compared} are equal."
 
 
 def _error(weight: "WeightDifference") -> float:

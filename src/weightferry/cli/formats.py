@@ -3,7 +3,7 @@
 import click
 
 from weightferry.cli.options import json_option
-from weightferry.cli.output import say, say_json, say_table
+from weightferry.cli.output import say_heading, say_json, say_table
 from weightferry.formats import ENTRIES, SOURCES
 
 
@@ -18,8 +18,9 @@ def command(as_json: bool) -> None:
     if as_json:
         say_json({"formats": summaries, "sources": sources, "families": list(by_model_type())})
     else:
-        say("Each format is read and written:")
+        say_heading("These formats are read and written:")
         say_table(summaries.items(), indent="  ")
-        say("\nThese are only read:")
+        say_heading("These are only read:")
         say_table(sources.items(), indent="  ")
-        say(f"\nFamilies: {', '.join(by_model_type())}")
+        say_heading("Model families:")
+        say_table([(", ".join(by_model_type()),)], indent="  ")

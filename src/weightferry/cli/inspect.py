@@ -7,7 +7,7 @@ import msgspec
 
 from weightferry.api.checkpoint import Checkpoint
 from weightferry.cli.options import Sectioned, json_option, source_options
-from weightferry.cli.output import say, say_json, say_list, say_table
+from weightferry.cli.output import say_heading, say_json, say_list, say_table
 from weightferry.errors import WeightferryError, show
 from weightferry.model.architecture import DEFAULTS
 from weightferry.options import SourceOptions
@@ -27,6 +27,7 @@ _FIELDS = (
     "side_files",
     "left_behind",
     "notes",
+    "warnings",
     "refusals",
 )
 
@@ -55,7 +56,6 @@ def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
 
     parallelism = ", ".join(f"{k.upper()}={v}" for k, v in checkpoint.parallelism.items())
     rows = {
-        "Path": checkpoint.path,
         "Format": f"{checkpoint.format} ({checkpoint.container})",
         "Family": checkpoint.family or ("none in Hugging Face" if model else "none"),
         "Parallelism": parallelism or "none",
@@ -63,23 +63,29 @@ def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
         "Dtypes": ", ".join(f"{name} ({count:,})" for name, count in checkpoint.dtypes.items()),
         "Side files": ", ".join(checkpoint.side_files) or "none",
     }
-    say_table(rows.items())
+    say_list("A conversion would stop at", checkpoint.refusals, "bad")
+    say_list("Warnings", checkpoint.warnings, "warning")
+    say_heading(checkpoint.path)
+    say_table(rows.items(), "  ")
     if model:
-        say("\nArchitecture (settings not shown are as in plain Llama):")
+        say_heading("Architecture (settings not shown are as in plain Llama):")
         plain = {k: v for k, v in DEFAULTS.items() if k not in _ALWAYS_SHOWN}.items()
         shown = [item for item in model.architecture.features().items() if item not in plain]
     else:
-        say("\nConfig:")
+        say_heading("Config:")
         shown = list(checkpoint.config.items())
     say_table(((name, show(value)) for name, value in shown), indent="  ")
     if training:
-        say("\nOptimizer state:")
+        say_heading("Optimizer state:")
         say_table(((name, show(v)) for name, v in training.items() if v is not None), indent="  ")
-    say_list("Not weights", checkpoint.left_behind)
-    say_list("Notes", checkpoint.notes)
-    say_list("A conversion would stop at", checkpoint.refusals)
+    losses = found.findings.losses
+    say_list("Not a part of the model", losses)
+    say_list("Notes", (note for note in checkpoint.notes if note not in checkpoint.warnings))
+    say_list(
+        "Bookkeeping", (what for what in checkpoint.left_behind if what not in losses), "minor"
+    )
     if tensors:
-        say("\nTensors:")
+        say_heading("Tensors:")
         say_table(((n, str(t["dtype"]), str(list(t["shape"]))) for n, t in listed.items()), "  ")
 
 
@@ -88,7 +94,8 @@ def _training_of(checkpoint: Checkpoint) -> dict[str, Any] | None:
     try:
         state = checkpoint.training_state
     except WeightferryError as error:
-        checkpoint.notes.append(f"Its optimizer state cannot be read: {error}")
+        for notes in (checkpoint.notes, checkpoint.warnings):
+            notes.append(f"Its optimizer state cannot be read: {error}")
         return None
     if state is None:
         return None

@@ -42,6 +42,7 @@ def convert_to_files(source: Address, paths: Mapping[str, Path], **options: Any)
         removed=[],
         bytes=sum(files.values()),
         left_behind=[*report.left_behind, others],
+        losses=[*report.losses, others],
         how_to_load=report.how_to_load.replace(
             f"{report.destination}/{weights_name}", str(weights)
         ),

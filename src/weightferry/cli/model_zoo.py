@@ -9,7 +9,7 @@ import click
 from weightferry import Report, convert, convert_config, formats
 from weightferry.cli import loose_files
 from weightferry.cli.options import accept_option, group, set_option
-from weightferry.cli.output import say, say_list, say_table
+from weightferry.cli.output import say_heading, say_list, say_table
 from weightferry.dialects.cerebras.releases import NEWEST, OLDEST
 from weightferry.pipeline.target import HEADLESS
 
@@ -94,9 +94,9 @@ def config_command(config: str, output_dir: str | None, overwrite: bool, **optio
     stem = _output_path(config, output_dir, _target(converted.format))
     path = Path(f"{stem}{Path(converted.name).suffix}")
     loose_files.write_text(path, converted.text, overwrite=overwrite)
-    say(f"Wrote {path}.")
-    say_list("Left behind", converted.left_behind)
-    say_list("Notes", converted.notes)
+    say_list("Warnings", converted.notes, "warning")
+    say_list("Left behind", converted.left_behind, "warning")
+    say_heading(f"Wrote {path}.", "good")
 
 
 @click.command("list", hidden=True)
@@ -109,7 +109,8 @@ def list_command(model: str) -> None:
         raise click.UsageError(f"There is no model {model!r}. There are {', '.join(_MODELS)}.")
     listed = [name for name in _MODELS if wanted in ("all", name)]
     say_table((name, ", ".join((name + HEADLESS, *_MODELS[name]))) for name in listed)
-    say(f"\nEach converts between hf and {OLDEST} to {NEWEST}, if the release has its features.")
+    releases = f"the releases {OLDEST} to {NEWEST}"
+    say_heading(f"Each converts between hf and those of {releases} that can run it.", "plain")
 
 
 COMMANDS = {"convert-config": config_command, "list": list_command, "list-converters": list_command}

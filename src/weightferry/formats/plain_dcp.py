@@ -2,7 +2,7 @@
 
 from weightferry.containers.dcp import DistributedCheckpoint
 from weightferry.errors import some
-from weightferry.findings import Findings
+from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.tensors import Tensor
 
 _OPTIMIZER = ("optimizer", "optim")
@@ -27,5 +27,5 @@ def read_weights(checkpoint: DistributedCheckpoint, findings: Findings) -> dict[
     if rest := [name for name in others if name not in _OPTIMIZER]:
         findings.leave_behind(f"training state: {some(rest)}")
     if len(rest) < len(others):
-        findings.leave_behind("optimizer state")
+        findings.add(OPTIMIZER_STATE)
     return weights

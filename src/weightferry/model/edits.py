@@ -87,7 +87,7 @@ class Scale(Edit):
     def changes(self, weights: Weights, old: Architecture, findings: Findings) -> Weights:
         scaled = {w: scale(t, self.factor) for w, t in weights.items() if w.role in self.roles}
         roles = " and ".join(dict.fromkeys(weight.role for weight in scaled))
-        findings.note(
+        findings.warn(
             f"Changed the {roles} weights: {self.multiplier} is multiplied in, which can round."
         )
         return scaled
@@ -106,7 +106,7 @@ class Shift(Edit):
             if kept and param.gain != self.new.param(weight).gain:
                 amount = 1.0 if param.gain == "zero_centered" else -1.0
                 shifted[weight] = offset(tensor, amount)
-                findings.note(
+                findings.warn(
                     f"Changed the norm weights by {amount:+g}, since only one side stores them "
                     "centred on zero. In 16 bits that can round; --dtype float32 avoids it."
                 )

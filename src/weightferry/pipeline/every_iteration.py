@@ -103,6 +103,8 @@ def convert_all(
         seconds=time.perf_counter() - started,
         notes=[*notes, *dict.fromkeys(note for report in done for note in report.notes)],
         left_behind=[*dict.fromkeys(item for report in done for item in report.left_behind)],
+        warnings=[*dict.fromkeys(warning for report in done for warning in report.warnings)],
+        losses=[*dict.fromkeys(item for report in done for item in report.losses)],
         how_to_load=done[-1].how_to_load if done else "",
     )
 

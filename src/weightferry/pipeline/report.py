@@ -25,5 +25,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     max_memory: int
     seconds: float
     notes: list[str]
+    warnings: list[str]  # of `notes`, those that the user must know or act on
     left_behind: list[str]
+    losses: list[str]  # of `left_behind`, all but a framework's bookkeeping
     how_to_load: str

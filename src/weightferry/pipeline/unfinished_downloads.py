@@ -25,6 +25,6 @@ def refuse(sources: Iterable[Location], findings: Findings, *, dry_run: bool = F
     if ZEROS in findings.accept:
         findings.object_to(ZEROS, f"{path}: {problem}.")
     elif dry_run:
-        findings.note(f"A real run would stop. {error}")
+        findings.warn(f"A real run would stop. {error}")
     else:
         raise error

@@ -36,7 +36,7 @@ def portable(files: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
         with parsing(TOKENIZER_CONFIG, "tokenizer config"):
             adapted = config | _class_settings(tokenizer) | _special_token_lists(config)
     except DamagedError as error:
-        findings.note(f"The tokenizer is copied as it is, and may not load. {error}")
+        findings.warn(f"The tokenizer is copied as it is, and may not load. {error}")
         return files
     if not (changed := sorted(key for key in adapted if adapted[key] != config.get(key, ...))):
         return files

@@ -91,7 +91,7 @@ def _tidy(
     names: dict[str, str] = {}
     for key, name in short.items():
         if ".original_module." in name:
-            findings.leave_behind("the adapter's untrained copies of modules_to_save")
+            findings.skip("the adapter's untrained copies of modules_to_save")
             continue
         if name.partition(".")[0] not in roots and not name.startswith(family.tower):
             # It was trained on the class without a head.

@@ -74,7 +74,7 @@ def write(
         raise RefusedError(f"{family.model_type} has no {min(map(str, homeless))}. Pass --model.")
 
     if parameters:
-        findings.note(
+        findings.warn(
             "The adapter has its experts stacked. That needs peft 0.19.1 and transformers 5, or "
             "later: earlier ones can load it and leave the experts without it."
         )

@@ -53,7 +53,7 @@ def with_weights(model: Model, state: StateDict, findings: Findings, *, interlea
     a = model.architecture
     inventory = Inventory(state.where, state.tensors, findings, state.stored_names)
     if buffers := [name for name in state.tensors if name.endswith(names.BUFFERS)]:
-        findings.leave_behind(f"buffers that are not weights: {some(buffers, 1)}")
+        findings.skip(f"buffers that are not weights: {some(buffers, 1)}")
         for name in buffers:
             inventory.take(name)
     weights = read_weights(names.RULES, inventory, a)

@@ -114,7 +114,7 @@ def _scaling(cfg: TypedConfig, features: Features, base: Architecture | None) ->
             f"that of Meta's release for transformers, pass --set {_FACTOR}={in_config}."
         )
     else:
-        cfg.findings.note(
+        cfg.findings.warn(
             f"use_scaled_rope was read as RoPE scaling by {in_code}, as in Meta's code and in "
             f"Llama 3.1 and 3.3. For the {in_config} that transformers has for Llama 3.2, pass "
             f"--set {_FACTOR}={in_config}.",
@@ -141,7 +141,7 @@ def _unstated_theta(cfg: TypedConfig, features: Features) -> float:
 
     theta, origin = next(iter(choices.items()))
     if len(choices) == 1:
-        cfg.findings.note(
+        cfg.findings.warn(
             f"{NAME} has no rope_theta. It is taken to be {theta:,.0f}, as in {origin}.",
             about="rope_theta",
         )

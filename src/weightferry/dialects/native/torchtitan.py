@@ -76,7 +76,7 @@ def _with_trained_scaling(a: Architecture, cfg: TypedConfig) -> Architecture:
     if not isinstance(scaling, Llama3Scaling):
         if factor:
             return a.replace(rope_scaling=Llama3Scaling(factor, 1.0, 4.0, 8192))
-        cfg.findings.note(
+        cfg.findings.warn(
             "The config has no llama3 RoPE scaling, so the output has none. The stock Llamas of "
             f"torchtitan 0.2 and later have it: for those, pass --set {_FACTOR}={_STOCK_FACTOR:g}."
         )

@@ -31,14 +31,14 @@ def _of_llama4(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
             "has the original model's scaling.",
         )
     elif a.rope_scaling:
-        findings.note(
+        findings.warn(
             "NeMo records this model's RoPE scaling but never applies it. The output has the "
             "recorded factor; for the others NeMo has no field, so they are 1, 4 and 8192 unless "
             "weightferry.json or --base has them."
         )
     if trained and a.attention_chunk_size:
         _object_beyond(a.attention_chunk_size, "attention_chunk_size", "chunks", a, cfg)
-    findings.note(
+    findings.warn(
         "The output has the original Llama 4's attention chunks and temperature. NeMo computes "
         "otherwise from about position 8192 on."
     )
@@ -49,7 +49,7 @@ def _of_gemma2(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
         return
     if trained:
         _object_beyond(a.sliding_window, "sliding_window", "windows", a, cfg)
-    cfg.findings.note(
+    cfg.findings.warn(
         f"The output has the original Gemma 2's attention windows. NeMo has them in the other "
         f"half of the layers, and so computes otherwise beyond {a.sliding_window:,} tokens."
     )

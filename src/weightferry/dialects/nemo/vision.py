@@ -66,7 +66,7 @@ def read(tower: TypedConfig, projector: TypedConfig) -> Vision:
     if epsilon not in (_EPSILON, _NEMO_EPSILON):
         tower.object_to("layernorm_epsilon", epsilon)
     elif tower.get("bias_activation_fusion", bool) or epsilon != _EPSILON:
-        tower.findings.note(
+        tower.findings.warn(
             "NeMo ran the vision tower with its own approximate GELU or epsilon. The output has "
             "the original model's: exact GELU and 1e-5."
         )

@@ -18,7 +18,7 @@ from weightferry.dialects.megatron.blocks.heads import HEAD
 from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.errors import DamagedError, RefusedError, show, some
-from weightferry.findings import Findings
+from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.formats import keys
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.megatron import fpdt, legacy, rank_reader
@@ -70,7 +70,7 @@ class MegatronDeepSpeed(SourceFormat):
         unrounded = options.wants_masters
         chunks = with_masters(chunks, folder, layout, rename, findings, unrounded=unrounded)
         if any(name.endswith("_optim_states.pt") for name in listed):
-            findings.leave_behind("optimizer state")
+            findings.add(OPTIMIZER_STATE)
         ranks = {(rank, 0, 0): [chunk] for rank, chunk in enumerate(chunks)}
         version = fpdt.row_order(state, _checkpoint_version(first), options, findings)
         return Source(

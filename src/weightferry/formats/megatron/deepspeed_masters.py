@@ -31,7 +31,7 @@ def with_masters(
     # Without ZeRO, the bfloat16 optimizer does not say which parameters its masters are.
     if not first.is_stage_3 and not (unrounded and first.has_optimizer and first.shapes):
         lacking = " The step has no master weights that can be read." if unrounded else ""
-        findings.note(NOT_TAKEN + lacking)
+        findings.warn(NOT_TAKEN + lacking)
         return chunks
 
     taken = [dict(chunk) for chunk in chunks]

@@ -25,7 +25,7 @@ def row_order(state: StateDict, version: float, options: ReadOptions, findings: 
     heads = cfg.get("num_attention_heads", int, 0)
     if cfg.get("qkv_by_head", bool) or cfg.get("num_key_value_heads", int, heads) != heads:
         return version
-    findings.note(
+    findings.warn(
         "Since December 2024, Megatron-DeepSpeed computes with all of a rank's queries first, then "
         "its keys, then its values, and the weights were read so. If your code kept each head's "
         "three together, as before, pass --set qkv_by_head=true."

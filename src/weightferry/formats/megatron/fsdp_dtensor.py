@@ -10,7 +10,7 @@ from weightferry.dialects.megatron.blocks import RULES
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
-from weightferry.formats.megatron import global_keys
+from weightferry.formats.megatron import global_keys, non_weights
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.state_dict import StateDict
 from weightferry.storage import Location
@@ -42,8 +42,8 @@ def read(index: dcp.DistributedCheckpoint, folder: Location, findings: Findings)
     of_model = copy(index)
     of_model.keys = [key for key in index.keys if key.startswith(_MODEL)]
     for key in index.keys:
-        if group := names.non_weight_group(key):
-            findings.leave_behind(group)
+        if group := non_weights.entry_for(key):
+            findings.add(group)
     findings.note(
         f"{NAME} holds only the optimizer's masters of the weights, so those were taken. A run in "
         "16 bits computed with them rounded, as --dtype bfloat16 rounds them."

@@ -10,7 +10,7 @@ from weightferry.dialects.megatron.adapter import ALL_EXPERTS
 from weightferry.dialects.megatron.names import Name
 from weightferry.errors import DamagedError, RefusedError, show
 from weightferry.findings import Findings
-from weightferry.formats.megatron import engine_names
+from weightferry.formats.megatron import engine_names, non_weights
 from weightferry.mapping.rules import require_one_dtype
 from weightferry.model.features import MOST_EXPERTS
 from weightferry.plan import OutputFile
@@ -114,9 +114,9 @@ def read_zarr(folder: Location, findings: Findings, strip: Rename = str) -> Stat
 
 
 def _weight_keys(keys: list[str], findings: Findings) -> list[str]:
-    groups = {key: names.non_weight_group(key) for key in keys}
-    for group in sorted(filter(None, set(groups.values()))):
-        findings.leave_behind(group)
+    groups = {key: non_weights.entry_for(key) for key in keys}
+    for group in sorted(filter(None, set(groups.values())), key=lambda entry: entry.text):
+        findings.add(group)
     return [key for key, group in groups.items() if group is None]
 
 

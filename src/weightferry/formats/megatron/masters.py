@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError, RefusedError
-from weightferry.findings import Findings
+from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.state_dict import StateDict
 
 TAKEN = "Took the optimizer's float32 master weights, not the rounded ones that ran."
@@ -16,14 +16,14 @@ def if_wanted(state: StateDict, options: ReadOptions, findings: Findings) -> Sta
     if not options.wants_masters:
         return state
     if state.saved_training is None:
-        if "optimizer state" in findings.left_behind:
-            findings.note(f"{NOT_TAKEN} The masters in this kind of optimizer state are not read.")
+        if findings.mentions(OPTIMIZER_STATE.about):
+            findings.warn(f"{NOT_TAKEN} The masters in this kind of optimizer state are not read.")
         return state
     of_masters = Findings()
     try:
         masters = state.saved_training.slots(None, of_masters).get("master")
     except (DamagedError, RefusedError) as error:  # the weights are whole without that state
-        findings.note(f"{NOT_TAKEN} Their masters could not be read. {error}")
+        findings.warn(f"{NOT_TAKEN} Their masters could not be read. {error}")
         return state
     if masters is None or not (masters.tensors or masters.shards):  # the weights are their own
         return state

@@ -98,7 +98,7 @@ def for_transformers(
             files = {other: file for other, file in files.items() if other != name}
     if built is None:
         return files
-    findings.note(
+    findings.warn(
         f"Built {_JSON} from {name}. The release has no chat template, so the output has none."
     )
     config = {

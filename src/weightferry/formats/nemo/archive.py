@@ -11,7 +11,7 @@ from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.nemo import nemo_1
 from weightferry.dialects.nemo.nemo_1 import CONFIG, Nemo1
 from weightferry.errors import DamagedError, some
-from weightferry.findings import Findings
+from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.formats.interface import Source
 from weightferry.formats.megatron import global_keys, legacy, rank_reader
 from weightferry.state_dict import ConfigFile, StateDict
@@ -75,7 +75,7 @@ def _read_ranks(root: Location, name: str, layout: Layout, findings: Findings) -
         archive = TorchFile.open(file)
         content = archive.content if isinstance(archive.content, dict) else {}
         if content.get("optimizer_states"):
-            findings.leave_behind("optimizer state")
+            findings.add(OPTIMIZER_STATE)
         states = [content[f"model{i}"] for i in range(layout.vp) if f"model{i}" in content]
         ranks[place] = [
             _with_halves_joined(rank_reader.read_chunk(archive, state, _rename, findings))

@@ -84,7 +84,7 @@ def _note_run_weights(findings: Findings, *, has_masters: bool) -> None:
             "master weights."
         )
     else:
-        findings.note("Took the weights that the model ran with. No masters can be read.")
+        findings.warn("Took the weights that the model ran with. No masters can be read.")
 
 
 def _type_in_run(step: ZeroStep, name: str) -> DType:

@@ -8,7 +8,7 @@ from weightferry.containers.documents import Document
 from weightferry.dialects.hf import config
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
-from weightferry.findings import Findings
+from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.formats import keys
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.trainers import lora, model_files
@@ -50,7 +50,7 @@ class TrainerFormat(SourceFormat):
         folder = joined.folder
         tensors, adapter = lora.split(_plain(joined), folder)
         if adapter and joined.optimizer:
-            findings.leave_behind("optimizer state")
+            findings.add(OPTIMIZER_STATE)
         if adapter and not tensors:
             return self._adapter(adapter, folder, findings)
         settings, files = model_files.find(folder, tensors, options, findings)

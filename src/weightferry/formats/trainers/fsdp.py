@@ -91,7 +91,7 @@ class Fsdp(Dcp, Format):
         self, state: StateDict, model: Model | None, destination: str, findings: Findings
     ) -> str:
         if not _has_known_names(state):
-            findings.note(
+            findings.warn(
                 "The tensors have the names of Hugging Face's files. If transformers renames this "
                 "model's tensors as it loads them, FSDP will report missing keys."
             )

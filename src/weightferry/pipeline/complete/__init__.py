@@ -118,7 +118,7 @@ def _with_length(
     ours, uncertain = model.architecture, as_read.run.uncertain_length
     if base is None:
         if uncertain:
-            findings.note(
+            findings.warn(
                 f"max_position_embeddings is {ours.max_position_embeddings:,}, {uncertain.origin}"
                 ", which need not be the original model's. --base or "
                 "--set max_position_embeddings=N corrects it."

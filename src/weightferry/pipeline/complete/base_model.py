@@ -75,5 +75,5 @@ def as_sidecar(base: Base, as_read: Model, dialect: Dialect, findings: Findings)
             "that the run started from, or pass only --tokenizer."
         )
     for text in contrasts.values():
-        findings.note(f"{text}. The checkpoint's value is kept.")
+        findings.warn(f"{text}. The checkpoint's value is kept.")
     return Sidecar.of(model, stored)

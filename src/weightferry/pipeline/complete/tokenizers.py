@@ -23,7 +23,7 @@ def with_files_of_base(model: Model, files: dict[str, Tensor], findings: Finding
     if not theirs:
         return replace(model, files=others | portable(ours, findings))
     if contrast := tokens.first_difference(ours, theirs):
-        findings.note(
+        findings.warn(
             f"Kept the checkpoint's own tokenizer (A), not the base's (B). {contrast} "
             "--tokenizer chooses another."
         )

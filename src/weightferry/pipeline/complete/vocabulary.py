@@ -46,7 +46,7 @@ def true_size(
                 about="vocab_size",
             )
         return floor
-    findings.note(
+    findings.warn(
         f"Kept all {stored:,} vocabulary rows. Some may be padding, but "
         + (f"{floor:,} does not pad to that" if certain else "nothing records the true size")
         + ". --vocab-size N cuts them, and --tokenizer or --base can tell N."
@@ -67,6 +67,6 @@ def _check_asked(
         reason = f"does not pad to the {stored:,} rows that are stored, so it may cut real ones"
     else:
         if asked < padding.at_least:
-            findings.note(f"Cut to {asked:,} rows as asked; the run had {padding.at_least:,} ids.")
+            findings.warn(f"Cut to {asked:,} rows as asked; the run had {padding.at_least:,} ids.")
         return
     findings.object_to("vocab_size", f"--vocab-size {asked} {reason}.")

@@ -19,7 +19,7 @@ def with_random_head(model: Model, findings: Findings) -> Model:
         findings.leave_behind("the score head")
         model = with_architecture(model, model.architecture.replace(num_labels=0), Findings())
     embedding = model.weights[EMBEDDING]
-    findings.note(
+    findings.warn(
         f"The output head is random (normal, deviation {_DEVIATION}, the same in every run). "
         "Train it before using the logits."
     )
