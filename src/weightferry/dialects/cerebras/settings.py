@@ -257,7 +257,7 @@ def write(a: Architecture, release: Release, source: TypedConfig) -> Values:
     if a.hidden_size % a.num_attention_heads:
         raise RefusedError(
             f"Cerebras needs hidden_size ({a.hidden_size}) to be a multiple of "
-            f"num_attention_heads ({a.num_attention_heads}). Choose another target."
+            f"num_attention_heads ({a.num_attention_heads}), so choose another target."
         )
     wanted = TABLE.write(a) | mup.write(a, release, source)
     values = {key: value for key, value in wanted.items() if fields.accepts(release, key)}
