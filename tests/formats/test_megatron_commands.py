@@ -1,5 +1,6 @@
 """What the report prints must train the same model or be rejected, and never be misread."""
 
+import contextlib
 import functools
 import shlex
 
@@ -109,6 +110,39 @@ def test_an_epsilon_that_would_change_the_latent_norms_stops(out, megatron):
 def test_the_epsilon_of_the_later_kimi_k2_needs_no_flag(out, megatron):
     source = models.save(out / "source", "deepseek_v3", rms_norm_eps=1e-5)
     assert error_in(megatron, convert(source, out / "run", "megatron"), source) < 1e-4
+
+
+def _with_small_latents(folder, factor):
+    source = models.save(folder, "deepseek_v3", rms_norm_eps=1e-5)
+    name = "model.layers.1.self_attn.kv_a_proj_with_mqa.weight"
+    models.edit_weights(source, {name: models.weights(source)[name] * factor})
+    return source
+
+
+def test_that_epsilon_stops_where_the_weights_make_it_matter(out, megatron):
+    source = _with_small_latents(out / "source", 2**-8)
+    for target in ("megatron", "nemo"):
+        with pytest.raises(RefusedError, match=r"layers\.1\.kv_down.*--accept norm_eps"):
+            convert(source, out / "run", target)
+    report = convert(source, out / "run", "megatron", accept="norm_eps")
+    assert error_in(megatron, report, source) > 0.01  # which is why it stops
+
+    convert(out / "run", out / "back")  # it returns to what it was
+    (out / "run/release/weightferry.json").unlink()  # as training does
+    with pytest.raises(RefusedError, match="--accept norm_eps"):
+        convert(out / "run", out / "export", base=source)
+
+
+def test_the_most_that_passes_is_less_than_bfloat16_changes(out, megatron):
+    def passes(factor):
+        source = _with_small_latents(out / str(factor), factor)
+        with contextlib.suppress(RefusedError):
+            return source, convert(source, out / f"run{factor}", "megatron")
+
+    source, report = next(filter(None, map(passes, (2**-n for n in range(8, 0, -1)))))
+    in_bfloat16 = models.load(source).bfloat16()(torch.tensor([models.IDS])).logits[0].float()
+    noise = models.error(in_bfloat16.detach().numpy(), models.logits(source))
+    assert error_in(megatron, report, source) < noise / 4
 
 
 @pytest.mark.parametrize("case", BEYOND_THE_SCRIPT)

@@ -37,6 +37,8 @@ class Dialect(ABC):
     pads_vocabulary: ClassVar[bool] = False
     # Whether an adapter records the architecture of the model that it was trained on.
     adapters_record_base: ClassVar[bool] = True
+    # Whether its framework gives the norms inside latent attention an epsilon of their own.
+    fixes_latent_norms: ClassVar[bool] = False
 
     def why_unknown(self, state: StateDict, options: ReadOptions, findings: Findings) -> str | None:
         """Why no family describes this checkpoint, or None if `read` can make a model of it."""

@@ -33,6 +33,10 @@ def to_state_dict(found: Input, target: Target, findings: Findings) -> Written:
         return Written(_by_name(found, target, findings))
     original = with_heads_for(found.model, target, findings)
     model = fit(original, found.quantisation, target, findings)
+    if model.architecture.latent_attention:
+        from weightferry.pipeline.latent_norms import require_same_latents
+
+        require_same_latents(found, target.format.dialect, findings)
     files = side_files.without_unused_code(model.files, model.hf_config, findings)
     named = replace(model, files=files)
     if target.scheme:

@@ -37,6 +37,7 @@ class HuggingFace(Dialect):
 
     name: ClassVar = "hf"
     adapters_record_base: ClassVar = False
+    fixes_latent_norms: ClassVar = True
 
     family: str | None = None
 

@@ -12,7 +12,7 @@ from weightferry.model import Architecture, Model
 from weightferry.model.blocks.latent_attention import LATENT_NORM_EPS
 from weightferry.model.rope import LinearScaling, Llama3Scaling, YarnScaling
 
-# Moonlight and the later releases of Kimi K2 have this epsilon, and are served in both ways.
+# Up to this epsilon, which releases have, the weights decide (pipeline/latent_norms.py).
 _RELEASED_NORM_EPS = 1e-5
 
 
@@ -147,14 +147,10 @@ def object_to_latent_norms(model: Model, findings: Findings) -> None:
     0.21 takes --attention-latent-norm-epsilon, but its ordinary latent attention ignores it.
     """
     a = model.architecture
-    began_in_transformers = "model_type" in model.hf_config
-    if not a.latent_attention or a.norm_eps == LATENT_NORM_EPS or not began_in_transformers:
-        return
-    difference = (
-        f"Megatron gives the latent norms the model's epsilon, {a.norm_eps:g}, where transformers "
-        f"gives them {LATENT_NORM_EPS:g} whatever the config says."
-    )
-    if a.norm_eps <= _RELEASED_NORM_EPS:
-        findings.note(f"{difference} vLLM does as Megatron does.")
-    else:
-        findings.object_to("norm_eps", f"{difference} That computes something else.")
+    if a.latent_attention and a.norm_eps > _RELEASED_NORM_EPS and model.has_hf_config:
+        findings.object_to(
+            "norm_eps",
+            f"Megatron gives the latent norms the model's epsilon, {a.norm_eps:g}, where "
+            f"transformers gives them {LATENT_NORM_EPS:g} whatever the config says. That computes "
+            "something else.",
+        )

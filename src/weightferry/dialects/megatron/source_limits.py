@@ -10,7 +10,6 @@ from weightferry.dialects.megatron import forks, releases
 from weightferry.dialects.megatron.rope import STOCK_BASE, STOCK_LLAMA3_FACTOR
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.blocks.latent_attention import LATENT_NORM_EPS
 from weightferry.model.rope import LinearScaling, Llama3Scaling
 
 _LINEAR = "rotary_seq_len_interpolation_factor"
@@ -94,11 +93,6 @@ def _chosen(args: TypedConfig, *keys: str) -> bool:
 
 def notes(a: Architecture) -> Iterator[str]:
     """Where what Megatron computed is not quite the model that the run started from."""
-    if a.latent_attention and a.norm_eps != LATENT_NORM_EPS:
-        yield (
-            f"Megatron's latent norms use the model's epsilon, {a.norm_eps:g}. Those of "
-            f"transformers use {LATENT_NORM_EPS:g} whatever the config says."
-        )
     if a.router_scales_input and a.layers_without_rope and not a.plain_attention_length:
         yield (
             "Megatron runs Llama 4 without its attention chunks and temperature, which act from "

@@ -37,6 +37,11 @@ class LatentAttention(AnyAttention, frozen=True, kw_only=True):
     def rotary_dim(self) -> int:
         return self.qk_rope_head_dim
 
+    def bottlenecks(self) -> dict[str, int]:
+        """The projections that are followed by a norm, each with the number of its normed rows."""
+        query = {"q_down": self.q_lora_rank} if self.q_lora_rank else {}
+        return query | {"kv_down": self.kv_lora_rank}
+
     def _branch(self) -> Iterator[Param]:
         heads, rotated, rank = self.num_attention_heads, self.qk_rope_head_dim, self.kv_lora_rank
         plain = self.head_dim - rotated
