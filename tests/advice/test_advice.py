@@ -28,7 +28,7 @@ EXEMPT = {
     "has no place for the scales of --dtype fp8": "It names the flag that it complains of.",
     "(to restore: --base)": _REMARK,
     "which --json lists": _REMARK,
-    "That is taken here too": _REMARK,
+    "is taken here too": _REMARK,
     "For such a release, convert with --to megatron": _REMARK,
     "leave --transformer-impl out": _REMARK,
     "unless weightferry.json or --base has them": _REMARK,

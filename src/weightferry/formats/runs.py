@@ -49,7 +49,7 @@ def find(location: Location, iteration: int | str | None, findings: Findings) ->
         return Found(location, None)
     if name := _newest(run, saved):
         if len(saved) > 1:
-            findings.note(f"Took {name}, the last whole step. {_choices(saved)}")
+            findings.note(f"Took {name}, the latest complete step. {_choices(saved)}")
         return find(run / name, None, findings)
     if (location / _POLICY).is_dir():
         if (location / "critic").is_dir():

@@ -109,7 +109,10 @@ def merge(model: Model, adapter: Adapter, findings: Findings) -> Model:
     ours, theirs = model.architecture, adapter.architecture
     if ours.tie_word_embeddings and not theirs.tie_word_embeddings:
         model = with_architecture(model, untied(ours), findings)
-        findings.note("The adapter trains the embedding and the head apart, so they are untied.")
+        findings.note(
+            "The adapter trains the embedding and the output head separately, so they are no "
+            "longer tied."
+        )
     weights = dict(model.weights)
     if unknown := [w for w in (*adapter.replaced, *adapter.updates) if w not in weights]:
         raise RefusedError(f"{adapter.where} trains {some(unknown, 3)}, which the model lacks.")

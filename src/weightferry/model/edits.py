@@ -88,7 +88,8 @@ class Scale(Edit):
         scaled = {w: scale(t, self.factor) for w, t in weights.items() if w.role in self.roles}
         roles = " and ".join(dict.fromkeys(weight.role for weight in scaled))
         findings.warn(
-            f"Changed the {roles} weights: {self.multiplier} is multiplied in, which can round."
+            f"{self.multiplier} is multiplied into the {roles} weights, since the output has no "
+            "setting for it. That can round their values."
         )
         return scaled
 
@@ -107,8 +108,9 @@ class Shift(Edit):
                 amount = 1.0 if param.gain == "zero_centered" else -1.0
                 shifted[weight] = offset(tensor, amount)
                 findings.warn(
-                    f"Changed the norm weights by {amount:+g}, since only one side stores them "
-                    "centred on zero. In 16 bits that can round; --dtype float32 avoids it."
+                    f"Added {amount:+g} to the norm weights, because one of the two formats "
+                    "stores them as their difference from 1. In a 16-bit type that can round "
+                    "their values, which --dtype float32 avoids."
                 )
         return shifted
 

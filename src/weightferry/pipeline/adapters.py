@@ -53,7 +53,9 @@ def _without_prediction_layers(adapter: Adapter, findings: Findings) -> Adapter:
     """transformers saves a model without them."""
     layers = adapter.architecture.prediction_layers
     if any(weight.layer in layers for weight in adapter.tensors()):
-        findings.leave_behind("what the adapter has for prediction layers, which the model lacks")
+        findings.leave_behind(
+            "the adapter's tensors for multi-token prediction layers, which the model lacks"
+        )
     return replace(
         adapter,
         updates={w: update for w, update in adapter.updates.items() if w.layer not in layers},

@@ -89,7 +89,7 @@ def without_unused_code(
         if is_side_file(name) or name in named or name.rpartition("/")[0] in modules
     }
     if unused := sorted(files.keys() - needed.keys()):
-        findings.skip(f"code that the output's config does not name: {some(unused)}")
+        findings.leave_behind(f"code files that the output's config does not use: {some(unused)}")
     return needed
 
 

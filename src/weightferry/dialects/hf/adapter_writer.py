@@ -75,8 +75,9 @@ def write(
 
     if parameters:
         findings.warn(
-            "The adapter has its experts stacked. That needs peft 0.19.1 and transformers 5, or "
-            "later: earlier ones can load it and leave the experts without it."
+            "The adapter has its experts stacked, so load it with peft 0.19.1 and transformers "
+            "5, or later. Earlier releases may load it without an error, and not apply it to the "
+            "experts."
         )
     if whole := [weight for weight in adapter.replaced if weight.expert is not None]:
         raise RefusedError(
@@ -88,7 +89,10 @@ def write(
         tensors[f"{PREFIX}{module}{WRAPPED * (module in updates)}.{part}"] = tensor
     document = adapter_config.written(updates, parameters, candidates, general, adapter.base_name)
     config = ConfigFile(document | {"fan_in_fan_out": transposed})
-    findings.note(f"The adapter has the names of {family.model_type}. --model or --base sets that.")
+    findings.note(
+        f"The adapter's tensors are named for a {family.model_type} model. To name them for "
+        "another family, pass --model or --base."
+    )
     return StateDict(configs={adapter_config.NAME: config}, tensors=tensors, files=adapter.files)
 
 

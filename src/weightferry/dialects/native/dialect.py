@@ -7,7 +7,7 @@ from weightferry.dialects.hf import config
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.dialects.native import names
-from weightferry.errors import UsageError, some
+from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.rules import read_weights
@@ -53,7 +53,7 @@ def with_weights(model: Model, state: StateDict, findings: Findings, *, interlea
     a = model.architecture
     inventory = Inventory(state.where, state.tensors, findings, state.stored_names)
     if buffers := [name for name in state.tensors if name.endswith(names.BUFFERS)]:
-        findings.skip(f"buffers that are not weights: {some(buffers, 1)}")
+        findings.skip(f"buffers that the model computes for itself, such as {min(buffers)}")
         for name in buffers:
             inventory.take(name)
     weights = read_weights(names.RULES, inventory, a)

@@ -115,9 +115,9 @@ def _scaling(cfg: TypedConfig, features: Features, base: Architecture | None) ->
         )
     else:
         cfg.findings.warn(
-            f"use_scaled_rope was read as RoPE scaling by {in_code}, as in Meta's code and in "
-            f"Llama 3.1 and 3.3. For the {in_config} that transformers has for Llama 3.2, pass "
-            f"--set {_FACTOR}={in_config}.",
+            "use_scaled_rope does not give a factor, so the RoPE scaling factor is taken to be "
+            f"{in_code}, as in Meta's code and in Llama 3.1 and 3.3. transformers has {in_config} "
+            f"for Llama 3.2. For that, pass --set {_FACTOR}={in_config}.",
             about="rope_scaling",
         )
     return Llama3Scaling(_CODE_FACTOR, 1.0, high, 8192)

@@ -77,8 +77,9 @@ def _with_trained_scaling(a: Architecture, cfg: TypedConfig) -> Architecture:
         if factor:
             return a.replace(rope_scaling=Llama3Scaling(factor, 1.0, 4.0, 8192))
         cfg.findings.warn(
-            "The config has no llama3 RoPE scaling, so the output has none. The stock Llamas of "
-            f"torchtitan 0.2 and later have it: for those, pass --set {_FACTOR}={_STOCK_FACTOR:g}."
+            "The config has no llama3 RoPE scaling, so the output has none. If you trained one "
+            "of the stock Llamas of torchtitan 0.2 or later, which do have it, pass --set "
+            f"{_FACTOR}={_STOCK_FACTOR:g}."
         )
     elif factor:
         return a.replace(rope_scaling=replace_field(scaling, factor=factor))

@@ -32,15 +32,16 @@ def _of_llama4(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
         )
     elif a.rope_scaling:
         findings.warn(
-            "NeMo records this model's RoPE scaling but never applies it. The output has the "
-            "recorded factor; for the others NeMo has no field, so they are 1, 4 and 8192 unless "
-            "weightferry.json or --base has them."
+            "NeMo records this model's RoPE scaling but never applies it. The output applies it, "
+            "with the recorded factor. NeMo does not record low_freq_factor, high_freq_factor or "
+            "the original length, so they are 1, 4 and 8192 unless weightferry.json or --base "
+            "has them."
         )
     if trained and a.attention_chunk_size:
         _object_beyond(a.attention_chunk_size, "attention_chunk_size", "chunks", a, cfg)
     findings.warn(
-        "The output has the original Llama 4's attention chunks and temperature. NeMo computes "
-        "otherwise from about position 8192 on."
+        "The output has the attention chunks and temperature of the original Llama 4. NeMo does "
+        "not compute those in the same way, so its results differ from about position 8192 on."
     )
 
 
@@ -50,8 +51,8 @@ def _of_gemma2(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
     if trained:
         _object_beyond(a.sliding_window, "sliding_window", "windows", a, cfg)
     cfg.findings.warn(
-        f"The output has the original Gemma 2's attention windows. NeMo has them in the other "
-        f"half of the layers, and so computes otherwise beyond {a.sliding_window:,} tokens."
+        "The output has the attention windows of the original Gemma 2. NeMo puts them in the "
+        f"other half of the layers, so its results differ beyond {a.sliding_window:,} tokens."
     )
 
 

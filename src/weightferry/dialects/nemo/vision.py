@@ -67,8 +67,9 @@ def read(tower: TypedConfig, projector: TypedConfig) -> Vision:
         tower.object_to("layernorm_epsilon", epsilon)
     elif tower.get("bias_activation_fusion", bool) or epsilon != _EPSILON:
         tower.findings.warn(
-            "NeMo ran the vision tower with its own approximate GELU or epsilon. The output has "
-            "the original model's: exact GELU and 1e-5."
+            "NeMo ran the vision tower with an approximate GELU or with an epsilon of its own. "
+            "The output has those of the original model, the exact GELU and 1e-5, so its results "
+            "differ slightly."
         )
     values = {name: tower.raw(key) for key, name in _FIELDS.items()}
     found: Vision = tower.typed("vision_transformer_config", values, Vision)

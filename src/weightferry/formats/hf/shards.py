@@ -50,7 +50,9 @@ def read(entry: Location, findings: Findings) -> tuple[dict[str, Tensor], list[s
         tensors, holders = _read_file(entry), [entry.name]
     names = without_wrappers(tensors, entry, known_family=False)
     if wrapped := next((stored for name, stored in names.items() if name != stored), None):
-        findings.note(f"Took the wrappers of training out of names such as {wrapped}.")
+        findings.note(
+            f"Removed the prefixes that training wrappers add to tensor names, as in {wrapped}."
+        )
     return {name: tensors[stored] for name, stored in names.items()}, holders
 
 
@@ -78,7 +80,9 @@ def _read_index(index: Location, findings: Findings) -> tuple[dict[str, Tensor],
         raise DamagedError(index, f"it lists tensors that their shards lack: {some(absent, 3)}")
     if replaced:
         old = (f"{name} in {shard}" for name, shard in replaced.items())
-        findings.leave_behind(f"tensors that the index takes from another file: {some(old, 3)}")
+        findings.leave_behind(
+            f"second copies of tensors, which the index does not use: {some(old, 3)}"
+        )
     return tensors, [PurePosixPath(shard).parts[0] for shard in shards]
 
 

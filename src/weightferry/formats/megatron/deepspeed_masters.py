@@ -30,8 +30,10 @@ def with_masters(
     first = ZeroStep(folder, 0)
     # Without ZeRO, the bfloat16 optimizer does not say which parameters its masters are.
     if not first.is_stage_3 and not (unrounded and first.has_optimizer and first.shapes):
-        lacking = " The step has no master weights that can be read." if unrounded else ""
-        findings.warn(NOT_TAKEN + lacking)
+        if unrounded:
+            findings.warn(f"{NOT_TAKEN} The step has no master weights that can be read.")
+        else:
+            findings.note(NOT_TAKEN)
         return chunks
 
     taken = [dict(chunk) for chunk in chunks]
@@ -45,5 +47,9 @@ def with_masters(
                 master = cast(master, next(iter(step.model.module.values()), master).dtype)
             name = Name.parse(rename(unwrapped(key)))
             taken[mp_rank % layout.tp][name] = Entry(Shard(master, folder), key)
-    findings.note(TAKEN if unrounded else f"{NOT_TAKEN} They are ZeRO's masters, rounded.")
+    findings.note(
+        TAKEN
+        if unrounded
+        else f"{NOT_TAKEN} ZeRO stores only master weights, so those were rounded as in the run."
+    )
     return taken

@@ -26,9 +26,10 @@ def row_order(state: StateDict, version: float, options: ReadOptions, findings: 
     if cfg.get("qkv_by_head", bool) or cfg.get("num_key_value_heads", int, heads) != heads:
         return version
     findings.warn(
-        "Since December 2024, Megatron-DeepSpeed computes with all of a rank's queries first, then "
-        "its keys, then its values, and the weights were read so. If your code kept each head's "
-        "three together, as before, pass --set qkv_by_head=true."
+        "The fused attention weights were read as Megatron-DeepSpeed has used them since "
+        "December 2024: all of a rank's queries, then its keys, then its values. If your code is "
+        "older, and keeps the query, key and value of each head together, pass --set "
+        "qkv_by_head=true."
     )
     _object_to_rope(cfg)
     return 0

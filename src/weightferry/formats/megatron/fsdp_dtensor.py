@@ -45,8 +45,9 @@ def read(index: dcp.DistributedCheckpoint, folder: Location, findings: Findings)
         if group := non_weights.entry_for(key):
             findings.add(group)
     findings.note(
-        f"{NAME} holds only the optimizer's masters of the weights, so those were taken. A run in "
-        "16 bits computed with them rounded, as --dtype bfloat16 rounds them."
+        f"{NAME} stores only the optimizer's masters, the float32 copies of the weights, so those "
+        "were taken. If the run computed in bfloat16, --dtype bfloat16 gives the weights that it "
+        "ran with."
     )
     return global_keys.read_torch_dist(of_model, folder, findings, rename)
 

@@ -7,7 +7,7 @@ from weightferry.errors import DamagedError, RefusedError
 from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.state_dict import StateDict
 
-TAKEN = "Took the optimizer's float32 master weights, not the rounded ones that ran."
+TAKEN = "Took the optimizer's float32 master weights, not the model's rounded copies of them."
 NOT_TAKEN = "Took the weights that the model ran with."
 
 
@@ -17,13 +17,16 @@ def if_wanted(state: StateDict, options: ReadOptions, findings: Findings) -> Sta
         return state
     if state.saved_training is None:
         if findings.mentions(OPTIMIZER_STATE.about):
-            findings.warn(f"{NOT_TAKEN} The masters in this kind of optimizer state are not read.")
+            findings.warn(
+                f"{NOT_TAKEN} weightferry cannot read the float32 master weights in this kind of "
+                "optimizer state."
+            )
         return state
     of_masters = Findings()
     try:
         masters = state.saved_training.slots(None, of_masters).get("master")
     except (DamagedError, RefusedError) as error:  # the weights are whole without that state
-        findings.warn(f"{NOT_TAKEN} Their masters could not be read. {error}")
+        findings.warn(f"{NOT_TAKEN} Their float32 master weights could not be read. {error}")
         return state
     if masters is None or not (masters.tensors or masters.shards):  # the weights are their own
         return state

@@ -82,7 +82,7 @@ def _choose(location: Location, iteration: int | str | None, findings: Findings)
         return chosen
     if steps:
         if len(saved) > 1:
-            findings.note(f"Took {steps[max(steps)].name}, the last whole step. {choices}")
+            findings.note(f"Took {steps[max(steps)].name}, the latest complete step. {choices}")
         return steps[max(steps)]
     if len(saved) != 1:
         held = some((place.name for place in saved), 3) or "no checkpoint of NeMo 1"

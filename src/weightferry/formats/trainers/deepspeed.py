@@ -80,11 +80,14 @@ class DeepSpeed(TrainerFormat):
 def _note_run_weights(findings: Findings, *, has_masters: bool) -> None:
     if has_masters:
         findings.note(
-            "Took the weights that the model ran with. --dtype float32 takes the optimizer's "
-            "master weights."
+            "Took the weights that the model ran with. For the optimizer's float32 master "
+            "weights, which are more precise, pass --dtype float32."
         )
     else:
-        findings.warn("Took the weights that the model ran with. No masters can be read.")
+        findings.warn(
+            "Took the weights that the model ran with. The step has no master weights that can "
+            "be read."
+        )
 
 
 def _type_in_run(step: ZeroStep, name: str) -> DType:

@@ -119,9 +119,10 @@ def _with_length(
     if base is None:
         if uncertain:
             findings.warn(
-                f"max_position_embeddings is {ours.max_position_embeddings:,}, {uncertain.origin}"
-                ", which need not be the original model's. --base or "
-                "--set max_position_embeddings=N corrects it."
+                "The checkpoint does not record the model's context length reliably, so "
+                f"max_position_embeddings is taken to be {ours.max_position_embeddings:,}, "
+                f"{uncertain.origin}. If the original model has another, pass --base or --set "
+                "max_position_embeddings=N."
             )
         return model
     theirs = base.architecture

@@ -22,14 +22,17 @@ def with_files_of_base(model: Model, files: dict[str, Tensor], findings: Finding
     others = _others(files) | _others(model.files)
     if not theirs:
         return replace(model, files=others | portable(ours, findings))
-    if contrast := tokens.first_difference(ours, theirs):
+    if tokens.first_difference(ours, theirs):
         findings.warn(
-            f"Kept the checkpoint's own tokenizer (A), not the base's (B). {contrast} "
-            "--tokenizer chooses another."
+            "Kept the checkpoint's own tokenizer, because it differs from that of --base and is "
+            "the one that the model was trained with. To take another, name it with --tokenizer."
         )
         return _with_ids(replace(model, files=others | portable(ours, findings)), ours, findings)
     if ours:
-        findings.note("The checkpoint's tokenizer is the base's, so the base's files are taken.")
+        findings.note(
+            "Took the tokenizer's files from --base, because they are the originals of the "
+            "checkpoint's tokenizer."
+        )
     return replace(model, files=others | theirs)
 
 
@@ -76,7 +79,8 @@ def _with_ids(model: Model, tokenizer: dict[str, Tensor], findings: Findings) ->
         stops = special_ids(model, {GENERATION: files[GENERATION]}).get("eos_token_id", stop)
         if not _has(stops, stop):  # it overrides the config, so generation would never stop
             findings.leave_behind(
-                f"{GENERATION}, which does not stop at the tokenizer's eos, {stop}"
+                f"{GENERATION}, since its stop tokens lack the tokenizer's end-of-text token, "
+                f"{stop}"
             )
             del files[GENERATION]
     return replace(model, files=files, hf_config=model.hf_config | ids)

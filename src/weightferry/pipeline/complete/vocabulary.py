@@ -42,14 +42,18 @@ def true_size(
     if (settled and floor <= stored) or (certain and padding.explains(floor, stored)):
         if floor < stored:
             findings.note(
-                f"Cut the vocabulary's padding, from {stored:,} rows to {floor:,}.",
+                f"Removed the vocabulary's padding, which leaves {floor:,} of its {stored:,} rows.",
                 about="vocab_size",
             )
         return floor
     findings.warn(
         f"Kept all {stored:,} vocabulary rows. Some may be padding, but "
-        + (f"{floor:,} does not pad to that" if certain else "nothing records the true size")
-        + ". --vocab-size N cuts them, and --tokenizer or --base can tell N."
+        + (
+            f"a vocabulary of {floor:,} would not have been padded to that size"
+            if certain
+            else "nothing records the true size"
+        )
+        + (". To cut them, pass --vocab-size N, or let --tokenizer or --base supply the size.")
     )
     return stored
 
@@ -67,6 +71,9 @@ def _check_asked(
         reason = f"does not pad to the {stored:,} rows that are stored, so it may cut real ones"
     else:
         if asked < padding.at_least:
-            findings.warn(f"Cut to {asked:,} rows as asked; the run had {padding.at_least:,} ids.")
+            findings.warn(
+                f"Cut the vocabulary to {asked:,} rows as asked, although the run used "
+                f"{padding.at_least:,} token ids."
+            )
         return
     findings.object_to("vocab_size", f"--vocab-size {asked} {reason}.")

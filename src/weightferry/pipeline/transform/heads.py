@@ -20,8 +20,9 @@ def with_random_head(model: Model, findings: Findings) -> Model:
         model = with_architecture(model, model.architecture.replace(num_labels=0), Findings())
     embedding = model.weights[EMBEDDING]
     findings.warn(
-        f"The output head is random (normal, deviation {_DEVIATION}, the same in every run). "
-        "Train it before using the logits."
+        "The output head has random weights, so train it before you use the logits. They are "
+        f"drawn from a normal distribution with a standard deviation of {_DEVIATION} and a fixed "
+        "seed."
     )
     return replace(
         model,

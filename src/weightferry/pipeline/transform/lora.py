@@ -75,7 +75,10 @@ def _with_files(model: Model, adapter: Adapter, findings: Findings) -> Model:
     tokens, same_pad = trained.size, trained.special_tokens == own.special_tokens
     if tokens and own.files and same_pad and not first_difference(trained.files, own.files):
         return model  # the source's own tokenizer, saved again
-    findings.note(f"Took {some(adapter.files)} from the adapter. --tokenizer chooses others.")
+    findings.note(
+        f"Took {some(adapter.files)} from the adapter, since it was trained with them. To take "
+        "another tokenizer, name it with --tokenizer."
+    )
     if not tokens:
         return replace(model, files=model.files | adapter.files)
     if tokens > max(model.architecture.vocab_size, own.size or 0):
