@@ -15,12 +15,12 @@ from weightferry.containers import tiles
 from weightferry.containers.documents import parsing
 from weightferry.containers.stream import Stream
 from weightferry.errors import DamagedError, needing
-from weightferry.plan import OutputFile
+from weightferry.plan import OutputFile, block_offset
 from weightferry.storage import Location
 from weightferry.storage.memo import Memo
 from weightferry.tensors import DType, Region, Shape, Stored, Tensor
 from weightferry.tensors.dtypes import Bits
-from weightferry.units import MIB, round_up
+from weightferry.units import BLOCK, MIB, round_up
 
 with needing("h5py", "A Cerebras checkpoint"):
     import h5py
@@ -28,7 +28,6 @@ with needing("h5py", "A Cerebras checkpoint"):
 _HEAP = b"GCOL"
 _HEAP_HEADER = struct.Struct("<H6xQ")  # of a heap, and of each string in it
 _MOST_HEAP_BYTES = 256 * MIB
-_ALIGNMENT = 64
 _PAGE = 4096
 
 
@@ -75,6 +74,7 @@ class Hdf5File:
         self._root = root
         self._cache = Memo[Bits](tiles.CACHE_BYTES)
         self._tensors: dict[Any, Tensor] = {}
+        self._last: dict[str, Any] = {}  # opening a dataset costs more than each question about it
 
     @classmethod
     @contextmanager
@@ -115,11 +115,14 @@ class Hdf5File:
 
     def _dataset(self, name: str) -> Any:
         """Never through a link, or storage, that could lead to another file."""
+        if name in self._last:
+            return self._last[name]
         if "/" in name or self._root.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
             raise ValueError(f"{name} is a link to somewhere else")
         dataset = self._root[name]
         if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual:
             raise ValueError(f"{name} is no dataset of this file")
+        self._last = {name: dataset}
         return dataset
 
     def _contiguous(self, name: str, dataset: Any, dtype: DType) -> Tensor:
@@ -179,26 +182,17 @@ def lay_out(
     links: Mapping[str, str],
 ) -> OutputFile:
     """Contiguous, unfiltered datasets, and `links` as further names. bfloat16 is typed int16."""
-    metadata, placed = _SparseFile(), []
-    with h5py.File(
-        metadata, "w", libver=("v108", "v108"), alignment_threshold=1, alignment_interval=_ALIGNMENT
-    ) as root:
+    metadata = _SparseFile()
+    # libhdf5 is not asked to align anything. It would search all of its earlier gaps each time.
+    with h5py.File(metadata, "w", libver=("v108", "v108")) as root:
         root.attrs.update(attributes)
         for key, (tensor, own) in datasets.items():
-            settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-            settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
             stored = "int16" if tensor.dtype is DType.bfloat16 else tensor.dtype.name
-            dataset = root.create_dataset(
-                key, tensor.shape, stored, dcpl=settings, track_times=False
-            )
-            dataset.attrs.update(own)
-            if not tensor.shape:  # h5py ignores the settings of a scalar, so this allocates it
-                dataset[()] = 0
-            if tensor.size:
-                placed.append((dataset.id.get_offset(), key))
+            _create(root, key, tensor.shape, stored).attrs.update(own)
         for alias, key in links.items():
             root[alias] = root[key]
+        root.flush()  # gives all metadata its place, so that only data follows
+        placed = _place(root, {key: tensor for key, (tensor, _) in datasets.items() if tensor.size})
 
     file = OutputFile(name)
     for offset, key in sorted(placed):
@@ -206,6 +200,45 @@ def lay_out(
         file.append(datasets[key].tensor, key)
     file.append(metadata.between(file.size, metadata.size))
     return file
+
+
+def _create(root: Any, key: str | None, shape: Shape, dtype: str) -> Any:
+    """A dataset that has no place for its data yet. Without a key, it is freed when dropped."""
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    return root.create_dataset(key, shape, dtype, dcpl=settings, track_times=False)
+
+
+def _allocate(dataset: h5py.h5d.DatasetID) -> int:
+    """Writing one element puts all of the data at the end of the file. Returns its offset."""
+    space, one = dataset.get_space(), h5py.h5s.create(h5py.h5s.SCALAR)
+    if dataset.rank:
+        space.select_elements([(0,) * dataset.rank])
+    dataset.write(one, space, np.zeros((), dataset.dtype))
+    return int(dataset.get_offset())
+
+
+def _place(root: Any, tensors: Mapping[str, Tensor]) -> list[tuple[int, str]]:
+    """Give each dataset an offset, at which a large one can share the blocks of its source."""
+    placed, paddings = [], []
+    for key, tensor in tensors.items():
+        in_block = block_offset(tensor)
+        wanted, modulus = (0, tensor.dtype.itemsize) if in_block is None else (in_block, BLOCK)
+        if root.id.get_filesize() % modulus != wanted:
+            # It is kept until the end, or libhdf5 would put later data into its space.
+            paddings.append(_pad(root, wanted, modulus))
+        placed.append((_allocate(h5py.h5d.open(root.id, key.encode())), key))
+    return placed
+
+
+def _pad(root: Any, wanted: int, modulus: int) -> Any:
+    """A nameless dataset that moves the end of the file to `wanted`, modulo `modulus`."""
+    trial = _create(root, None, (1,), "uint8")  # shows where the file ends after such a header
+    size = (wanted - root.id.get_filesize()) % modulus or modulus
+    del trial
+    padding = _create(root, None, (size,), "uint8").id
+    _allocate(padding)
+    return padding
 
 
 class _SparseFile(io.RawIOBase):

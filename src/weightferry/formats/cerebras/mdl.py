@@ -41,10 +41,11 @@ class Run(NamedTuple):
     sections: dict[str, Any]
     order: list[str]  # of the weights, in which the optimizer numbers them
 
-    def position(self, name: str) -> int:
-        """Release 2.1 renamed the learned positions."""
-        names = name, name.replace(".embed.", "."), name.replace("embeddings.", "embeddings.embed.")
-        return next((self.order.index(n) for n in names if n in self.order), len(self.order))
+    def in_order(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The learned positions are matched without `embed`, which release 2.1 added."""
+        places = {name.replace(".embed.", "."): place for place, name in enumerate(self.order)}
+        names = sorted(weights, key=lambda n: places.get(n.replace(".embed.", "."), len(places)))
+        return {name: weights[name] for name in names}
 
 
 def read(file: Location) -> Contents:
@@ -117,7 +118,7 @@ def lay_out(
     """With no metadata: a trainer rejects that of another release, and accepts none."""
     weights = {**tensors, **{alias: tensors[original] for alias, original in links.items()}}
     if run:
-        weights = dict(sorted(weights.items(), key=lambda item: run.position(item[0])))
+        weights = run.in_order(weights)
     if release < (2, 0):
         return torch_file.lay_out(name, {MODEL: weights})
     from weightferry.formats.cerebras import hdf5_state
