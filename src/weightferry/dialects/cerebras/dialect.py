@@ -53,7 +53,9 @@ class Cerebras(Dialect):
         elif not self.saver:
             first.require_one_window(findings, corrections)
         if first.other_sections:
-            findings.leave_behind(f"{OTHER_SECTIONS}: {some(first.other_sections, 12)}")
+            findings.leave_behind(
+                f"{OTHER_SECTIONS}: {some(first.other_sections, 12)}", about=OTHER_SECTIONS
+            )
         rivals = [(other, other.architecture(*bounds, Findings(), corrections)) for other in others]
         params.require_agreement([(first, architecture), *rivals])
         native = {self.name: first.native(corrections)}

@@ -83,7 +83,7 @@ def read(
     pruned_are_nan: bool,
 ) -> dict[Weight, Tensor]:
     if metrics := [name for name in stored if name.partition(".")[0].endswith("_metric")]:
-        findings.leave_behind(f"the state of metrics: {some(metrics, 1)}")
+        findings.skip(f"the state of metrics: {some(metrics, 1)}")
     stored_names = {name.removeprefix(_WRAPPER): name for name in stored if name not in metrics}
     if len(stored_names) + len(metrics) < len(stored):
         raise DamagedError(where, f"it has a weight both with and without the prefix `{_WRAPPER}`")
@@ -126,8 +126,9 @@ def _apply_sparsity(
         floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype in FLOATS}
         tensors |= {name: Computed(_where_number, [t], t.dtype) for name, t in floats.items()}
     if masked or pruned_are_nan:
-        findings.note(
-            "Pruned weights are written as zeros. Further training will not keep them so."
+        findings.warn(
+            "Pruned weights are written as zeros, without their masks. If you train the output, "
+            "they will not stay zero."
         )
 
 

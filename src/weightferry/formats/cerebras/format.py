@@ -92,7 +92,7 @@ class ModelZoo(Format):
     ) -> str:
         release, path = self.dialect.release, f"{destination}/{WEIGHTS}"
         if state.training:
-            findings.left_behind[:] = [x for x in findings.left_behind if OTHER_SECTIONS not in x]
+            findings.withdraw(OTHER_SECTIONS)
             findings.note(
                 "Kept the optimizer, the schedulers, the data loader and all of the params. To go "
                 f"on, train with {destination}/{PARAMS} and the checkpoint {path}."

@@ -88,7 +88,10 @@ class SavedRun(SavedTraining):
                     f"{len(groups)} groups, and does not record which is which."
                 )
             if not groups[0].get("correct_bias", True):
-                findings.note("The run had no bias correction in Adam, and will have it from now.")
+                findings.warn(
+                    "The run used Adam without bias correction. When it goes on from the output, "
+                    "Adam will apply the correction."
+                )
             slots = {slot: StateDict() for slot in _MOMENTS}
             for number, (name, _) in enumerate(parameters):
                 # The dialect reads the final norm under its second name.
