@@ -68,7 +68,9 @@ class OutputFile:
 
 def block_offset(tensor: Tensor) -> int | None:
     """Where in a block a large tensor should begin, to be able to share its source's blocks."""
-    if tensor.nbytes >= MIB and (run := next(tensor.stored_runs(0, tensor.size), None)):
+    if tensor.nbytes < MIB:
+        return None
+    if run := next(tensor.stored_runs(0, tensor.size, guess=True), None):
         offset = (run[1].offset - run[0] * tensor.dtype.itemsize) % BLOCK
         return None if offset % tensor.dtype.itemsize else offset
     return None

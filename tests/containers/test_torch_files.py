@@ -58,8 +58,10 @@ def test_a_file_saved_without_crcs_is_read(tmp_path):
 
 def fill_in(outline, contents):
     """The archive, as the engine would complete it."""
-    parts = zip(outline.between, [*contents, b""], strict=True)
-    data = bytearray(b"".join(part for pair in parts for part in pair))
+    data = bytearray()
+    for before, start, content in zip(outline.between, outline.starts, contents, strict=False):
+        data = (data + before).ljust(start, b"\0") + content
+    data += outline.between[-1]
     for content, places in zip(contents, outline.crc_at, strict=True):
         for place in places:
             data[place : place + 4] = zlib.crc32(content).to_bytes(4, "little")
@@ -69,10 +71,13 @@ def fill_in(outline, contents):
 NAMES = st.text("abc/._0", min_size=1, max_size=80).filter(lambda name: name[-1] != "/")
 
 
-@given(st.dictionaries(NAMES, st.tuples(st.binary(max_size=3000), st.booleans()), max_size=6))
-def test_any_outline_is_a_zip_with_aligned_members(tmp_path_factory, members):
+@given(
+    st.dictionaries(NAMES, st.tuples(st.binary(max_size=3000), st.booleans()), max_size=6),
+    st.none() | st.integers(0, 4095),
+)
+def test_any_outline_is_a_zip_with_aligned_members(tmp_path_factory, members, at):
     outline = zips.outline(
-        [(n, len(data) if late else data) for n, (data, late) in members.items()]
+        [(n, zips.Room(len(data), at) if late else data) for n, (data, late) in members.items()]
     )
     whole = fill_in(outline, [data for data, late in members.values() if late])
     theirs = zipfile.ZipFile(io.BytesIO(whole))
@@ -81,9 +86,10 @@ def test_any_outline_is_a_zip_with_aligned_members(tmp_path_factory, members):
     path = tmp_path_factory.getbasetemp() / "outline.zip"
     path.write_bytes(b"before" + whole + b"after")
     ours = zips.Archive(Region(locate(path), 6, len(whole)))
-    for name, (data, _) in members.items():
+    for name, (data, late) in members.items():
         assert theirs.read(name) == ours.read(name, 3000) == data
-        assert (ours.region_of(name).offset - 6) % 64 == 0
+        start = ours.region_of(name).offset - 6
+        assert start % 4096 == at if late and at is not None else start % 64 == 0
 
 
 def test_members_past_4_gib_use_zip64(tmp_path):

@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import subprocess
+import zipfile
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from weightferry import DamagedError, convert, diff
+from weightferry.containers import dcp
 from weightferry.dialects.hf import config
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.findings import Findings
@@ -78,6 +80,49 @@ def test_on_xfs_the_output_takes_little_space_and_has_the_same_bytes(to, share, 
     assert convert(xfs / "source", out, to).shared_bytes == 0  # on another file system
     assert contents(out) == contents(xfs / to)
     assert diff(xfs / "source", xfs / to).same
+
+
+# Ranks divide two matrices of each layer by columns, and those are no runs of the source.
+@pytest.mark.parametrize(
+    ("origin", "to", "options", "share"),
+    [
+        ("hf", "megatron-torch", {}, 0.85),
+        ("hf", "megatron-torch", {"tp": 2, "pp": 2}, 0.65),
+        ("megatron", "nemo", {}, 0.9),
+        ("nemo", "megatron-torch", {"pp": 2}, 0.85),
+        ("megatron-torch", "megatron", {}, 0.85),
+        ("megatron", "hf", {}, 0.8),
+    ],
+)
+def test_other_formats_share_too(origin, to, options, share, xfs, out):
+    convert(xfs / "source", source := xfs / "origin", origin, overwrite=True)
+    before = free_bytes(xfs)
+    report = convert(source, xfs / "shared", to, verify=True, **options)
+    assert report.shared_bytes > share * report.bytes
+    assert before - free_bytes(xfs) < (1 - share) * report.bytes
+    convert(source, out, to, **options)
+    assert contents(out) == contents(xfs / "shared")
+    shutil.rmtree(xfs / "shared")
+
+
+def test_a_wrong_guess_at_a_chunk_shares_no_wrong_bytes(xfs, monkeypatch):
+    convert(xfs / "source", source := xfs / "origin", "megatron", overwrite=True)
+    real = dcp._Chunk._likely_data_start
+    monkeypatch.setattr(dcp._Chunk, "_likely_data_start", lambda chunk: real(chunk) + 4096)
+    convert(source, xfs / "guessed", "nemo")
+    assert diff(xfs / "source", xfs / "guessed").same
+    shutil.rmtree(xfs / "guessed")
+
+
+def test_torch_maps_a_rank_file_whose_tensors_lie_as_in_their_source(out):
+    torch = pytest.importorskip("torch")
+    convert(source := save(out.parent / "source"), out, "megatron-torch")
+    (file,) = out.rglob("*.pt")
+    assert zipfile.ZipFile(file).testzip() is None
+    expected = load_file(source / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
+    for mmap in (False, True):
+        loaded = torch.load(file, mmap=mmap, weights_only=False)["model"]
+        assert np.array_equal(loaded["decoder.layers.1.mlp.linear_fc2.weight"].numpy(), expected)
 
 
 def test_it_fits_a_disk_that_has_no_room_for_a_copy(xfs):

@@ -4,7 +4,8 @@ Each chunk is a whole torch.save archive. Megatron calls the format torch_dist.
 """
 
 from collections.abc import Iterable, Mapping
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from weightferry.containers import torch_file, zips
@@ -15,12 +16,17 @@ from weightferry.containers.unpickling import MOST_PICKLE_BYTES, is_record, unpi
 from weightferry.errors import DamagedError
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
-from weightferry.tensors import Deferred, DType, Region, Shape, Tensor
+from weightferry.tensors import DType, Reader, Region, Shape, Tensor
+from weightferry.tensors.dtypes import Bits
+from weightferry.tensors.tensor import Runs
 from weightferry.tensors.tiling import Chunk, CoverageError, assemble
 
 INDEX = ".metadata"
 
 _STORAGE_INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
+
+# Where the data begins in a chunk's archive, by its shape, its type and the size of the archive.
+_DataStarts = dict[tuple[Shape, DType, int], int | None]
 
 
 class DistributedCheckpoint:
@@ -30,6 +36,7 @@ class DistributedCheckpoint:
         self._folder = folder
         self._index = folder / INDEX
         self._files: dict[str, Location] = {}
+        self._data_starts: _DataStarts = {}
         metadata = unpickle(self._index.read_all(MOST_PICKLE_BYTES), self._index)
         with parsing(self._index, "checkpoint index"):
             if not is_record(metadata, "Metadata", "MCoreMetadata"):
@@ -58,8 +65,8 @@ class DistributedCheckpoint:
                 if not len(corner) == len(sizes) == len(shape):
                     raise ValueError("a chunk has another rank than its tensor")
                 if all(sizes):
-                    find = partial(_read_chunk, self._region(key, corner), key, sizes, dtype)
-                    chunks.append((corner, Deferred(sizes, dtype, find)))
+                    region = self._region(key, corner)
+                    chunks.append((corner, _Chunk(sizes, dtype, region, key, self._data_starts)))
             try:
                 return assemble(shape, chunks)
             except CoverageError as error:
@@ -97,16 +104,51 @@ def _sizes(values: Any) -> Shape:
     return tuple(values)
 
 
-def _read_chunk(region: Region, key: str, shape: Shape, dtype: DType) -> Tensor:
-    archive = TorchFile(region)
-    tensor = archive.tensor(archive.content, key)
-    if tensor.shape != shape or tensor.dtype is not dtype:
-        raise DamagedError(
-            region.file,
-            f"a chunk of {key} is {tensor.dtype} {list(tensor.shape)}, "
-            f"where {INDEX} says {dtype} {list(shape)}",
-        )
-    return tensor
+class _Chunk(Tensor):
+    """Its archive is opened only when it is read, so that planning 100,000 chunks stays quick."""
+
+    __slots__ = ("_data_starts", "_key", "_region", "_tensor")
+
+    def __init__(
+        self, shape: Shape, dtype: DType, region: Region, key: str, data_starts: _DataStarts
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._region, self._key, self._data_starts = region, key, data_starts
+        self._tensor: Tensor | None = None
+
+    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
+        self._opened().fill(start, out, reader)
+
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
+        if not guess:
+            yield from self._opened().stored_runs(first, count)
+        elif (start := self._likely_data_start()) is not None:
+            file, width = self._region.file, self.dtype.itemsize
+            yield first, Region(file, self._region.offset + start + first * width, count * width)
+
+    def _likely_data_start(self) -> int | None:
+        """Chunks of one kind have the same headers, so the first one answers for all."""
+        kind = self.shape, self.dtype, self._region.size
+        if kind not in self._data_starts:
+            self._data_starts[kind] = None
+            with suppress(DamagedError):  # which is reported if the chunk is ever read
+                run = next(self._opened().stored_runs(0, self.size), None)
+                if run and run[1].size == self.nbytes:
+                    self._data_starts[kind] = run[1].offset - self._region.offset
+        return self._data_starts[kind]
+
+    def _opened(self) -> Tensor:
+        if self._tensor is None:
+            archive = TorchFile(self._region)
+            tensor = archive.tensor(archive.content, self._key)
+            if tensor.shape != self.shape or tensor.dtype is not self.dtype:
+                raise DamagedError(
+                    self._region.file,
+                    f"a chunk of {self._key} is {tensor.dtype} {list(tensor.shape)}, "
+                    f"where {INDEX} says {self.dtype} {list(self.shape)}",
+                )
+            self._tensor = tensor
+        return self._tensor
 
 
 class Piece(NamedTuple):
@@ -147,7 +189,7 @@ def lay_out(
             files.append(OutputFile(f"{folder}__{len(files)}_0.distcp"))
         files[-1].align(zips.ALIGNMENT)
         outline = torch_file.outline_of_one(tensor.shape, tensor.dtype)
-        files[-1].align_with_source(tensor, header=len(outline.between[0]))
+        files[-1].align_with_source(tensor, header=outline.starts[0])
         start = files[-1].size
         outline.append_to(files[-1], [(key, tensor)])
         for name in (key, *also):

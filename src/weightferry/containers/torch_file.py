@@ -1,6 +1,6 @@
 """What `torch.save` writes: a zip with a pickle, and one member for each storage."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import count
 from math import prod
@@ -11,7 +11,7 @@ from weightferry.containers.documents import MOST_DEPTH, parsing
 from weightferry.containers.pickling import Call, Global, Reference, dumps
 from weightferry.containers.unpickling import MOST_PICKLE_BYTES, Record, is_record, unpickle
 from weightferry.errors import DamagedError
-from weightferry.plan import OutputFile
+from weightferry.plan import OutputFile, block_offset
 from weightferry.storage import Location
 from weightferry.tensors import Deferred, DType, Region, Shape, Stored, Tensor
 from weightferry.tensors.stored import dense_strides
@@ -175,21 +175,19 @@ def _describe(shape: Shape, dtype: DType, key: int) -> Call:
     return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *view, dtype_global(dtype)))
 
 
-def _outline(content: Any, sizes: list[int]) -> zips.Outline:
-    storages = [(f"archive/data/{key}", size) for key, size in enumerate(sizes)]
-    return zips.outline(
-        [("archive/data.pkl", dumps(content)), *storages, ("archive/version", b"3\n")]
-    )
+def _outline(pickle: bytes, rooms: Sequence[zips.Room]) -> zips.Outline:
+    storages = [(f"archive/data/{key}", room) for key, room in enumerate(rooms)]
+    return zips.outline([("archive/data.pkl", pickle), *storages, ("archive/version", b"3\n")])
 
 
 @lru_cache(maxsize=256)
 def outline_of_one(shape: Shape, dtype: DType) -> zips.Outline:
     """The archive of a bare tensor."""
-    return _outline(_describe(shape, dtype, 0), [prod(shape) * dtype.itemsize])
+    return _outline(dumps(_describe(shape, dtype, 0)), [zips.Room(prod(shape) * dtype.itemsize)])
 
 
 def without_tensors(content: Any) -> bytes:
-    return _outline(content, []).between[0]
+    return _outline(dumps(content), []).between[0]
 
 
 def lay_out(
@@ -197,7 +195,7 @@ def lay_out(
     content: Mapping[str, Any],
     *,
     group: str = "",
-    outlines: dict[Hashable, zips.Outline] | None = None,
+    outlines: dict[Hashable, Any] | None = None,
 ) -> OutputFile:
     """A file that `torch.load` reads as `content`, nested dictionaries with tensors in them.
 
@@ -206,11 +204,16 @@ def lay_out(
     tensors: list[tuple[str, Tensor]] = []
     form, numbers = _form(content, tensors), count()
     outlines = {} if outlines is None else outlines
-    if not (outline := outlines.get(form)):
+    if not (known := outlines.get(form)):
         described = _replace_tensors(content, lambda t: _describe(t.shape, t.dtype, next(numbers)))
-        outline = outlines[form] = _outline(described, [tensor.nbytes for _, tensor in tensors])
+        known = outlines[form] = dumps(described), {}
+    pickle, by_offsets = known
+    offsets = tuple(block_offset(tensor) for _, tensor in tensors)
+    if offsets not in by_offsets:
+        rooms = [zips.Room(t.nbytes, at) for (_, t), at in zip(tensors, offsets, strict=True)]
+        by_offsets[offsets] = _outline(pickle, rooms)
     file = OutputFile(name, group=group)
-    outline.append_to(file, tensors)
+    by_offsets[offsets].append_to(file, tensors)
     return file
 
 

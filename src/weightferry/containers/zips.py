@@ -13,10 +13,10 @@ from zlib_ng.zlib_ng import crc32
 from weightferry.errors import DamagedError
 from weightferry.plan import OutputFile
 from weightferry.tensors import Region, Tensor
-from weightferry.units import KIB, MIB
+from weightferry.units import BLOCK, KIB, MIB
 
 MOST_DIRECTORY_BYTES = 128 * MIB
-ALIGNMENT = 64  # of each member's data, as torch does it, so that `torch.load(mmap=True)` works
+ALIGNMENT = 64  # of a member's data, as in torch's own files, unless it is to share blocks
 
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
@@ -131,38 +131,50 @@ class Outline(NamedTuple):
     """An archive but for the tensors in it: the bytes around them, and where their CRCs go."""
 
     between: list[bytes]  # one more than there are tensors
+    starts: list[int]  # of the tensors. Zeros fill the gap before each.
     crc_at: list[tuple[int, int]]
 
     def append_to(self, file: OutputFile, tensors: Sequence[tuple[str, Tensor]]) -> None:
         """Add the archive, with these labelled tensors, at the file's end, which is aligned."""
         base = file.size
-        for before, (label, tensor), places in zip(
-            self.between, tensors, self.crc_at, strict=False
+        for before, start, (label, tensor), places in zip(
+            self.between, self.starts, tensors, self.crc_at, strict=False
         ):
             file.append(before)
+            file.size = base + start
             file.append(tensor, label, (base + places[0], base + places[1]))
         file.append(self.between[-1])
 
 
-def outline(members: Sequence[tuple[str, bytes | int]]) -> Outline:
-    """Lay out members given as their bytes, or as the size of the tensor that will fill them."""
-    between, crc_at = [], []
+class Room(NamedTuple):
+    """A member that a tensor will fill."""
+
+    size: int
+    block_offset: int | None = None  # where in a block it should begin, to share its source's
+
+
+def outline(members: Sequence[tuple[str, bytes | Room]]) -> Outline:
+    between, starts, crc_at = [], [], []
     pending, directory, position = b"", bytearray(), 0  # `pending` starts at `position`
     for text, content in members:
         name, header = text.encode(), position + len(pending)
-        size, crc = (content, 0) if isinstance(content, int) else (len(content), crc32(content))
+        size, wanted = Room(len(content)) if isinstance(content, bytes) else content
+        crc = crc32(content) if isinstance(content, bytes) else 0
         wide = max(size, header) >= _FULL
         extra = struct.pack("<HHQQ", 1, 16, 0, 0) if wide else b""
-        padding = -(header + _LOCAL.size + len(name) + len(extra) + 4) % ALIGNMENT
-        extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
+        unpadded = header + _LOCAL.size + len(name) + len(extra) + 4
+        padding = -unpadded % ALIGNMENT if wanted is None else (wanted - unpadded) % BLOCK
+        extra += b"FB" + struct.pack("<H", padding)
         common = _VERSION, _CRC_FOLLOWS_DATA, 0, 0, _DATE
-        pending += _LOCAL.pack(b"PK\3\4", *common, 0, 0, 0, len(name), len(extra)) + name + extra
-        if isinstance(content, int):
-            between.append(pending)
-            pending, position = b"", position + len(pending) + size
-            crc_at.append((position + 4, len(directory) + 16))
+        pending += _LOCAL.pack(b"PK\3\4", *common, 0, 0, 0, len(name), len(extra) + padding)
+        pending += name + extra
+        if isinstance(content, bytes):
+            pending += bytes(padding) + content
         else:
-            pending += content
+            between.append(pending)
+            starts.append(unpadded + padding)
+            pending, position = b"", starts[-1] + size
+            crc_at.append((position + 4, len(directory) + 16))
         pending += struct.pack("<4sIQQ" if wide else "<4sIII", b"PK\7\x08", crc, size, size)
 
         extra = struct.pack("<HHQQQ", 1, 24, size, size, header) if wide else b""
@@ -177,4 +189,4 @@ def outline(members: Sequence[tuple[str, bytes | int]]) -> Outline:
     end += _LOCATOR64.pack(b"PK\6\7", 0, start + size, 1)
     end += _END.pack(b"PK\5\6", 0, 0, *[min(count, 0xFFFF)] * 2, size, min(start, _FULL), 0)
     between.append(pending + directory + end)
-    return Outline(between, [(descriptor, start + entry) for descriptor, entry in crc_at])
+    return Outline(between, starts, [(descriptor, start + entry) for descriptor, entry in crc_at])

@@ -1,6 +1,5 @@
 """The leaf of every lazy tensor: a strided view of bytes in a file."""
 
-from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 from operator import mul
@@ -9,7 +8,7 @@ from weightferry.errors import DamagedError
 from weightferry.storage import Location
 from weightferry.tensors.dtypes import Bits, DType
 from weightferry.tensors.reader import Reader, Region
-from weightferry.tensors.tensor import Shape, Tensor, spliced
+from weightferry.tensors.tensor import Runs, Shape, Tensor, long_turns, spliced
 
 
 @lru_cache(maxsize=256)  # thousands of experts have the same few shapes
@@ -66,10 +65,19 @@ class Stored(Tensor):
         offset = self._offset + sum(map(mul, start, self._strides))
         reader.read(self._region, self._origin, offset, self._strides, out)
 
-    def stored_runs(self, first: int, count: int) -> Iterator[tuple[int, Region]]:
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
         size = self.dtype.itemsize
-        if self._strides == dense_strides(self.shape, size):
-            yield first, Region(self.file, self._offset + first * size, count * size)
+        # The axes from `outer` on have no gaps, so each index of those before them is one run.
+        outer, period = len(self.shape), 1
+        while outer and (self._strides[outer - 1] == period * size or self.shape[outer - 1] == 1):
+            outer -= 1
+            period *= self.shape[outer]
+        for turn, within, length in long_turns(first, count, period, self.dtype):
+            offset, rest = self._offset + within * size, turn
+            for axis in reversed(range(outer)):
+                rest, index = divmod(rest, self.shape[axis])
+                offset += index * self._strides[axis]
+            yield turn * period + within, Region(self.file, offset, length * size)
 
     def _narrow(self, axis: int, start: int, length: int) -> Tensor:
         offset = self._offset + start * self._strides[axis]
