@@ -8,6 +8,8 @@ SERVERS := $(if $(shell command -v micromamba),.envs/seaweedfs/bin/weed)
 RCLONE := $(if $(shell command -v micromamba),.envs/rclone/bin/rclone)
 # conda's Python lacks some calls of the system. Its test skips without it.
 CONDA := $(if $(shell command -v micromamba),.envs/conda/.ready)
+# The guide's test serves a model with llama.cpp, and skips that step without it.
+LLAMA_CPP := $(if $(shell command -v micromamba),.envs/llama.cpp/.ready)
 DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo test quick lint bench support clean
@@ -16,7 +18,7 @@ demo: .venv/.product
 	$(BIN)/weightferry convert $(DEMO_MODEL) out/megatron --to megatron --overwrite
 	$(BIN)/weightferry convert out/megatron out/hf --to hf --overwrite
 
-test: lint .envs/nemo/.ready $(SERVERS) $(CONDA)
+test: lint .envs/nemo/.ready $(SERVERS) $(CONDA) $(LLAMA_CPP)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: .venv/.judges
@@ -82,3 +84,10 @@ clean:
 
 .envs/rclone/bin/rclone:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/rclone --channel conda-forge rclone=1
+
+# Later builds leave out convert_hf_to_gguf.py. That script looks for gguf in gguf-py, beside itself.
+.envs/llama.cpp/.ready: | .venv/.judges
+	rm -rf .envs/llama.cpp
+	micromamba create --quiet --yes --prefix $(CURDIR)/.envs/llama.cpp --channel conda-forge 'llama.cpp=8646=cpu*'
+	$(BIN)/python $(PIP_INSTALL) --no-deps --target .envs/llama.cpp/bin/gguf-py gguf==0.19.0
+	touch $@
