@@ -195,7 +195,7 @@ def lay_out(
     content: Mapping[str, Any],
     *,
     group: str = "",
-    outlines: dict[Hashable, Any] | None = None,
+    outlines: dict[Hashable, tuple[bytes, dict[Hashable, zips.Outline]]] | None = None,
 ) -> OutputFile:
     """A file that `torch.load` reads as `content`, nested dictionaries with tensors in them.
 
@@ -204,10 +204,10 @@ def lay_out(
     tensors: list[tuple[str, Tensor]] = []
     form, numbers = _form(content, tensors), count()
     outlines = {} if outlines is None else outlines
-    if not (known := outlines.get(form)):
+    if form not in outlines:
         described = _replace_tensors(content, lambda t: _describe(t.shape, t.dtype, next(numbers)))
-        known = outlines[form] = dumps(described), {}
-    pickle, by_offsets = known
+        outlines[form] = dumps(described), {}
+    pickle, by_offsets = outlines[form]
     offsets = tuple(block_offset(tensor) for _, tensor in tensors)
     if offsets not in by_offsets:
         rooms = [zips.Room(t.nbytes, at) for (_, t), at in zip(tensors, offsets, strict=True)]
