@@ -63,7 +63,7 @@ def decode(
     files = {name: file for name, file in state.files.items() if name == _MODELOPT_FILE}
     source = Quantisation(" and ".join(titles), settings, files, state.tensors, weight_of)
     if not titles:
-        findings.leave_behind("quantization_config, since no weight is quantised")
+        findings.skip("quantization_config, since no weight is quantised")
         source.leave_activation_scales(findings)
     return replace(plain, tensors=tensors), source if titles else None
 

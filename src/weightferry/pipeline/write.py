@@ -60,9 +60,10 @@ def write(found: Input, target: Target, destination: str) -> Planned:
     findings.stop_if_refused()
     Tokenizer(model.files if model else state.files).require_whole()
     for glob in findings.idle_drops():
-        findings.note(
-            f"--drop {shlex.quote(glob)} left nothing out. It is for tensors that the settings "
-            "have no place for, so to leave out a part of the model, also change those with --set."
+        findings.warn(
+            f"--drop {shlex.quote(glob)} left nothing out, since it drops only tensors that the "
+            "model does not use. To remove a part of the model, also change its settings with "
+            "--set."
         )
     output = writer.lay_out(state)
     if model and original and found.as_read:

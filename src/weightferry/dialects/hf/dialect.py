@@ -144,17 +144,21 @@ class HuggingFace(Dialect):
 
     def note_what_is_missing(self, model: Model, *, is_export: bool, findings: Findings) -> None:
         if not side_files.of_tokenizer(model.files):
-            findings.note("The output has no tokenizer. To serve it, add --tokenizer or --base.")
+            findings.warn(
+                "The output has no tokenizer, so it cannot be served yet. To add one, pass "
+                "--base with the model that the run started from, or --tokenizer."
+            )
         has_processor = any("processor_config" in name for name in model.files)
         if is_export and model.architecture.has_tower and not has_processor:
-            findings.note(
-                "The output has no processor files, without which it takes no images. "
-                "--base takes the original's."
+            findings.warn(
+                "The output has no processor files, so it cannot take images. To copy them from "
+                "the original model, name it with --base."
             )
         if is_export and model.architecture.has_head and GENERATION not in model.files:
-            findings.note(
-                "No generation config was found, so the output's stop tokens may be incomplete: a "
-                f"chat model often has several. --base takes the original's {GENERATION}."
+            findings.warn(
+                f"The source has no {GENERATION}, so the output's stop tokens may be incomplete "
+                "(a chat model often has several). To copy the file from the original model, "
+                "name it with --base."
             )
 
 
@@ -172,7 +176,7 @@ def _names(state: StateDict, family: Family, findings: Findings) -> tuple[dict[s
     """The stored names by those in the family's rules, and whether the model is stored bare."""
     names = without_wrappers(state.tensors, state.where)
     if buffers := [n for glob in family.buffers for n in names if fnmatchcase(n, glob)]:
-        findings.leave_behind(f"buffers that are not weights: {some(buffers, 1)}")
+        findings.skip(f"buffers that the model computes for itself, such as {some(buffers[:1])}")
         findings.left_out.update(names.pop(name) for name in buffers)
     if any(name.startswith((family.prefix, "model.")) for name in names):
         return names, False
@@ -232,7 +236,7 @@ def _check_tower(
     prefixes = ("visual.",) if a.deepstack_vision else family.tower
     if not prefixes or any(name.removeprefix("model.").startswith(prefixes) for name in tensors):
         return a
-    findings.note(
+    findings.warn(
         "The config declares a vision tower, but the checkpoint has no tensor of one. It is read "
         "as a language model alone."
     )
@@ -246,7 +250,7 @@ def _check_prediction_layers(
         return a, document
     stored = [name for name in tensors if f".layers.{a.num_hidden_layers}." in name]
     if not stored:
-        findings.note(
+        findings.warn(
             "The config declares multi-token prediction layers, but the checkpoint has none, as "
             "when transformers saved it. The output has none either."
         )

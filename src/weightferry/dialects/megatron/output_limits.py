@@ -91,7 +91,10 @@ def release_guards(a: Architecture, *, rank_files: bool) -> Iterator[Guard]:
 
 
 def _guard(flag: str, fault: str, way_out: str) -> Guard:
-    purpose = f"So the command has `{flag}`, which changes nothing, but which they reject."
+    purpose = (
+        f"To keep you from using one by mistake, the command has `{flag}`, which has no effect, "
+        "but which those releases reject."
+    )
     return Guard(flag, f"{fault} {purpose} {way_out}")
 
 

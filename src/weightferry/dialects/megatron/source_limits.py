@@ -95,6 +95,7 @@ def notes(a: Architecture) -> Iterator[str]:
     """Where what Megatron computed is not quite the model that the run started from."""
     if a.router_scales_input and a.layers_without_rope and not a.plain_attention_length:
         yield (
-            "Megatron runs Llama 4 without its attention chunks and temperature, which act from "
-            "about position 8192. So does the output, unless weightferry.json or --base has them."
+            "Megatron runs Llama 4 without its attention chunks and temperature, which take "
+            "effect from about position 8192. The output lacks them too, unless weightferry.json "
+            "or --base has them."
         )

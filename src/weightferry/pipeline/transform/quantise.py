@@ -77,8 +77,8 @@ def _for_mxfp4(state: StateDict, findings: Findings) -> set[str]:
             "family. Choose --dtype fp8."
         )
     findings.note(
-        "The experts' matrices are MXFP4, in groups of 32. A value that was not MXFP4 already is "
-        "rounded to 2 significant bits."
+        "Quantised the experts' matrices to MXFP4, with one scale for each 32 values. This loses "
+        "precision, unless the values came from MXFP4."
     )
     return set(filter(mxfp4.is_expert_matrix, state.tensors))
 
@@ -96,13 +96,13 @@ def _for_fp8(
             )
         findings.note(f"Kept {some(kept, 1)} in {plain}: {reason}.")
     findings.note(
-        "The layers' matrices are FP8, in blocks of 128 x 128. A value that was not FP8 "
-        "already is rounded to 4 significant bits."
+        "Quantised the layers' matrices to FP8, with one scale for each block of 128 x 128. This "
+        "loses precision, unless the values came from FP8."
     )
     if any(size > 128 and size % 128 for name in chosen for size in tensors[name].shape):
-        findings.note(
-            "Some sizes are no multiple of 128. Loading with dequantize=True, as transformers "
-            "does without a GPU, may reject the short blocks. To run the output on "
-            "a CPU, convert it again with --dtype bfloat16."
+        findings.warn(
+            "Some matrices have a size that is no multiple of 128, and transformers may refuse "
+            "to load those without a GPU (with dequantize=True). To run the output on a CPU, "
+            "convert it again with --dtype bfloat16."
         )
     return chosen
