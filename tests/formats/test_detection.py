@@ -33,4 +33,4 @@ def test_a_hub_model_without_its_scheme(given):
 
 def test_an_unknown_format_gets_the_list(saved, out):
     with pytest.raises(UsageError, match=r"cerebras, fsdp, hf, megatron, .* cs-1\.9 to cs-2\.10"):
-        weightferry.convert(saved("llama"), out, "gguf")
+        weightferry.convert(saved("llama"), out, "onnx")

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Unpack
 from weightferry import formats
 from weightferry.api.lazy_weight import LazyWeight
 from weightferry.errors import UsageError, some
-from weightferry.model import Architecture
+from weightferry.model import Architecture, parameters_by_dtype
+from weightferry.model.adapter import AdapterSummary
 from weightferry.model.edits import losses
 from weightferry.options import SourceOptions, reject_unknown, settings_in
-from weightferry.pipeline import accepted_names, unfinished_downloads
+from weightferry.pipeline import accepted_names, adapters, unfinished_downloads
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.load import load
 from weightferry.pipeline.target import Target
@@ -39,14 +40,23 @@ class Checkpoint:
         self.format: str = source.format
         self.container: str = source.container
         self.parallelism: dict[str, int] = model.run.parallelism if model else {}
+        summarise = source.summarise_adapter
+        self.adapter: AdapterSummary | None = (
+            summarise(source.state, found.findings) if summarise else None
+        )
+        if self.adapter:  # the model is then only the one that the adapter is for
+            model, dtypes = None, parameters_by_dtype(source.state.tensors.values())
+        else:
+            dtypes = found.parameters_by_dtype()
         self.architecture: Architecture | None = model.architecture if model else None
-        self.dtypes: dict[str, int] = {str(t): n for t, n in found.parameters_by_dtype().items()}
+        self.dtypes: dict[str, int] = {str(t): n for t, n in dtypes.items()}
         self.parameters: int = sum(self.dtypes.values())
         self.side_files: list[str] = sorted((model or source.state).files)
         self.notes: list[str] = list(found.findings.notes)
         self.warnings: list[str] = found.findings.warnings
         self.left_behind: list[str] = found.findings.left_behind
-        self.refusals: list[str] = found.findings.refusals
+        self.losses: list[str] = found.findings.losses
+        self.refusals: list[str] = list(dict.fromkeys(found.findings.refusals))
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.format} {self.path!r}, {self.parameters:,} parameters>"
@@ -118,7 +128,13 @@ class Checkpoint:
     def _as_hf(self) -> Written:
         findings = self._found.findings.copy()
         findings.refusals.clear()  # `inspect` lists the tensors of a source that has some
-        return to_state_dict(self._found, Target.of(formats.HUB.name, {}), findings)
+        found, target = self._found, Target.of(formats.HUB.name, {})
+        if found.adapter:
+            state, *_ = target.format.lay_out_adapter(
+                found.adapter, found.model, None, "", findings
+            )
+            return Written(state)
+        return to_state_dict(found, target, findings)
 
 
 class TransformersModel(Protocol):
@@ -143,6 +159,8 @@ def loaded(
     reject_unknown(options, SourceOptions)
     if not isinstance(source, Checkpoint):
         return load(source, options, or_adapter=or_adapter, dtype=dtype)
+    if source.adapter and not or_adapter:
+        raise adapters.needs_a_model(source.path, "this function")
     # `accept` is also for what a target would lose, which was not known when it was opened.
     if given := [name for name, value in options.items() if value and name != "accept"]:
         raise UsageError(f"{source.path} is already open. Give {some(given)} to `open`.")
@@ -152,12 +170,17 @@ def loaded(
 
 
 def without_refusals(source: AnySource, options: SourceOptions) -> Input:
-    found = loaded(source, options)
-    accepted_names.reject_unknown(found.findings)
-    found.findings.stop_if_refused()
+    _raise_refusals(found := loaded(source, options))
     return found
 
 
+def _raise_refusals(found: Input) -> None:
+    accepted_names.reject_unknown(found.findings)
+    found.findings.stop_if_refused()
+
+
 def open(source: AnySource, **options: Unpack[SourceOptions]) -> Checkpoint:
-    """Open a checkpoint, or raise the `WeightferryError` that converting it would."""
-    return Checkpoint(without_refusals(source, options))
+    """Open a checkpoint or an adapter, or raise the `WeightferryError` that converting it would."""
+    checkpoint = Checkpoint(found := loaded(source, options, or_adapter=True))
+    _raise_refusals(found)
+    return checkpoint

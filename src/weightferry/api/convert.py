@@ -1,11 +1,13 @@
 """`convert`: takes a source through every stage of the pipeline."""
 
+import shlex
 import time
 from typing import Unpack
 
 from weightferry.api.checkpoint import AnySource, loaded
+from weightferry.errors import UsageError
 from weightferry.options import ConvertOptions, reject_unknown, source_options_in
-from weightferry.pipeline import accepted_names, unfinished_downloads
+from weightferry.pipeline import accepted_names, gguf, unfinished_downloads
 from weightferry.pipeline.deliver import Delivery
 from weightferry.pipeline.report import Report
 from weightferry.pipeline.target import Target
@@ -24,6 +26,7 @@ def convert(
     could not be the same model.
     """
     reject_unknown(options, ConvertOptions)
+    gguf.refuse(source, destination, to, options)
     if str(options.get("iteration")).strip().lower() == "all":
         from weightferry.pipeline.every_iteration import convert_all
 
@@ -36,6 +39,11 @@ def _convert(source: AnySource, delivery: Delivery, to: str, options: ConvertOpt
     verifies, dry_run = options.get("verify", False), options.get("dry_run", False)
 
     found = loaded(source, source_options_in(options), or_adapter=True, dtype=target.dtype)
+    if found.source.is_adapter and not found.adapter:
+        raise UsageError(
+            f"{found.source.where} is a PEFT adapter already. To merge it, convert its base model "
+            f"with --lora {shlex.quote(found.source.where)}."
+        )
     accepted_names.reject_unknown(found.findings)
     unfinished_downloads.refuse(found.locations, found.findings, dry_run=dry_run)
     planned = write(found, target, delivery.address)

@@ -1,5 +1,6 @@
 """`weightferry inspect`."""
 
+from collections.abc import Iterable
 from typing import Any, cast
 
 import click
@@ -8,11 +9,13 @@ import msgspec
 from weightferry.api.checkpoint import Checkpoint
 from weightferry.cli.options import Sectioned, json_option, source_options
 from weightferry.cli.output import say_heading, say_json, say_list, say_table
-from weightferry.errors import WeightferryError, show
+from weightferry.errors import WeightferryError, show, some
+from weightferry.model.adapter import AdapterSummary
 from weightferry.model.architecture import DEFAULTS
 from weightferry.options import SourceOptions
 from weightferry.pipeline import accepted_names
 from weightferry.pipeline.load import load
+from weightferry.units import format_size
 
 _ALWAYS_SHOWN = ("rope_theta", "tie_word_embeddings")
 _FIELDS = (
@@ -24,8 +27,10 @@ _FIELDS = (
     "parameters",
     "dtypes",
     "architecture",
+    "adapter",
     "side_files",
     "left_behind",
+    "losses",
     "notes",
     "warnings",
     "refusals",
@@ -38,10 +43,10 @@ _FIELDS = (
 @source_options
 @json_option
 def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
-    """Describe the checkpoint SRC from its headers alone."""
-    found = load(source, cast(SourceOptions, options))
-    accepted_names.reject_unknown(found.findings)
+    """Describe the checkpoint or LoRA adapter SRC. Only its headers are read."""
+    found = load(source, cast(SourceOptions, options), or_adapter=True)
     checkpoint, model = Checkpoint(found), found.known_model
+    accepted_names.reject_unknown(found.findings)
     training, listed = _training_of(checkpoint), {}
     if tensors:  # under Hugging Face's names, unless no family there has this architecture
         weights = model.weights if model and not checkpoint.family else checkpoint.weights
@@ -54,39 +59,68 @@ def command(source: str, tensors: bool, as_json: bool, **options: Any) -> None:
         say_json(described | ({"tensors": listed} if tensors else {}))
         return
 
-    parallelism = ", ".join(f"{k.upper()}={v}" for k, v in checkpoint.parallelism.items())
+    _print(checkpoint, training)
+    if tensors:
+        say_heading("Tensors:")
+        say_table(((n, str(t["dtype"]), str(list(t["shape"]))) for n, t in listed.items()), "  ")
+
+
+def _print(checkpoint: Checkpoint, training: dict[str, Any] | None) -> None:
+    say_list("A conversion would stop at", checkpoint.refusals, "bad")
+    say_list("Warnings", checkpoint.warnings, "warning")
+    say_heading(checkpoint.path)
+    container, adapter = checkpoint.container, checkpoint.adapter
     rows = {
-        "Format": f"{checkpoint.format} ({checkpoint.container})",
-        "Family": checkpoint.family or ("none in Hugging Face" if model else "none"),
-        "Parallelism": parallelism or "none",
+        "Format": checkpoint.format + (f" ({container})" if container else ""),
+        **(_rows_of_adapter(adapter) if adapter else _rows_of_model(checkpoint)),
         "Parameters": f"{checkpoint.parameters:,}",
         "Dtypes": ", ".join(f"{name} ({count:,})" for name, count in checkpoint.dtypes.items()),
         "Side files": ", ".join(checkpoint.side_files) or "none",
     }
-    say_list("A conversion would stop at", checkpoint.refusals, "bad")
-    say_list("Warnings", checkpoint.warnings, "warning")
-    say_heading(checkpoint.path)
     say_table(rows.items(), "  ")
-    if model:
-        say_heading("Architecture (settings not shown are as in plain Llama):")
+    if architecture := checkpoint.architecture:
         plain = {k: v for k, v in DEFAULTS.items() if k not in _ALWAYS_SHOWN}.items()
-        shown = [item for item in model.architecture.features().items() if item not in plain]
-    else:
-        say_heading("Config:")
-        shown = list(checkpoint.config.items())
-    say_table(((name, show(value)) for name, value in shown), indent="  ")
+        shown = (item for item in architecture.features().items() if item not in plain)
+        _say_settings("Architecture (settings not shown are as in plain Llama)", shown)
+    elif not adapter:
+        _say_settings("Config", checkpoint.config.items())
     if training:
-        say_heading("Optimizer state:")
-        say_table(((name, show(v)) for name, v in training.items() if v is not None), indent="  ")
-    losses = found.findings.losses
-    say_list("Not a part of the model", losses)
+        _say_settings("Optimizer state", (item for item in training.items() if item[1] is not None))
+    say_list("Not a part of the model", checkpoint.losses)
     say_list("Notes", (note for note in checkpoint.notes if note not in checkpoint.warnings))
-    say_list(
-        "Bookkeeping", (what for what in checkpoint.left_behind if what not in losses), "minor"
-    )
-    if tensors:
-        say_heading("Tensors:")
-        say_table(((n, str(t["dtype"]), str(list(t["shape"]))) for n, t in listed.items()), "  ")
+    skipped = (what for what in checkpoint.left_behind if what not in checkpoint.losses)
+    say_list("Bookkeeping that a conversion does not need", skipped)
+
+
+def _rows_of_model(checkpoint: Checkpoint) -> dict[str, str]:
+    parallelism = ", ".join(f"{k.upper()}={v}" for k, v in checkpoint.parallelism.items())
+    no_family = "none in Hugging Face" if checkpoint.architecture else "none"
+    return {"Family": checkpoint.family or no_family, "Parallelism": parallelism or "none"}
+
+
+def _rows_of_adapter(adapter: AdapterSummary) -> dict[str, str]:
+    rows = {
+        "Adapter": adapter.kind,
+        "Base model": adapter.base_model or "not recorded",
+        "Rank": _with_exceptions(adapter.rank, adapter.rank_pattern),
+        "Alpha": _with_exceptions(adapter.alpha, adapter.alpha_pattern),
+        "Targets": ", ".join(adapter.targets),
+        "Trained in full": ", ".join(adapter.modules_to_save),
+        "Size": format_size(adapter.bytes),
+    }
+    return {name: text for name, text in rows.items() if text}
+
+
+def _with_exceptions(usual: float | None, by_module: dict[str, Any]) -> str:
+    if usual is None:
+        return ""
+    others = some(f"{value:g} for {module}" for module, value in by_module.items())
+    return f"{usual:g}" + (f", but {others}" if others else "")
+
+
+def _say_settings(title: str, settings: Iterable[tuple[str, Any]]) -> None:
+    say_heading(f"{title}:")
+    say_table(((name, show(value)) for name, value in settings), "  ")
 
 
 def _training_of(checkpoint: Checkpoint) -> dict[str, Any] | None:

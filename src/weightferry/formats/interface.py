@@ -2,6 +2,7 @@
 
 import shlex
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -9,7 +10,7 @@ from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.model import Model
-from weightferry.model.adapter import Adapter
+from weightferry.model.adapter import Adapter, AdapterSummary
 from weightferry.plan import OutputFile
 from weightferry.state_dict import StateDict
 from weightferry.storage import Location
@@ -27,10 +28,15 @@ class Source:
     format: str  # as `--from` would name it
     folder: Location | None  # the one with weightferry.json, if there is one; None in memory
     container: str = ""
-    is_adapter: bool = False  # whether it holds a LoRA adapter and no model
+    # Given if it holds a LoRA adapter and no model.
+    summarise_adapter: Callable[[StateDict, Findings], AdapterSummary] | None = None
     base: Location | None = None  # a Hugging Face folder that it keeps in place of its settings
     takes_base: bool = False  # whether it has used `--base` itself, which needs no family
     lora: Location | None = None  # an adapter that was trained with the model, and is a part of it
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.summarise_adapter is not None
 
     @property
     def where(self) -> str:

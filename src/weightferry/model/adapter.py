@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import msgspec
+
 from weightferry.errors import RefusedError, some
 from weightferry.findings import Findings
 from weightferry.model import Model
@@ -29,6 +31,20 @@ class Update(NamedTuple):
     @property
     def factor(self) -> float:
         return float(self.alpha / (self.rank**0.5 if self.stabilised else self.rank))
+
+
+class AdapterSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """What an adapter records of itself, in the names of the framework that trained it."""
+
+    kind: str  # such as LoRA or rsLoRA
+    rank: int | None
+    alpha: float | None
+    targets: list[str]  # the kinds of module that have an adapter
+    base_model: str | None  # a name on the hub, or a path on the machine that trained it
+    bytes: int  # of its tensors
+    rank_pattern: dict[str, int] = {}  # the modules with another rank
+    alpha_pattern: dict[str, float] = {}
+    modules_to_save: list[str] = []  # those that were trained in full
 
 
 @dataclass(frozen=True)

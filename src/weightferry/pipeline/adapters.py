@@ -1,9 +1,10 @@
 """Reads a LoRA adapter, and checks that it was trained on the model at hand."""
 
+import shlex
 from dataclasses import replace
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.errors import RefusedError, show
+from weightferry.errors import RefusedError, UsageError, show
 from weightferry.findings import Findings
 from weightferry.formats.interface import Source
 from weightferry.model import Model
@@ -15,6 +16,13 @@ from weightferry.pipeline.complete.base_model import departures
 _DEFINING = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts")
 # And a run may have changed these.
 _TUNABLE = ("rope_theta", "rope_scaling", "norm_eps", "sliding_window", "num_experts_per_tok")
+
+
+def needs_a_model(where: str, what: str) -> UsageError:
+    return UsageError(
+        f"{where} holds only a LoRA adapter, and {what} needs a whole model. Name its base model "
+        f"as the source, with --lora {shlex.quote(where)}."
+    )
 
 
 def read_for(

@@ -14,6 +14,7 @@ from weightferry.model.adapter import Update
 
 NAME = "adapter_config.json"
 MOST_EXPRESSIONS = 256
+RANK, ALPHA = 8, 8.0  # what peft assumes where a config has none
 
 T = TypeVar("T")
 
@@ -71,10 +72,10 @@ class AdapterConfig:
         self._copied = tuple(cfg.get("modules_to_save", list[str], []))
         ranks = cfg.get("rank_pattern", dict[str, int], {})
         alphas = cfg.get("alpha_pattern", dict[str, float], {})
-        alpha = cfg.get("lora_alpha", float, 8.0)
+        alpha = cfg.get("lora_alpha", float, ALPHA)
         if not all(map(isfinite, (alpha, *alphas.values()))):
             raise DamagedError(where, "an alpha is not a finite number")
-        self.ranks = _Pattern(cfg, "rank_pattern", ranks, cfg.get("r", int, 8))
+        self.ranks = _Pattern(cfg, "rank_pattern", ranks, cfg.get("r", int, RANK))
         self.alphas = _Pattern(cfg, "alpha_pattern", alphas, alpha)
 
     def has_own_copy(self, module: str) -> bool:

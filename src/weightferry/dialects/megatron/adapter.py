@@ -25,7 +25,7 @@ from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.rules import Rule, bind
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model, Weight
-from weightferry.model.adapter import Adapter, Update, untied
+from weightferry.model.adapter import Adapter, AdapterSummary, Update, untied
 from weightferry.model.params import HEAD
 from weightferry.state_dict import StateDict
 from weightferry.tensors import Tensor, Zeros, concat
@@ -68,6 +68,24 @@ def read(state: StateDict, base: Model | None, options: ReadOptions, findings: F
         state = hybrid_names.with_plain_names(state, pairs=pattern.has_pairs(cfg))
     adapter = from_weights(_with_joined_sections(state), run, base, findings, rules)
     return replace(adapter, base_name=cfg.get("hf_model_id", str))
+
+
+def summarise(state: StateDict, findings: Findings) -> AdapterSummary:
+    file = state.configs[model_config.RUN_CONFIG]
+    base = model_config.config_in(file, ReadOptions(), Findings()).get("hf_model_id", str)
+    return summary_of(state, settings_of(file.values["peft"], file.where), base)
+
+
+def summary_of(state: StateDict, peft: TypedConfig, base_model: str | None) -> AdapterSummary:
+    modules = {name.partition(".adapter.")[0] for name in state.tensors if ".adapter." in name}
+    return AdapterSummary(
+        kind=model_config.name_of(peft.raw("_target_")),
+        rank=peft.get("dim", int),
+        alpha=peft.get("alpha", float),
+        targets=sorted({module.rpartition(".")[2] for module in modules}),
+        base_model=base_model,
+        bytes=sum(tensor.nbytes for tensor in state.tensors.values()),
+    )
 
 
 def _with_joined_sections(state: StateDict) -> StateDict:

@@ -9,8 +9,10 @@ from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Model
-from weightferry.model.adapter import Adapter
+from weightferry.model.adapter import Adapter, AdapterSummary
 from weightferry.state_dict import StateDict
+
+METADATA = "adapter_metadata.json"
 
 
 def read(state: StateDict, base: Model | None, options: ReadOptions, findings: Findings) -> Adapter:
@@ -31,3 +33,9 @@ def read(state: StateDict, base: Model | None, options: ReadOptions, findings: F
             "updates of q, k and v. Train with LoRA, or in Megatron-Bridge."
         )
     return replace(found, family=cls.family)
+
+
+def summarise(state: StateDict, findings: Findings) -> AdapterSummary:
+    document, where = state.configs[model_yaml.MODEL_YAML]
+    base = TypedConfig(*state.configs[METADATA]).get("model_ckpt_path", str)
+    return adapter.summary_of(state, adapter.settings_of(document["model_transform"], where), base)

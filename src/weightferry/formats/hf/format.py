@@ -7,7 +7,7 @@ from typing import ClassVar
 from weightferry import side_files
 from weightferry.containers import safetensors
 from weightferry.containers.documents import json_bytes, read_json, require_readable
-from weightferry.dialects.hf import adapter_config, adapter_writer, config
+from weightferry.dialects.hf import adapter_config, adapter_summary, adapter_writer, config
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError, some
@@ -92,7 +92,11 @@ class HuggingFaceFolder(Format):
             files=side_files.collect(folder, findings, tokenizer_only=True),
         )
         return Source(
-            state=state, dialect=HuggingFace(), format="hf", folder=folder, is_adapter=True
+            state=state,
+            dialect=HuggingFace(),
+            format="hf",
+            folder=folder,
+            summarise_adapter=adapter_summary.summarise,
         )
 
     def read_without_weights(self, location: Location, findings: Findings) -> Source | None:

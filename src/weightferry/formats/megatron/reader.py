@@ -8,7 +8,7 @@ from weightferry.containers import dcp
 from weightferry.containers.documents import read_yaml
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import arguments, run_settings
+from weightferry.dialects.megatron import adapter, arguments, run_settings
 from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.findings import Findings
@@ -84,7 +84,11 @@ def read_adapter(folder: Location, findings: Findings) -> Source | None:
     configs = {RUN_CONFIG: ConfigFile(document, file)}
     state = replace(global_keys.read_adapter(folder, findings), configs=configs)
     return Source(
-        state=state, dialect=Megatron(), format="megatron", folder=folder, is_adapter=True
+        state=state,
+        dialect=Megatron(),
+        format="megatron",
+        folder=folder,
+        summarise_adapter=adapter.summarise,
     )
 
 

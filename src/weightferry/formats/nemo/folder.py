@@ -5,10 +5,10 @@ from functools import partial
 
 from weightferry import side_files
 from weightferry.containers import dcp
-from weightferry.containers.documents import Document, read_yaml
+from weightferry.containers.documents import Document, read_json, read_yaml
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.nemo import vision
+from weightferry.dialects.nemo import adapter, vision
 from weightferry.dialects.nemo.dialect import TOKENIZER, Nemo
 from weightferry.dialects.nemo.model_yaml import MODEL_YAML
 from weightferry.findings import Findings
@@ -49,13 +49,22 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
 
 
 def read_adapter(folder: Location, findings: Findings) -> Source | None:
-    if not folder.is_dir() or not (folder / WEIGHTS / "adapter_metadata.json").is_file():
+    if not folder.is_dir() or not (metadata := folder / WEIGHTS / adapter.METADATA).is_file():
         return None
     file = folder / CONTEXT / MODEL_YAML
-    configs = {MODEL_YAML: ConfigFile(read_yaml(file), file)}
+    configs = {
+        MODEL_YAML: ConfigFile(read_yaml(file), file),
+        adapter.METADATA: ConfigFile(read_json(metadata), metadata),
+    }
     state = global_keys.read_adapter(folder / WEIGHTS, findings, _strip)
     state = replace(state, where=folder, configs=configs)
-    return Source(state=state, dialect=Nemo(), format="nemo", folder=folder, is_adapter=True)
+    return Source(
+        state=state,
+        dialect=Nemo(),
+        format="nemo",
+        folder=folder,
+        summarise_adapter=adapter.summarise,
+    )
 
 
 def _strip(key: str) -> str:

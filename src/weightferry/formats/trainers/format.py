@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from weightferry.containers.documents import Document
-from weightferry.dialects.hf import config
+from weightferry.dialects.hf import adapter_summary, config
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
 from weightferry.findings import OPTIMIZER_STATE, Findings
@@ -76,7 +76,7 @@ class TrainerFormat(SourceFormat):
 
     def _adapter(self, tensors: dict[str, Tensor], folder: Location, findings: Findings) -> Source:
         state = lora.state_dict(tensors, folder, findings)
-        return replace(self._source(state, folder), is_adapter=True)
+        return replace(self._source(state, folder), summarise_adapter=adapter_summary.summarise)
 
     def _source(self, state: StateDict, folder: Location) -> Source:
         return Source(
