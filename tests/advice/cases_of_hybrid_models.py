@@ -12,8 +12,24 @@ def _original(make, name):
     return make.sample(f"families/{name}", "expected_hf")
 
 
-def rank_files_of_a_class_of_bridge(make):
-    return Refused(make.convert(_original(make, "qwen4_exp_text"), "--to", "megatron-torch"))
+def _ranks_of(make, name, *flags):
+    return Refused(make.convert(_original(make, name), "--to", "megatron-torch", *flags))
+
+
+def legacy_model_of_a_class_of_bridge(make):
+    return Refused(make.convert(_original(make, "qwen4_exp_text"), "--to", "megatron-legacy"))
+
+
+def local_layers_of_a_class_of_bridge(make):
+    return _ranks_of(make, "gemma3_text", "--transformer-impl", "local")
+
+
+def virtual_stages_of_a_class_of_bridge(make):
+    return _ranks_of(make, "exaone4", "--pp", 2, "--vp", 2)
+
+
+def parallelism_that_a_class_of_bridge_lacks(make):
+    return _ranks_of(make, "deepseek_v4", "--tp", 2)
 
 
 def divided_experts_with_biases(make):

@@ -72,10 +72,10 @@ def test_bridge_gives_the_scores_by_the_printed_call(ending, labels, tmp_path, o
     assert models.error(found, scores(source, ending)) < 1e-5
 
 
-@pytest.mark.parametrize("to", ["megatron-torch", "nemo", "cerebras"])
+@pytest.mark.parametrize("to", ["megatron-legacy", "nemo", "cerebras"])
 def test_a_format_with_no_place_for_it_says_so(to, tmp_path, out):
     with pytest.raises(RefusedError, match=f"{to} has no place for this model's score head"):
-        convert(classifier(tmp_path, "llama", SEQUENCE), out, to)
+        convert(classifier(tmp_path, "llama", SEQUENCE), out, to, accept=models.accept_for(to))
 
 
 def test_a_value_head_travels_beside_the_language_models(llama, saved, out):

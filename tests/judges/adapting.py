@@ -1,6 +1,7 @@
 """What the two frameworks that write adapters have in common."""
 
 import functools
+import inspect
 from unittest import mock
 
 import torch
@@ -41,6 +42,21 @@ def skip_prediction_layers(model):
 def logits(model, ids):
     skip_prediction_layers(model)
     return model(torch.tensor([ids]), torch.arange(len(ids))[None], None)[0].tolist()
+
+
+def output_for(model, given):
+    """`given` has transformers' arguments, which may include an image."""
+    from megatron.core.utils import unwrap_model
+
+    skip_prediction_layers(model)
+    taken = inspect.signature(unwrap_model(model).forward).parameters
+    # A model that is told the grid of an image works out the positions by itself.
+    positions = (
+        None if "image_grid_thw" in given else torch.arange(given["input_ids"].shape[1])[None]
+    )
+    given = {name: value for name, value in given.items() if name in taken}
+    found = model(**given, position_ids=positions, attention_mask=None)
+    return found[0] if isinstance(found, tuple) else found
 
 
 def save_with_bridge(model, peft, destination, ids):

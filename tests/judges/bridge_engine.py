@@ -16,17 +16,16 @@ recurrent_stand_in.install()
 on_cpu.patch_megatron()
 
 import functools  # noqa: E402
-import inspect  # noqa: E402
+import gc  # noqa: E402
 import sys  # noqa: E402
 
 import megatron.training  # noqa: E402
 from megatron.bridge.training import model_load_save  # noqa: E402
 from megatron.core import parallel_state  # noqa: E402
 from megatron.core.transformer import TransformerConfig  # noqa: E402
-from megatron.core.utils import unwrap_model  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
-from judges import adapting, indexer_stand_in  # noqa: E402
+from judges import adapting, bridge_ranks, indexer_stand_in  # noqa: E402
 
 indexer_stand_in.install()
 
@@ -76,17 +75,9 @@ def logits(call, ids):
 @torch.no_grad()
 def logits_for(call, inputs):
     """`inputs` is a safetensors file with transformers' arguments, which may include an image."""
-    model, given = _load(call), load_file(inputs)
-    adapting.skip_prediction_layers(model)
-    taken = inspect.signature(unwrap_model(model).forward).parameters
-    # A model that is told the grid of an image works out the positions by itself.
-    positions = (
-        None if "image_grid_thw" in given else torch.arange(given["input_ids"].shape[1])[None]
-    )
-    given = {name: value for name, value in given.items() if name in taken}
-    found = model(**given, position_ids=positions, attention_mask=None)
-    return (found[0] if isinstance(found, tuple) else found)[0].tolist()
+    return adapting.output_for(_load(call), load_file(inputs))[0].tolist()
 
 
 if __name__ == "__main__":
-    serving.serve(logits, logits_for)
+    gc.freeze()  # Bridge collects after each load, which would copy every page in every fork
+    serving.serve(logits, logits_for, bridge_ranks.output_of_ranks, bridge_ranks.compare_ranks)

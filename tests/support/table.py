@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 import weightferry
-from support import family_samples, models
+from support import family_samples, models, samples
+from support.rank_cases import OF_BRIDGE, OF_MEGATRON_LM
 from support.recipes import ALL_RECIPES, BRIDGE_RECIPES, RECIPES
 from weightferry import formats
 from weightferry.dialects.hf.families import by_model_type
@@ -43,6 +44,11 @@ FAMILIES = {kind: recipe for recipe, (kind, _) in reversed(ALL_RECIPES.items())}
 IN_RANK_FILES = [recipe for recipe in FAMILIES.values() if recipe in RECIPES]
 
 
+def _model_type(name):
+    sample = family_samples.by_name().get(name)
+    return samples.about(sample)["model_type"] if sample else ALL_RECIPES[name][0]
+
+
 def _judged_families(to):
     recipes = {
         "hf": ALL_RECIPES,
@@ -51,6 +57,8 @@ def _judged_families(to):
         "nemo": [*NEMO_CLASSES, "maverick"],
     }
     sampled = family_samples.by_model_type() if to in ("hf", "megatron") else ()
+    if to == "megatron-torch":
+        sampled = {_model_type(case.model) for case in (*OF_MEGATRON_LM, *OF_BRIDGE)}
     return {*(ALL_RECIPES[recipe][0] for recipe in recipes.get(to, ())), *sampled}
 
 
@@ -66,7 +74,7 @@ one tiny model for each family, and a test keeps it true.
 - **round trip**: it converts there and back to the same logits. The format's own page says what has
   been checked outside `make test`.
 - A feature's name: the format cannot hold that feature of this model, and the run stops.
-- **no**: only Megatron-Bridge builds this model, and it loads no rank files.
+- **no**: the format has no class that builds this model.
 
 `kimi_k2` has the class of `deepseek_v3`, and goes wherever that does. `megatron-legacy` needs
 `--accept rope_theta` for a RoPE base other than 10,000, which only forks of that model apply.

@@ -12,7 +12,7 @@ from weightferry.mapping.settings import Values
 from weightferry.model import Architecture, Model
 from weightferry.tensors import DType, Tensor
 
-_BRIDGE = "megatron.bridge.training.model_load_save"
+BRIDGE = "megatron.bridge.training.model_load_save"
 
 
 class Paths(NamedTuple):
@@ -114,12 +114,12 @@ def _word(value: Any) -> str:
 def command(
     values: Values, more_flags: Sequence[str], files: Mapping[str, Tensor], paths: Paths
 ) -> str:
-    flags = [_flags(values | _tokenizer_arguments(files, paths.tokenizer)), *more_flags]
+    flags = [_flags(values | tokenizer_arguments(files, paths.tokenizer)), *more_flags]
     script = "pretrain_hybrid.py" if "hybrid_layer_pattern" in values else "pretrain_gpt.py"
     return f"{script} --load {shlex.quote(paths.run)} {' '.join(flags)}"
 
 
-def _tokenizer_arguments(files: Mapping[str, Tensor], folder: str) -> Values:
+def tokenizer_arguments(files: Mapping[str, Tensor], folder: str) -> Values:
     if "tokenizer.model" in files and "tokenizer_config.json" not in files:
         # transformers cannot load a folder with that file alone.
         file = f"{folder}/tokenizer.model"
@@ -130,17 +130,23 @@ def _tokenizer_arguments(files: Mapping[str, Tensor], folder: str) -> Values:
 
 
 def bridge_call(paths: Paths) -> str:
-    return f"{_BRIDGE}.load_megatron_model({paths.weights!r})"
+    return f"{BRIDGE}.load_megatron_model({paths.weights!r})"
 
 
 def bridge_call_with_score_head(a: Architecture, paths: Paths) -> str:
-    """No config describes a score head, so trainers put it in with a hook."""
-    head = f"LinearForLastLayer({a.hidden_size}, {a.num_labels}, False, bias={a.score_bias})"
     return (
-        f"from {_BRIDGE} import build_and_load_model, load_model_config; "
-        "from megatron.bridge.models.common.heads import LinearForLastLayer; "
-        f"config = load_model_config({paths.weights!r})[0]; "
-        "config.register_pre_wrap_hook("
-        f"lambda chunks: chunks[-1].add_module('output_layer', {head}) or chunks); "
+        f"from {BRIDGE} import build_and_load_model, load_model_config; "
+        f"config = load_model_config({paths.weights!r})[0]; {score_head_hook(a)}; "
         f"model = build_and_load_model({paths.weights!r}, config)"
+    )
+
+
+def score_head_hook(a: Architecture) -> str:
+    """No config describes a score head, so trainers put it into the last stage with a hook."""
+    sizes = f"{a.hidden_size}, {a.num_labels}"
+    head = f"LinearForLastLayer({sizes}, config.sequence_parallel, bias={a.score_bias})"
+    return (
+        "from megatron.bridge.models.common.heads import LinearForLastLayer; "
+        "config.register_pre_wrap_hook(lambda chunks: chunks[-1].post_process "
+        f"and chunks[-1].add_module('output_layer', {head}) or chunks)"
     )

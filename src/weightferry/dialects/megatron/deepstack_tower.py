@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import msgspec
 
-from weightferry.dialects.megatron import towers
+from weightferry.dialects.megatron import names, towers
 from weightferry.dialects.megatron.provider import Provider
 from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, ROWS, ShardedRule
 from weightferry.mapping.rules import Fuse, under
@@ -89,6 +89,6 @@ def with_tower(provider: Provider, model_type: str, config_class: str) -> Provid
         more_config=more_config,
         hf_config=lambda cfg, a: provider.hf_config(cfg, a) | towers.read_settings(cfg, a),
         rules=[*provider.rules, *_RULES],
-        prefix=towers.TEXT,
+        prefix=names.TEXT,
         tower=(PREFIX,),
     )

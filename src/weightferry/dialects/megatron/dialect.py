@@ -8,6 +8,7 @@ from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.dialects.megatron import (
     adapter,
     arguments,
+    bridge_ranks,
     command_line,
     config_writer,
     hybrid_names,
@@ -27,8 +28,9 @@ from weightferry.dialects.megatron.arguments import ARGS
 from weightferry.dialects.megatron.blocks import heads
 from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.provider import Provider
 from weightferry.dialects.megatron.settings import within_plain_length
-from weightferry.errors import RefusedError
+from weightferry.errors import RefusedError, UsageError
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -39,6 +41,7 @@ from weightferry.side_files.tokenizer_config import portable_with_record
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import Tensor
 from weightferry.tensors.in_memory import InMemory
+from weightferry.units import round_up
 
 T = TypeVar("T")
 
@@ -95,16 +98,16 @@ class Megatron(Dialect):
 
     def raise_objections(self, model: Model, findings: Findings) -> None:
         output_limits.object_to_latent_norms(model, findings)
-        if not self._is_provided(model):
+        if not self._provider(model):
             output_limits.require_attention_last(model.architecture)
 
-    def _is_provided(self, model: Model) -> bool:
-        return providers.for_torch_dist(model) is not None
+    def _provider(self, model: Model) -> Provider | None:
+        return providers.for_torch_dist(model)
 
     def write(self, model: Model, findings: Findings) -> StateDict:
         a = model.architecture
-        if provider := providers.for_torch_dist(model):
-            self.layout.require_fit(a, legacy_model=False)
+        if provider := self._provider(model):
+            provided.require_fit(provider, self.layout, a)
             config = ConfigFile({"model": provided.config(provider, model)})
             return StateDict(
                 # Without sizes in `args`, pretrain_gpt.py cannot take it for a plain model.
@@ -125,8 +128,10 @@ class Megatron(Dialect):
         a = model.architecture
         if a.num_labels:
             return command_line.bridge_call_with_score_head(a, paths)
-        if provider := providers.for_torch_dist(model):
-            return provided.how_to_load(provider, a, command_line.bridge_call(paths), findings)
+        if provider := self._provider(model):
+            call = command_line.bridge_call(paths)
+            statement = provided.correction(provider, a, findings)
+            return f"model = {call}; {statement}" if statement else call
         command = self._command(model, paths, findings, rank_files=False)
         if not (obstacles := list(output_limits.script_obstacles(a))):
             return command
@@ -192,10 +197,13 @@ class MegatronRanks(Megatron):
     engine: bool = True  # whether the run will use Transformer Engine's layers
 
     def read_back(self, model: Model) -> Architecture:
-        if provider := providers.chosen_for(model.architecture):
+        provider = self._provider(model)
+        if provider and (self.legacy_model or not self.engine):
+            way_out = (
+                "use --to megatron-torch" if self.legacy_model else "leave --transformer-impl out"
+            )
             raise RefusedError(
-                f"Only Megatron-Bridge can build this model, as its {provider.title}, and it loads "
-                "no rank files, so use --to megatron."
+                f"Only Megatron-Bridge can build this model, as its {provider.title}, so {way_out}."
             )
         return super().read_back(model)
 
@@ -207,6 +215,8 @@ class MegatronRanks(Megatron):
             output_limits.object_to_legacy_rope_base(model.architecture, findings)
 
     def write(self, model: Model, findings: Findings) -> StateDict:
+        if self._is_for_bridge(model):
+            return self._write_for_bridge(model, findings)
         a, args = model.architecture, self._saved_arguments(model)
         for limit in output_limits.about_layers(
             a, legacy_model=self.legacy_model, engine=self.engine, tp=self.layout.tp
@@ -223,15 +233,55 @@ class MegatronRanks(Megatron):
         return StateDict(configs={ARGS: args}, shards=shards, files=_side_files(model, findings))
 
     def how_to_load(self, model: Model, paths: command_line.Paths, findings: Findings) -> str:
-        return self._command(model, paths, findings, rank_files=True)
+        if not self._is_for_bridge(model):
+            return self._command(model, paths, findings, rank_files=True)
+        a, provider = model.architecture, self._provider(model)
+        has_builder = bool(provider and provider.nesting)
+        loading = bridge_ranks.how_to_load(a, self.layout, paths, findings, has_builder=has_builder)
+        statement = provider and provided.correction(provider, a, findings)
+        return f"{loading}; {statement}" if statement else loading
 
-    def _is_provided(self, model: Model) -> bool:
-        return False
+    def _provider(self, model: Model) -> Provider | None:
+        """A model that Megatron-LM's script can build is written for that, which loads these."""
+        chosen = providers.chosen_for(model.architecture)
+        return (chosen and self.layout.tp > 1 and chosen.with_tensor_parallelism) or chosen
+
+    def _is_for_bridge(self, model: Model) -> bool:
+        return bool(self._provider(model) or model.architecture.num_labels)
+
+    def _write_for_bridge(self, model: Model, findings: Findings) -> StateDict:
+        a = model.architecture
+        if self.layout.vp > 1:
+            raise UsageError(
+                "Virtual stages are not written for a model that only Megatron-Bridge builds. "
+                "Leave --vp out."
+            )
+        padded = {
+            "vocab_size": padding.true_size(model),
+            "make_vocab_size_divisible_by": self.layout.tp,
+        }
+        if provider := self._provider(model):
+            provided.require_fit(provider, self.layout, a)
+            args = provided.as_built(provider, self.layout).arguments(experts=a.num_experts > 0)
+            config = provided.config(provider, model, self.layout)
+            shards = provided.write_shards(provider, model, self.layout)
+        else:
+            args = self._saved_arguments(model).values
+            config = config_writer.for_bridge(model) | bridge_ranks.settings(a, self.layout)
+            shards = _as_built(tensors.write_shards(model, self.layout, engine=True), a)
+        return StateDict(
+            configs={ARGS: ConfigFile(args | padded), RUN_CONFIG: ConfigFile({"model": config})},
+            shards=shards,
+            files=_side_files(model, findings),
+        )
 
     def _head_arguments(self, a: Architecture) -> Values:
-        return {}  # only Megatron-Bridge builds a score head, and it loads no rank files
+        """Only Megatron-Bridge builds a score head, and it has only Transformer Engine's layers."""
+        return super()._head_arguments(a) if self.engine and not self.legacy_model else {}
 
     def _vocabulary_rows(self, a: Architecture) -> int:
+        if providers.chosen_for(a) or a.num_labels:  # Bridge pads only if it is told to
+            return round_up(a.vocab_size, self.layout.tp)
         return padding.rows_at(a.vocab_size, self.layout.tp)
 
     def _padding_arguments(self, model: Model) -> Values:

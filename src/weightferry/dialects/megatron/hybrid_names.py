@@ -1,9 +1,6 @@
 """The tensor names of megatron-core's hybrid model, as against those of its plain one."""
 
-from dataclasses import replace
-
-from weightferry.dialects.megatron.names import DECODER, PREDICTION, Name
-from weightferry.errors import DamagedError
+from weightferry.dialects.megatron.names import DECODER, PREDICTION, Name, renamed
 from weightferry.state_dict import StateDict
 
 _PLAIN_NORM, _HYBRID_NORM = "decoder.final_layernorm.", "decoder.final_norm."
@@ -34,11 +31,4 @@ def plain_name(text: str, *, pairs: bool) -> str:
 
 
 def with_plain_names(state: StateDict, *, pairs: bool) -> StateDict:
-    renamed = replace(state, tensors={}, stored_names={})
-    for name, tensor in state.tensors.items():
-        renamed.add(plain_name(name, pairs=pairs), tensor, state.stored_names.get(name, name))
-    shards = {plain_name(name, pairs=pairs): each for name, each in state.shards.items()}
-    keys = {plain_name(name, pairs=pairs): state.stored_names[name] for name in state.shards}
-    if len(shards) < len(state.shards):
-        raise DamagedError(state.where, "its layers are not those of its layer pattern")
-    return replace(renamed, shards=shards, stored_names=renamed.stored_names | keys)
+    return renamed(state, lambda name: plain_name(name, pairs=pairs))

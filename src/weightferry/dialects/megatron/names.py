@@ -1,13 +1,17 @@
 """The parts of Megatron's tensor names: which stack, layer and expert a tensor belongs to."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from weightferry.dialects.megatron.blocks import RULES
+from weightferry.errors import DamagedError
 from weightferry.model import Architecture
+from weightferry.state_dict import StateDict
 
 DECODER = "decoder.layers."
+TEXT = "language_model."  # before the names of the language model, in a class with a tower
 PREDICTION = "mtp.layers."  # in the rules, these are numbered on from the decoder's last
 
 
@@ -77,6 +81,21 @@ _WRAPPED = re.compile(r"(mtp\.layers\.\d+\.)(?=self_attention|mlp|input_layer|pr
 def in_wrapper(text: str, wrapper: str) -> str:
     """A prediction layer holds an ordinary layer under one more name."""
     return _WRAPPED.sub(rf"\1{wrapper}.", text) if PREDICTION in text else text
+
+
+def renamed(state: StateDict, rename: Callable[[str], str]) -> StateDict:
+    """`state` with other names for its tensors and shards. Messages keep the keys of the files."""
+    result = replace(state, tensors={}, shards={}, stored_names={})
+    for old, tensor in state.tensors.items():
+        result.add(rename(old), tensor, state.stored_names.get(old, old))
+    for old, shards in state.shards.items():
+        name, key = rename(old), state.stored_names[old]
+        if name in result.shards:
+            raise DamagedError(
+                state.where, f"{key} and {result.stored_names[name]} both hold {name}"
+            )
+        result.shards[name], result.stored_names[name] = shards, key
+    return result
 
 
 def respell(name: str, spellings: Iterable[tuple[str, str]]) -> str:

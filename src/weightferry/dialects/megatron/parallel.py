@@ -1,7 +1,7 @@
 """A parallel layout: which rank holds which layers and experts, and whether it fits a model."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import lcm
 
@@ -24,9 +24,13 @@ class Layout:
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
 
+    def processes(self) -> int:
+        """The fewest that can run it."""
+        return lcm(self.tp, self.etp * self.ep) * self.pp
+
     def ranks(self) -> Iterator[tuple[int, int]]:
         """The tensor and expert ranks that occur together in a stage: one file for each pair."""
-        count = lcm(self.tp, self.etp * self.ep)
+        count = self.processes() // self.pp
         pairs = ((rank % self.tp, rank // self.etp % self.ep) for rank in range(count))
         return iter(sorted(set(pairs)))
 
@@ -51,6 +55,11 @@ class Layout:
             counts[end] = counts[end] if count is None else count
         return counts if all(count > 0 and count % self.vp == 0 for count in counts) else None
 
+    def with_doubled_layers(self) -> "Layout":
+        """The same stages, for a model that has two layers in the place of each."""
+        first, last = (n and 2 * n for n in (self.first_stage_layers, self.last_stage_layers))
+        return replace(self, first_stage_layers=first, last_stage_layers=last)
+
     def sizes(self, *, experts: bool) -> dict[str, int]:
         dense = {"tp": self.tp, "pp": self.pp, "vp": self.vp}
         return dense | ({"ep": self.ep, "etp": self.etp} if experts else {})
@@ -68,33 +77,11 @@ class Layout:
 
     def require_fit(self, a: Architecture, *, legacy_model: bool) -> None:
         """Refuse a layout that Megatron could not run, and name the nearest that it could."""
-        groups, layers = a.num_key_value_heads, a.num_hidden_layers
-        dense = not a.num_experts or a.dense_layers
-        widths = [a.intermediate_size if dense else 0, a.shared_expert_intermediate_size or 0]
-        queries = a.num_attention_heads * (2 if a.attention_output_gate else 1)
-        rows = [(queries + 2 * groups) * a.head_dim]
-        if a.kv_lora_rank:
-            rows = [a.q_lora_rank or 0, a.kv_lora_rank + a.rotary_dim]
-        if a.num_nextn_predict_layers:
-            rows.append(a.hidden_size)
+        _require("tp", self.tp, *_tensor_sizes(a, legacy_model=legacy_model))
+        self._require_experts_fit(a)
+        self._require_stages_fit(a, legacy_model=legacy_model)
 
-        if a.linear_attention_layers:
-            rows += a.linear_num_key_heads, a.linear_num_value_heads
-        if a.mamba_layers:
-            rows += a.mamba_num_groups, a.mamba_num_heads
-        splits_groups = not (legacy_model or a.qk_norm_across_heads)
-
-        def tp_fits(tp: int) -> bool:
-            groups_fit = groups % tp == 0 or (tp % groups == 0 and splits_groups)
-            sizes = a.num_attention_heads, *rows, *widths
-            return groups_fit and all(size % tp == 0 for size in sizes)
-
-        heads = f"{a.num_attention_heads} heads in {groups} groups"
-        if a.linear_attention_layers:
-            heads += f", the delta nets' {a.linear_num_key_heads} key heads"
-        if a.mamba_layers:
-            heads += f", Mamba's {a.mamba_num_groups} groups"
-        _require("tp", self.tp, tp_fits, f"{heads} and the MLP width of {max(widths) or 'experts'}")
+    def _require_experts_fit(self, a: Architecture) -> None:
         if self.ep > 1 and not a.num_experts:
             raise UsageError("--ep is for a mixture of experts, and this model has none.")
         _require("ep", self.ep, lambda ep: a.num_experts % ep == 0, f"{a.num_experts} experts")
@@ -106,6 +93,8 @@ class Layout:
         if a.num_experts and a.mlp_bias and self.etp > 1:
             raise UsageError("Megatron cannot divide experts that have biases. Pass --etp 1.")
 
+    def _require_stages_fit(self, a: Architecture, *, legacy_model: bool) -> None:
+        layers = a.num_hidden_layers
         if self.vp > 1 and self.pp == 1:
             raise UsageError("--vp needs --pp 2 or more: virtual stages interleave real ones.")
         if self.vp > 1 and a.has_single_blocks:
@@ -119,14 +108,65 @@ class Layout:
         if sharing := set(a.shared_index_layers):
             subject += " into stages that each begin with an indexer"
 
+        # Only the first stage has the ids of the tokens and the tower's outputs.
+        fed = len(a.deepstack_vision.deepstack_visual_indexes) if a.deepstack_vision else 0
+        first = max([fed, *(layer + 1 for layer in a.hash_routed_layers)])
+        if first > 1:
+            needed = "take the tower's outputs" if fed else "route by the ids of the tokens"
+            subject += f", so that the first stage has the {first} layers that {needed}"
+
         def stages_fit(pp: int, vp: int = 1) -> bool:
             counts = Layout(1, pp, vp, 1, 1, *ends).layers_per_stage(layers)
-            starts = accumulate(count // vp for count in (counts or []) * vp)
-            return counts is not None and sharing.isdisjoint(starts)
+            starts = list(accumulate(count // vp for count in (counts or []) * vp))
+            return counts is not None and sharing.isdisjoint(starts) and starts[0] >= first
 
         uneven = " Uneven stages take --first-stage-layers and --last-stage-layers."
         _require("pp", self.pp, stages_fit, subject, uneven)
         _require("vp", self.vp, lambda vp: stages_fit(self.pp, vp), f"each stage of {subject}")
+
+
+def _tensor_sizes(a: Architecture, *, legacy_model: bool) -> tuple[Callable[[int], bool], str]:
+    """Whether a number of tensor-parallel ranks fits the model, and what it must divide."""
+    heads, groups = a.num_attention_heads, a.num_key_value_heads
+    dense = not a.num_experts or a.dense_layers
+    widths = [a.intermediate_size if dense else 0, a.shared_expert_intermediate_size or 0]
+    queries = heads * (2 if a.attention_output_gate else 1)
+    # Gemma 4's layers without a window have their own numbers.
+    full_groups = a.num_global_key_value_heads or groups
+    rows = [
+        (queries + 2 * groups) * a.head_dim,
+        (queries + 2 * full_groups) * (a.global_head_dim or a.head_dim),
+    ]
+    if a.kv_lora_rank:
+        rows = [a.q_lora_rank or 0, a.kv_lora_rank + a.rotary_dim]
+    if a.num_nextn_predict_layers:
+        rows.append(a.hidden_size)
+
+    subject = f"{heads} heads in {groups} groups"
+    if full_groups != groups:
+        subject += f", or {full_groups} in layers without a window"
+    if a.linear_attention_layers:
+        rows += a.linear_num_key_heads, a.linear_num_value_heads
+        subject += f", the delta nets' {a.linear_num_key_heads} key heads"
+    if a.kimi_delta_layers:
+        rows.append(a.linear_num_heads)
+        subject += f", the delta nets' {a.linear_num_heads} heads"
+    if a.mamba_layers:
+        rows += a.mamba_num_groups, a.mamba_num_heads
+        subject += f", Mamba's {a.mamba_num_groups} groups"
+    if width := a.hidden_size_per_layer_input * a.num_hidden_layers:
+        rows += a.vocab_size_per_layer_input, width
+        subject += f", the {a.vocab_size_per_layer_input} by {width} embedding of the layers"
+    if tower := a.deepstack_vision:
+        rows += tower.num_heads, tower.intermediate_size
+        subject += f", the tower's {tower.num_heads} heads and width of {tower.intermediate_size}"
+    splits_groups = not (legacy_model or a.qk_norm_across_heads)
+
+    def fits(tp: int) -> bool:
+        each = (n % tp == 0 or (tp % n == 0 and splits_groups) for n in (groups, full_groups))
+        return all(each) and all(size % tp == 0 for size in (heads, *rows, *widths))
+
+    return fits, f"{subject} and the MLP width of {max(widths) or 'experts'}"
 
 
 def _require(

@@ -5,7 +5,8 @@ pair of layers 2N and 2N+1.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 from weightferry.errors import DamagedError, show
 from weightferry.mapping import layer_pattern
@@ -110,6 +111,13 @@ def _of_delta_nets(mixers: str) -> Values:
     marks = [int(letter == DELTA_NET) for letter in mixers]
     stated = {"linear_attention_freq": marks, "experimental_attention_variant": "gdn"}
     return stated if any(marks) else {}
+
+
+def in_stages(text: str, depths: Sequence[int]) -> str:
+    """A pattern with `|` between pipeline stages that have these numbers of layers."""
+    decoder, slash, predictions = text.partition("/")
+    stages = (decoder[start:end] for start, end in pairwise(accumulate(depths, initial=0)))
+    return "|".join(stages) + slash + predictions
 
 
 def doubled(plain: Values, a: Architecture, letter: Callable[[Architecture, int], str]) -> Values:

@@ -79,6 +79,8 @@ class Provider:
     read_tower: Callable[[Inventory, Sequence[str], Model], Mapping[Weight, Tensor]] = field(
         default=lambda inventory, names, model: {}
     )
+    # The stored names of those whose rows tensor-parallel ranks divide. They copy all others.
+    divided_in_tower: Sequence[str] = ()
     write_tower: Callable[[Model], Mapping[str, Tensor]] = lambda model: {}
 
     @property

@@ -39,11 +39,29 @@ def read(
     checkpoint_version: float = 3.0,
 ) -> Model:
     """`a` is what the settings say. The tensors add the rows of the vocabulary."""
-    if state.shards:
-        state = replace(state, tensors=dict(_joined(state, a, findings, checkpoint_version)))
-    model, inventory = take(state, a, findings, rules)
+    model, inventory = take(
+        joined(state, a, findings, RULES, checkpoint_version), a, findings, rules
+    )
     inventory.close()
     return model
+
+
+def joined(
+    state: StateDict,
+    a: Architecture,
+    findings: Findings,
+    rules: Sequence[ShardedRule],
+    checkpoint_version: float = 3.0,
+) -> StateDict:
+    """`state` with whole tensors, if it has the shards of ranks."""
+    if not state.shards:
+        return state
+    whole = dict(_joined(state, a, findings, rules, checkpoint_version))
+    if a.tie_word_embeddings and a.num_nextn_predict_layers:
+        # A last stage with prediction layers ties its head to their copy of the embedding. It has
+        # a matrix for the head all the same, which Megatron neither fills nor trains.
+        whole.pop(HEAD, None)
+    return replace(state, tensors=whole)
 
 
 def take(
@@ -69,10 +87,12 @@ def write(model: Model, rules: Sequence[Rule] = RULES) -> dict[str, Tensor]:
     return {as_stored(name, model.architecture): tensor for name, tensor in tensors.items()}
 
 
-def write_shards(model: Model, layout: Layout, *, engine: bool) -> dict[str, list[Shard]]:
+def write_shards(
+    model: Model, layout: Layout, rules: Sequence[ShardedRule] = RANK_RULES, *, engine: bool
+) -> dict[str, list[Shard]]:
     a, shards = model.architecture, {}
-    divisions = _divisions(a)
-    for name, tensor in write(model, RANK_RULES).items():
+    divisions = _divisions(a, rules)
+    for name, tensor in write(model, rules).items():
         sharding, part, rows = divisions[name]
         ranks = layout.etp if Name.parse(name).in_experts else layout.tp
         sharding = COPIED if sharding.engine_copies and engine else sharding
@@ -122,7 +142,7 @@ def _with_what_only_tensors_say(a: Architecture, state: StateDict) -> Architectu
     return a.replace(vocab_size=rows)
 
 
-def _divisions(a: Architecture, rules: Sequence[ShardedRule] = RULES) -> dict[str, _Division]:
+def _divisions(a: Architecture, rules: Sequence[ShardedRule]) -> dict[str, _Division]:
     """By stored name. A tied head is among them, since the last pipeline stage stores it too."""
     shapes = untied(a).shapes()
     return {
@@ -132,9 +152,13 @@ def _divisions(a: Architecture, rules: Sequence[ShardedRule] = RULES) -> dict[st
 
 
 def _joined(
-    state: StateDict, a: Architecture, findings: Findings, version: float
+    state: StateDict,
+    a: Architecture,
+    findings: Findings,
+    rules: Sequence[ShardedRule],
+    version: float,
 ) -> Iterator[tuple[str, Tensor]]:
-    divisions = _divisions(a)
+    divisions = _divisions(a, rules)
     for name, key, shards in _without_grouped_mlps(state, a):
         first = shards[0]
         if name not in divisions:

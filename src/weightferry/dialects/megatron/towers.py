@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from weightferry.dialects.megatron.names import TEXT
 from weightferry.dialects.megatron.provider import Provider
 from weightferry.errors import DamagedError
 from weightferry.mapping import tower_settings
@@ -15,8 +16,6 @@ from weightferry.model import Architecture, Model, Weight
 from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.model.rope import LinearScaling
 from weightferry.tensors import Tensor
-
-TEXT = "language_model."
 
 # A pattern for a name, and what takes its place.
 Renames = Sequence[tuple[str, str]]
@@ -86,7 +85,7 @@ def with_opaque_tower(
     to_hf: Renames = (),
     transposed: Sequence[str] = (),
 ) -> Provider:
-    """The provider with a tower of transformers' own, whose tensors no rank divides.
+    """The provider with a tower of transformers' own.
 
     `transposed` has Bridge's names of the matrices that it stores the other way round.
     """

@@ -183,9 +183,12 @@ class PerRank(_MegatronRun):
 
         header = _header(state.configs[ARGS].values)
         legacy, engine = self.legacy_model, self.dialect.engine
-        return rank_writer.lay_out(
+        files = rank_writer.lay_out(
             state, self.layout, folder, header, legacy_model=legacy, engine=engine
         )
+        if config := state.configs.get(RUN_CONFIG):
+            files.append(OutputFile(folder + RUN_CONFIG, yaml_bytes(config.values)))
+        return files
 
 
 TORCH_DIST = TorchDist()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.megatron import names
+from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.tensors import check_copies
@@ -22,6 +23,7 @@ FILE = "model_optim_rng.pt"
 FOLDER = re.compile(r"mp_rank_\d+(_\d+){0,2}")
 
 _SEQUENTIAL = ".experts.local_experts."
+_PIPELINED = names.DECODER, names.TEXT + names.DECODER  # each stage numbers these from 0
 _GROUPED = re.compile(r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$")
 
 
@@ -126,7 +128,7 @@ def with_shards(state: StateDict, ranks: Ranks, layout: Layout, findings: Findin
                 if of_stage != stage or virtual >= len(chunks):
                     continue
                 for name, entry in chunks[virtual].items():
-                    if name.layer is not None and name.stack != names.PREDICTION:
+                    if name.layer is not None and name.stack in _PIPELINED:
                         depth = max(depth, name.layer + 1)
                         name = name._replace(layer=first_layer + name.layer)
                     if name.in_experts:
@@ -138,18 +140,21 @@ def with_shards(state: StateDict, ranks: Ranks, layout: Layout, findings: Findin
     for text, by_rank in found.items():
         count = layout.etp if Name.parse(text).in_experts else layout.tp
         keys[text] = next(iter(by_rank.values()))[0].key
-        shards[text] = _one_for_each_rank(text, by_rank, count, state.where, findings)
+        # A class of Megatron-Bridge has names of its own.
+        is_known = RUN_CONFIG in state.configs or names.is_known(text)
+        if is_known or text.endswith((".weight1", ".weight2")):
+            shards[text] = _one_for_each_rank(by_rank, count, state.where, findings)
+        else:
+            shards[text] = [by_rank[min(by_rank)][0].shard]  # the inventory will name it
     return replace(state, shards=shards, stored_names=keys)
 
 
 def _one_for_each_rank(
-    name: str, by_rank: dict[int, list[Entry]], count: int, folder: object, findings: Findings
+    by_rank: dict[int, list[Entry]], count: int, folder: object, findings: Findings
 ) -> list[Shard]:
     """Expert ranks and pipeline stages can hold copies of one tensor rank's shard."""
     entries = [entry for rank in sorted(by_rank) for entry in by_rank[rank]]
     (first, first_file), key = entries[0]
-    if not names.is_known(name) and not name.endswith((".weight1", ".weight2")):
-        return [entries[0].shard]  # the inventory will name it
     if absent := [rank for rank in range(count) if rank not in by_rank]:
         raise DamagedError(folder, f"{key} is missing from tensor-parallel rank {some(absent)}")
     for (tensor, file), other_key in entries:

@@ -16,6 +16,7 @@ from weightferry.model.features import Size
 _PACKAGE = "megatron.bridge.models.gemma_vl"
 _SIGLIP, _GEMMA4 = "siglip_vision_model", "gemma4_vision"
 _PROJECTOR = "vision_projector_config"
+_PROJECTION = "multi_modal_projector.proj.weight"
 _GEMMA3_IDS = {
     "image_token_id": "image_token_index",
     "vision_start_token_id": "boi_token_index",
@@ -69,6 +70,7 @@ GEMMA3 = towers.with_opaque_tower(
         settings=[*GEMMA3_TEXT.settings, Fixed(tower=_SIGLIP)],
         more_config=_gemma3_config,
         hf_config=_gemma3_hf_config,
+        divided_in_tower=[_PROJECTION],
     ),
     "vision_tower.",
     "multi_modal_projector.",
@@ -82,7 +84,7 @@ GEMMA3 = towers.with_opaque_tower(
         (r"\.mm_soft_embed_norm\.", ".mm_soft_emb_norm."),
         (r"^(multi_modal_projector)\.proj\.weight$", r"\1.mm_input_projection_weight"),
     ],
-    transposed=["multi_modal_projector.proj.weight"],
+    transposed=[_PROJECTION],
 )
 
 _TEXT, _BIDIRECTIONAL = "text_config", "use_bidirectional_attention"
