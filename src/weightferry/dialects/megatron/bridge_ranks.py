@@ -54,7 +54,7 @@ def how_to_load(
     """Statements that leave this rank's part in `model`, a list as Bridge's loader gives."""
     count = layout.processes()
     each = f" in each of {count} processes, or of a multiple of that" if count > 1 else ""
-    findings.note(
+    findings.warn(
         "Only Megatron-Bridge builds this model, and its own loader and training script take no "
         "rank files. For those, convert with --to megatron. To load the rank files in your own "
         f"program, start torch.distributed and then run the statements below{each}."

@@ -63,7 +63,7 @@ class Megatron(Dialect):
             state, options, findings, legacy_model=self.legacy_model, ours=self.written_by_us
         )
         for note in source_limits.notes(architecture):
-            findings.note(note)
+            findings.warn(note)
         if found := run_settings.provider_of(state, options, findings):
             provider, cfg = found
             model = provided.read(provider, state, architecture, cfg, findings)
@@ -135,7 +135,7 @@ class Megatron(Dialect):
         command = self._command(model, paths, findings, rank_files=False)
         if not (obstacles := list(output_limits.script_obstacles(a))):
             return command
-        findings.note(
+        findings.warn(
             f"{' '.join(obstacle.reason for obstacle in obstacles)} So load the output with "
             "Megatron-Bridge, which builds the right model from run_config.yaml. To stay with "
             f"Megatron-LM, {' and '.join(obstacle.remedy for obstacle in obstacles)}. "
@@ -149,7 +149,7 @@ class Megatron(Dialect):
         guards = output_limits.release_guards(model.architecture, rank_files=rank_files)
         flags = []
         for guard in () if self.legacy_model else guards:
-            findings.note(guard.explanation)
+            findings.warn(guard.explanation)
             flags.append(guard.flag)
         return command_line.command(self._arguments(model), flags, model.files, paths)
 
@@ -221,7 +221,7 @@ class MegatronRanks(Megatron):
         for limit in output_limits.about_layers(
             a, legacy_model=self.legacy_model, engine=self.engine, tp=self.layout.tp
         ):
-            findings.note(limit)
+            findings.warn(limit)
         for obstacle in output_limits.script_obstacles(a):
             findings.object_to(
                 obstacle.feature,

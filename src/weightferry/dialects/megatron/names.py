@@ -106,16 +106,3 @@ def respell(name: str, spellings: Iterable[tuple[str, str]]) -> str:
 
 def reverse(spellings: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(new, old) for old, new in spellings]
-
-
-def non_weight_group(key: str) -> str | None:
-    """By prefix only: the keys of optimizer state end in the names of weights."""
-    if "._extra_state" in key:
-        return "_extra_state (Transformer Engine's bookkeeping)"
-    if key.startswith(("optimizer", "chained_", "opt_param_scheduler")):
-        return "optimizer state"
-    if key.startswith(("rng_state", "rerun_state_machine")):
-        return "random-number and rerun state"
-    if key.endswith((".inv_freq", ".local_tokens_per_expert")):
-        return "buffers that are not weights"
-    return None

@@ -129,7 +129,7 @@ def read(
     left = [name for name in whole.tensors if name.startswith(provider.tower) and name in inventory]
     tower = provider.read_tower(inventory, left, model)
     for note in provider.notes(a, False):
-        findings.note(note)
+        findings.warn(note)
     inventory.close()
     return replace(model, weights={**model.weights, **tower})
 
@@ -200,7 +200,7 @@ def as_built(provider: Provider, layout: Layout) -> Layout:
 def correction(provider: Provider, a: Architecture, findings: Findings) -> str:
     """The statement that a loaded `model` needs, if any. The report's notes say why."""
     for note in provider.notes(a, True):
-        findings.note(note)
+        findings.warn(note)
     return provider.after_loading(a)
 
 

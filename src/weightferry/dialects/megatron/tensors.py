@@ -110,7 +110,7 @@ def check_copies(key: str, copies: Sequence[Shard], findings: Findings) -> None:
     """Ranks that each hold the same tensor must agree on its values."""
     original, *others = copies
     if others and DRIFT in findings.accept:
-        findings.note(f"Accepted {DRIFT}: the first rank's copy of each weight was taken.")
+        findings.warn(f"Accepted {DRIFT}: the first rank's copy of each weight was taken.")
         return
     findings.checks += [
         Check(

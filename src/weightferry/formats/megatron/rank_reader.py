@@ -13,8 +13,8 @@ from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.tensors import check_copies
 from weightferry.errors import DamagedError, show, some
-from weightferry.findings import Findings
-from weightferry.formats.megatron import engine_names, legacy
+from weightferry.findings import OPTIMIZER_STATE, Findings
+from weightferry.formats.megatron import engine_names, legacy, non_weights
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.state_dict import Shard, StateDict
 from weightferry.storage import Location, read_each
@@ -86,10 +86,10 @@ def read_ranks(folder: Location, first: TorchFile, layout: Layout, findings: Fin
         if show(archive.content.get("iteration")) != show(first.content.get("iteration")):
             raise DamagedError(archive.file, f"it is from another iteration than {first.file}")
         for key in archive.content:
-            if isinstance(key, str) and (group := names.non_weight_group(key)):
-                findings.leave_behind(group)
+            if isinstance(key, str) and (group := non_weights.entry_for(key)):
+                findings.add(group)
         if (folder / name / "distrib_optim.pt").is_file():
-            findings.leave_behind("optimizer state")
+            findings.add(OPTIMIZER_STATE)
         ranks[places[name]] = [
             read_chunk(archive, state, rename, findings) for state in _model_chunks(archive)
         ]
@@ -106,8 +106,8 @@ def read_chunk(
 ) -> Chunk:
     chunk: Chunk = {}
     for key, value in archive.entries(state):
-        if group := names.non_weight_group(key):
-            findings.leave_behind(group)
+        if group := non_weights.entry_for(key):
+            findings.add(group)
         elif value is not None and (tensor := archive.tensor(value, key)).size:
             # Transformer Engine saves an empty tensor for a bias that a layer does not have.
             entry = Entry(Shard(tensor, archive.file), key)
