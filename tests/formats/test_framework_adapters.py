@@ -56,6 +56,9 @@ def test_both_routes_compute_what_the_framework_did(framework, recipe, settings,
     base, lora, theirs = train(framework, recipe, **settings)
     weightferry.convert(base, tmp_path / "merged", lora=lora)
     assert models.error(theirs, models.logits(tmp_path / "merged")) < TOLERANCE
+    summary = weightferry.open(lora).adapter
+    assert (summary.rank, summary.alpha) == (6, 9)
+    assert "linear_proj" in summary.targets
 
     weightferry.convert(lora, tmp_path / "peft", verify=True)
     assert models.error(theirs, adapters.logits(base, tmp_path / "peft")) < TOLERANCE

@@ -258,7 +258,7 @@ def test_a_tokenizer_of_gemma_3s_size_stays_under_the_least_ceiling(tmp_path, ou
 
     peak, report = peak_in_mib("convert", run, out, "--base", base, "--max-memory", "192MiB")
     assert peak < 192
-    assert "the base's files are taken" in report
+    assert "the tokenizer's files from --base" in report
     merges[-1].reverse()
     vocab[tokens[-1]], vocab[tokens[-2]] = vocab[tokens[-2]], vocab[tokens[-1]]
     save(out, merges, 12)

@@ -92,6 +92,7 @@ def _blank(model: Model) -> Model:
 
 def _caveats(model: Model, fitted: Model) -> list[str]:
     return [
-        f"The target has no {name}. This config is for weights that have it multiplied in."
+        f"The target has no setting for {name}, so this config is right only for weights that "
+        f"have {name} multiplied in, as `weightferry convert` writes them."
         for name in (edit.multiplier for edit in scales(model.architecture, fitted.architecture))
     ]

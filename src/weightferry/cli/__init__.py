@@ -38,10 +38,10 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, prog_name="weightferry")
 def weightferry() -> None:
-    """Convert LLM checkpoints between frameworks. No torch, no GPU, constant memory.
+    """Convert LLM checkpoints between frameworks, without torch or a GPU, in constant memory.
 
-    Exit codes: 0 done, 1 a comparison found a difference, 2 refused or failed. Each command has
-    its own --help.
+    The exit code is 0 on success, 1 if diff or check finds a fault, and 2 on an error. Each command
+    has its own --help.
     """
 
 
@@ -74,7 +74,7 @@ def main() -> NoReturn:
     except (click.Abort, KeyboardInterrupt):
         fail("Interrupted. Nothing is left half written.", "Interrupted")
     except MemoryError:
-        fail("Out of memory. Allow the process more, or lower --max-memory.", "MemoryError")
+        fail("Out of memory. Give the process more memory, or lower --max-memory.", "MemoryError")
     except OSError as error:
         fail(str(error), "StorageError")
     except Exception as error:  # Python would exit with 1, which says that models differ

@@ -24,7 +24,8 @@ _SECONDS_BETWEEN_LINES = 10
     "--text",
     type=click.File(encoding="utf-8-sig"),
     metavar="FILE",
-    help="A UTF-8 text of the kind that the model was trained on.  [default: built in, English]",
+    help="A UTF-8 text of the kind that the model was trained on.  "
+    "[default: a built-in English text]",
 )
 @click.option(
     "--tokens", default=TOKENS, show_default=True, metavar="N", help="Use at most N of its tokens."
@@ -32,16 +33,18 @@ _SECONDS_BETWEEN_LINES = 10
 @click.option(
     "--slips/--no-slips",
     default=True,
-    help="Also try undoing each known slip of converters, such as "
-    "swapped gate and up.  [default: on]",
+    help="Also test for the known mistakes of converters, such as swapped gate and up "
+    "matrices.  [default: on]",
 )
 @source_options
 @json_option
 def command(source: str, text: IO[str] | None, as_json: bool, **options: Any) -> None:
     """Tell whether SRC is a working model, by its loss on a text. Exit 1 if it is not.
 
-    It fails on NaN, on a loss near chance, and if undoing a known slip clearly lowers the loss.
-    One layer is in memory at a time. Needs: pip install 'weightferry[check]'
+    It fails if the loss is NaN or close to that of random guessing, or if undoing a known
+    conversion mistake clearly lowers it. Only one layer is in memory at a time.
+
+    It needs torch and transformers: pip install 'weightferry[check]'
     """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     verdict = check(source, text=_read(text) if text else None, progress=_Progress(), **options)
@@ -82,8 +85,8 @@ def _print(verdict: "Verdict") -> None:
     )
     if verdict.trials:
         say_heading(
-            f"Undoing each of {len(verdict.trials)} known conversion mistakes was tried on the "
-            f"first {verdict.trial_tokens} tokens. The lowest losses:"
+            f"The lowest losses on the first {verdict.trial_tokens} tokens, with each of "
+            f"{len(verdict.trials)} known conversion mistakes undone:"
         )
         lowest = [(f"--undo {trial.undo}", _shown(trial.loss)) for trial in verdict.trials[:3]]
         say_table([("the model as it is", _shown(verdict.loss_on_trial_tokens)), *lowest], "  ")

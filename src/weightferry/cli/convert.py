@@ -28,63 +28,84 @@ Examples:
     default="hf",
     show_default=True,
     metavar="FORMAT",
-    help=f"{', '.join(entry.name for entry in ENTRIES)}, or a Cerebras release from "
-    f"{OLDEST} to {NEWEST}.",
+    help=f"The format to write: {', '.join(entry.name for entry in ENTRIES)}, or a Cerebras "
+    f"release from {OLDEST} to {NEWEST}.",
 )
 @click.option(
     "--dtype",
     metavar="TYPE",
-    help="bfloat16, float16, float32, fp8 or mxfp4.  [default: each tensor keeps its own]",
+    help="Convert the weights to bfloat16, float16 or float32, or quantise them to fp8 or mxfp4.  "
+    "[default: each tensor keeps its type]",
 )
 @click.option(
     "--model",
     metavar="FAMILY",
-    help="The family, where several fit. FAMILY-headless leaves the head out.",
+    help=(
+        "The Hugging Face model_type to write, if several fit. FAMILY-headless leaves the output "
+        "head out."
+    ),
 )
 @click.option(
-    "--init-head", is_flag=True, help="Give a random, seeded head to a source without one."
+    "--init-head",
+    is_flag=True,
+    help="Add an output head with random weights, if the source has none.",
 )
 @click.option(
     "--training-state/--no-training-state",
     default=None,
-    help="Keep the optimizer state, so that the run can go on.  [default: from Megatron or NeMo "
-    "to megatron, and from Cerebras to Cerebras]",
+    help=(
+        "Keep the optimizer state, so that training can go on from the same step. Unless you "
+        "choose, it is kept from Megatron or NeMo to megatron, and from Cerebras to Cerebras."
+    ),
 )
 @click.option(
-    "--max-shard-size", metavar="SIZE", help="The size of one weight file.  [default: 5GB]"
+    "--max-shard-size", metavar="SIZE", help="The largest size of one weight file.  [default: 5GB]"
 )
 @click.option("--tp", type=int, metavar="N", help="Megatron's tensor-parallel size.")
-@click.option("--pp", type=int, metavar="N", help="Pipeline-parallel size.")
-@click.option("--vp", type=int, metavar="N", help="Virtual stages on each pipeline rank.")
-@click.option("--ep", type=int, metavar="N", help="Expert-parallel size.")
-@click.option("--etp", type=int, metavar="N", help="Expert tensor-parallel size.  [default: --tp]")
+@click.option("--pp", type=int, metavar="N", help="Its pipeline-parallel size.")
+@click.option(
+    "--vp", type=int, metavar="N", help="The number of virtual stages on each pipeline rank."
+)
+@click.option("--ep", type=int, metavar="N", help="Its expert-parallel size.")
+@click.option(
+    "--etp", type=int, metavar="N", help="The tensor-parallel size of the experts.  [default: --tp]"
+)
 @click.option(
     "--first-stage-layers",
     "--decoder-first-pipeline-num-layers",
     type=int,
     metavar="N",
-    help="Layers in the first pipeline stage, if uneven.",
+    help="The number of layers in the first pipeline stage, if the stages differ.",
 )
 @click.option(
     "--last-stage-layers",
     "--decoder-last-pipeline-num-layers",
     type=int,
     metavar="N",
-    help="Layers in the last pipeline stage, if uneven.",
+    help="The number of layers in the last pipeline stage, if the stages differ.",
 )
 @click.option(
     "--transformer-impl",
     metavar="NAME",
-    help="Whose key names rank files have: transformer_engine (the default) or local.",
+    help=(
+        "The layers that will load Megatron's per-rank files, which decide the names of the "
+        "tensors: transformer_engine (the default) or local."
+    ),
 )
 @source_options
 @click.option(
     "--overwrite", is_flag=True, help="Replace the checkpoint in DST, and keep its other files."
 )
 @click.option("--verify", is_flag=True, help="Read the output back before it is put in place.")
-@click.option("--dry-run", is_flag=True, help="Check and plan, but write nothing.")
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Check the source and list the output's files, but write nothing.",
+)
 @threads_option
-@click.option("--max-memory", metavar="SIZE", help="The ceiling on memory.  [default: 512MiB]")
+@click.option(
+    "--max-memory", metavar="SIZE", help="Use at most this much memory.  [default: 512MiB]"
+)
 @click.option("--ray", metavar="ADDRESS|local", help="Split the work over a Ray cluster.")
 @json_option
 # The spelling of the legacy export script.
@@ -100,9 +121,11 @@ def command(
 ) -> None:
     """Convert the checkpoint SRC into the folder DST.
 
-    Each is a path or an s3://, gs:// or az:// address. SRC may be hf://org/name[@revision], and its
-    format is detected. After a kill, the same command carries on. --iteration all exports every
-    step of a run.
+    Each is a path or an s3://, gs:// or az:// address. SRC may also be a model on the Hugging Face
+    hub, written hf://org/name[@revision]. The format of SRC is detected.
+
+    If the process is killed, run the same command again, and it carries on where it stopped. To
+    convert every saved step of a training run, pass --iteration all.
     """
     places = [place for place in (input_dir, *paths, output_dir) if place is not None]
     theirs = model_zoo.translate(options)

@@ -21,22 +21,25 @@ _MOST_LISTED = 8
 @click.command("diff", cls=Sectioned)
 @click.argument("a", metavar="A")
 @click.argument("b", metavar="B")
-@click.option("--atol", default=0.0, metavar="X", help="Allow each value to be off by X.")
+@click.option("--atol", default=0.0, metavar="X", help="Allow each value to differ by X.")
 @click.option(
-    "--rtol", default=0.0, metavar="X", help="Allow X times the value in A on top of that."
+    "--rtol", default=0.0, metavar="X", help="Also allow it to differ by X times its size in A."
 )
-@click.option("--training-state", is_flag=True, help="Compare the optimizer state too.")
+@click.option(
+    "--training-state", "with_state", is_flag=True, help="Compare the optimizer state too."
+)
 @source_options
 @threads_option
 @json_option
-def command(a: str, b: str, as_json: bool, **options: Any) -> None:
+def command(a: str, b: str, with_state: bool, as_json: bool, **options: Any) -> None:
     """Tell whether A and B, in any formats, are the same model. Exit 1 if they are not.
 
-    Settings, weights, tokenizer and stop tokens are compared; names, shards and padding are not.
-    The options for reading the source are for A, but --drop and --accept hold for both.
+    The settings, the weights, the tokenizer and the stop tokens are compared. Tensor names,
+    sharding and padding may differ. The options for reading the source apply to A only, except
+    that --drop and --accept apply to both.
     """
     with showing_progress() as progress:
-        comparison = diff(a, b, progress=progress, **options)
+        comparison = diff(a, b, training_state=with_state, progress=progress, **options)
     if as_json:
         say_json(comparison)
     else:

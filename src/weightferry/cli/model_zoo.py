@@ -79,10 +79,14 @@ def _output_path(source: str, output_dir: str | None, target: str) -> Path:
 
 @click.command("convert-config", hidden=True)
 @click.argument("config")
-@click.option("--src-fmt", "--from", "source_format", metavar="FORMAT", help="Of CONFIG.")
-@click.option("--tgt-fmt", "--to", "to", default="hf", metavar="FORMAT", help="To write.")
-@click.option("--model", metavar="FAMILY", help="The family, where several fit.")
-@click.option("--output-dir", metavar="DIR", help="Default: that of CONFIG.")
+@click.option(
+    "--src-fmt", "--from", "source_format", metavar="FORMAT", help="The format of CONFIG."
+)
+@click.option(
+    "--tgt-fmt", "--to", "to", default="hf", metavar="FORMAT", help="The format to write."
+)
+@click.option("--model", metavar="FAMILY", help="The model_type to write, if several fit.")
+@click.option("--output-dir", metavar="DIR", help="Where to write.  [default: beside CONFIG]")
 @click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
 @click.option("--debug", is_flag=True, hidden=True, expose_value=False)
 @accept_option

@@ -66,7 +66,10 @@ accept_option = click.option(
     "--accept",
     multiple=True,
     metavar="SETTING",
-    help="Go on although this setting is lost, so that the model computes something else.",
+    help=(
+        "Convert even though this setting is lost and the output computes something else. The "
+        "error that stops a conversion gives the name."
+    ),
 )
 set_option = click.option(
     "--set",
@@ -79,13 +82,19 @@ set_option = click.option(
 source_options = group(
     click.option("--from", "source_format", metavar="FORMAT", help="Override the detected format."),
     click.option(
-        "--config", metavar="FILE", help="The params YAML or config.json, if it lies elsewhere."
+        "--config",
+        metavar="FILE",
+        help="The source's config.json or Cerebras params, if it is not beside the weights.",
     ),
     click.option(
-        "--iteration", metavar="N", help="The step of a training run.  [default: the latest]"
+        "--iteration",
+        metavar="N",
+        help="Which saved step of a training run to read.  [default: the latest]",
     ),
     click.option(
-        "--tokenizer", metavar="DIR|FILE|hf://…", help="Take the tokenizer and its ids from here."
+        "--tokenizer",
+        metavar="DIR|FILE|hf://…",
+        help="Take the tokenizer and its special token ids from here.",
     ),
     click.option(
         "--base",
@@ -96,16 +105,25 @@ source_options = group(
     click.option(
         "--vocab-size", type=int, metavar="N", help="Cut the padded vocabulary to N rows."
     ),
-    click.option("--lora", metavar="ADAPTER", help="Merge this PEFT, NeMo 2 or Bridge adapter."),
-    click.option("--text-only", is_flag=True, help="Leave a vision tower out."),
     click.option(
-        "--undo", multiple=True, metavar="SLIP", help="Mend a slip that diff or check has named."
+        "--lora",
+        metavar="ADAPTER",
+        help="Merge a LoRA adapter from PEFT, NeMo 2 or Megatron-Bridge into the weights.",
+    ),
+    click.option(
+        "--text-only", is_flag=True, help="Keep only the language model, without the vision tower."
+    ),
+    click.option(
+        "--undo",
+        multiple=True,
+        metavar="SLIP",
+        help="Repair an earlier converter's mistake, by the name that diff or check gives it.",
     ),
     click.option(
         "--drop",
         multiple=True,
         metavar="GLOB",
-        help="Leave out tensors that match, if the model has no place for them.",
+        help="Leave out the tensors whose names match, if the model does not use them.",
     ),
     accept_option,
     set_option,

@@ -253,7 +253,7 @@ def _exactly_those_of(architecture: Architecture, weights: Weights, findings: Fi
         if tensor is None or tensor.shape != shape:
             raise RefusedError(
                 f"The target needs a weight that the source does not have: {weight} of shape "
-                f"{list(shape)}. No flag makes one up; choose another target."
+                f"{list(shape)}. No option can supply it, so choose another target."
             )
         complete[weight] = tensor
     if OpaqueTower in architecture.kinds:

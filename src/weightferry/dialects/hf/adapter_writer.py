@@ -81,8 +81,8 @@ def write(
         )
     if whole := [weight for weight in adapter.replaced if weight.expert is not None]:
         raise RefusedError(
-            f"{adapter.where} trains experts whole, such as {whole[0]}, and peft would not load "
-            "them from our names. Merge it into its base model with --lora."
+            f"{adapter.where} trains experts whole and not through LoRA, such as {whole[0]}, and "
+            "peft could not load those from the output. Merge it into its base model with --lora."
         )
     for name, tensor in write_weights(loaded, adapter.replaced, architecture).items():
         module, _, part = name.rpartition(".")

@@ -109,9 +109,10 @@ def _scaling(cfg: TypedConfig, features: Features, base: Architecture | None) ->
     in_code, in_config = f"{_CODE_FACTOR:g}", f"{_LLAMA_3_2_FACTOR:g}"
     if (features["hidden_size"], features["num_hidden_layers"]) in _LLAMA_3_2_SIZES:
         cfg.findings.refusals.append(
-            f"{cfg.where} has use_scaled_rope and the size of a Llama 3.2, for which that has two "
-            f"readings. For the factor in Meta's own code, pass --set {_FACTOR}={in_code}. For "
-            f"that of Meta's release for transformers, pass --set {_FACTOR}={in_config}."
+            f"{cfg.where} has use_scaled_rope and the size of a Llama 3.2, for which Meta has "
+            "published two different scaling factors. For the one in Meta's own code, pass --set "
+            f"{_FACTOR}={in_code}. For the one in Meta's release for transformers, pass --set "
+            f"{_FACTOR}={in_config}."
         )
     else:
         cfg.findings.warn(
@@ -148,7 +149,8 @@ def _unstated_theta(cfg: TypedConfig, features: Features) -> float:
     else:
         ways = (f"For that of {who}, pass --set rope_theta={n:.0f}." for n, who in choices.items())
         cfg.findings.refusals.append(
-            f"{cfg.where} has no rope_theta, and its maker has had two defaults. {' '.join(ways)}"
+            f"{cfg.where} has no rope_theta, and the default depends on the release. "
+            f"{' '.join(ways)}"
         )
     return theta
 

@@ -145,7 +145,10 @@ def unstacked(tensors: Mapping[str, Tensor], where: Location, strip: Rename) -> 
 
 def _unstack(tensor: Tensor, key: str, where: Location, times: int = 1) -> dict[int | None, Tensor]:
     if len(tensor.shape) < 2 or not 0 < tensor.shape[0] * times <= MOST_EXPERTS:
-        raise DamagedError(where, f"{key} has the shape {list(tensor.shape)}, which is no stack")
+        raise DamagedError(
+            where,
+            f"{key} has the shape {list(tensor.shape)}, which is no stack of layers or experts",
+        )
     return dict(enumerate(tensor.unstack()))
 
 

@@ -51,7 +51,7 @@ SOURCES = (
     ),
     Entry(
         "dcp-safetensors",
-        "Its sharded safetensors, with a slice of each tensor in each rank's file.",
+        "The same as safetensors, with a slice of each tensor in each rank's file.",
         "trainers.sliced_safetensors:SLICED_SAFETENSORS",
         ("shard-[0-9]*-model-[0-9]*-of-[0-9]*.safetensors",),
         confirms=_has_no_whole_model,

@@ -46,7 +46,7 @@ def named(name: str | None, target: str, writer: Format) -> tuple[DType | None, 
         raise UsageError(f"--dtype takes bfloat16, float16, float32, fp8 or mxfp4, not {name!r}.")
     if not writer.holds_quantised:
         raise UsageError(
-            f"{target} has no place for the scales of --dtype fp8 or mxfp4. Only hf has."
+            f"{target} has no place for the scales of --dtype fp8 or mxfp4. Only hf can store them."
         )
     return None, _SCHEMES[key]
 

@@ -63,9 +63,10 @@ def _object_to_unknown_base(model: Model, adapter: Adapter, findings: Findings) 
     ):
         findings.object_to(
             "lora_base",
-            f"An export of the source orders the RoPE rows that {adapter.where} trains otherwise "
-            "than the original model. If the adapter was trained on such an export, merge it into "
-            "that instead: this merge is right only if it was trained on the original.",
+            f"{adapter.where} trains rows that RoPE rotates, and an export of the source has "
+            "those in another order than the original model. This merge is right only if the "
+            "adapter was trained on the original. If it was trained on an export, merge it into "
+            "that instead.",
         )
 
 
