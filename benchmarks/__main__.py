@@ -12,21 +12,25 @@ from benchmarks.tables import print_table
 CHART = Path(__file__).parents[1] / "docs/speed.svg"
 TMPFS = Path("/dev/shm")
 
-_TITLES = "Route", "Copy (s)", "Ours (s)", "Ratio", "GB/s", "MiB", "Read", "kB a read", "Target"
+_TITLES = (
+    *("Route", "Seconds", "Against `cp`", "Against the disk", "CPU (s/GB)"),
+    *("MiB", "Read", "Target"),
+)
 _PEER_TITLES = "Vendor's tool", "Route", "Seconds", "Without imports", "Times ours", "GiB"
 
 
 def _row(name, result):
-    ours = result.ours
+    ours, target = result.ours, str(result.route.most_ratio)
+    if result.twin_seconds:
+        target += f" of a plain move: {result.ratio:.2f}"
     return (
         name,
-        *(f"{seconds:.1f}" for seconds in (result.copy_seconds, ours.seconds)),
-        f"{result.ratio:.2f}",
-        f"{result.output_bytes / ours.seconds / 1e9:.2f}",
+        f"{ours.seconds:.1f}",
+        *(f"{ours.seconds / other:.2f}" for other in (result.copy_seconds, result.disk_seconds)),
+        f"{ours.cpu_seconds / max(result.source_bytes, result.output_bytes) * 1e9:.2f}",
         f"{ours.peak_mib:.0f}",
         f"{ours.bytes_read / result.source_bytes:.2f}",
-        f"{ours.bytes_read / max(ours.reads, 1) / 1e3:,.0f}",
-        f"{result.route.most_ratio}{'' if result.met else ', missed'}",
+        target if result.met else f"{target}, missed",
     )
 
 
@@ -69,7 +73,7 @@ def main():
     possible = [name for name, how in CONDITIONS.items() if TMPFS.exists() or not how.in_memory]
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     parser.add_argument("patterns", nargs="*", help=f"globs of: {', '.join(names)}")
-    parser.add_argument("--runs", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(
         "--folder", type=Path, default=Path(".bench"), help="on the disk to measure"
     )

@@ -6,7 +6,16 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.measuring import SECONDS_AFTER_COPY, Measurement, measure, median, prepare, size_of
+from benchmarks.measuring import (
+    SECONDS_AFTER_COPY,
+    Measurement,
+    copy_command,
+    disk_alone_command,
+    measure,
+    median,
+    prepare,
+    size_of,
+)
 from benchmarks.peers import PEERS, measure_peer
 from benchmarks.routes import Route, Source
 
@@ -35,7 +44,9 @@ class Result(NamedTuple):
     route: Route
     source_bytes: int
     output_bytes: int
-    copy_seconds: float  # scaled up where the output is the larger side; or the twin's time
+    copy_seconds: float  # scaled up where the output is the larger side
+    disk_seconds: float  # to write and flush as much as the output from memory
+    twin_seconds: float | None  # of the same conversion without quantisation
     ours: Measurement
 
     @property
@@ -44,7 +55,8 @@ class Result(NamedTuple):
 
     @property
     def ratio(self):
-        return self.ours.seconds / self.copy_seconds
+        """What the route's target is for."""
+        return self.ours.seconds / (self.twin_seconds or self.copy_seconds)
 
     @property
     def met(self):
@@ -66,7 +78,8 @@ def make(source, folder):
         return model
     measure(WEIGHTFERRY, "convert", model, path, *source.options.split())
     if source.finished_by:
-        measure(sys.executable, "-m", f"benchmarks.{source.finished_by}", path)
+        module, *arguments = source.finished_by.split()
+        measure(sys.executable, "-m", f"benchmarks.{module}", path, *arguments)
     return path
 
 
@@ -79,34 +92,38 @@ def _command(path, out, options, condition):
 
 
 def time_routes(source, routes, path, out, condition, runs):
-    """The copy and the conversions take turns, so that a drift of the disk hits them all."""
-    commands = {"copy": (path, ("sh", "-c", 'cp -r "$0" "$1" && sync', path, out))}
+    """The copy, the disk and the conversions take turns, so that a drift hits them all."""
     twin = path.with_name(source.model)
+    size, largest = size_of(path), max(size_of(path), size_of(twin))
+    commands = {"disk": (path, disk_alone_command(out, largest))}
     for route in routes:
         options = route.options.format(source=path).split()
         commands[route] = path, _command(path, out, options, condition)
         if route.against_twin:
             commands["twin", route] = twin, _command(twin, out, options, condition)
-    size, times, written = size_of(path), {key: [] for key in commands}, {}
-    # The tightest target is near what the disk can do, so its routes get more runs.
-    tight = [r for r in routes if r.most_ratio < 1 and condition == CONDITIONS["warm"]]
-    for turn in [routes] * runs + [tight] * (runs + 1 if tight else 0):
-        for key in ("copy", *turn, *(("twin", r) for r in turn if r.against_twin)):
-            read, command = commands[key]
-            pause = SECONDS_AFTER_COPY if key == turn[0] and not condition.in_memory else 0
-            room = max(size, size_of(twin)) if condition.in_memory else 0
+    commands["copy"] = path, copy_command(path, out)
+    times, written = {key: [] for key in commands}, {}
+    for _ in range(runs):
+        for key, (read, command) in commands.items():
+            pause = SECONDS_AFTER_COPY if key == "disk" and not condition.in_memory else 0
+            room = largest if condition.in_memory else 0
             prepare(read, out, cold=condition.cold, room=room, pause=pause)
             times[key].append(measure(*command))
             written[key] = size_of(out)
     shutil.rmtree(out)
-
-    def seconds_to_beat(route):
-        if route.against_twin:
-            return median(times["twin", route]).seconds
-        return median(times["copy"]).seconds / size * max(size, written[route])
-
+    seconds = {key: median(found).seconds for key, found in times.items()}
     return [
-        Result(source, r, size, written[r], seconds_to_beat(r), median(times[r])) for r in routes
+        Result(
+            source,
+            route,
+            size,
+            written[route],
+            copy_seconds=seconds["copy"] / size * max(size, written[route]),
+            disk_seconds=seconds["disk"] / largest * written[route],
+            twin_seconds=seconds.get(("twin", route)),
+            ours=median(times[route]),
+        )
+        for route in routes
     ]
 
 

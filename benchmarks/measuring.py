@@ -19,6 +19,7 @@ class Measurement(NamedTuple):
     peak_mib: float
     bytes_read: int  # by read calls, from the page cache or the disk; 0 on macOS
     reads: int
+    cpu_seconds: float  # of all its threads, in the program and in the kernel
 
 
 def measure(*command, status=0):
@@ -35,14 +36,28 @@ def measure(*command, status=0):
     if os.waitstatus_to_exitcode(ended) != status:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{errors.decode()[-3000:]}")
     peak = usage.ru_maxrss / (1024 if sys.platform == "linux" else 1024**2)
-    return Measurement(seconds, peak, counters.get("rchar", 0), counters.get("syscr", 0))
+    reads = counters.get("rchar", 0), counters.get("syscr", 0)
+    return Measurement(seconds, peak, *reads, usage.ru_utime + usage.ru_stime)
+
+
+def copy_command(source, out):
+    """A real copy, also where the file system could clone, and its flush."""
+    flag = "--reflink=never" if sys.platform == "linux" else ""
+    return "sh", "-c", f'cp -R {flag} "$0" "$1" && sync', source, out
+
+
+def disk_alone_command(out, size):
+    return sys.executable, "-m", "benchmarks.disk_alone", out, str(size)
 
 
 def median(measurements):
     """The median time, but the highest peak of all."""
     middle = sorted(measurements)[len(measurements) // 2]
-    seconds = statistics.median(run.seconds for run in measurements)
-    return middle._replace(seconds=seconds, peak_mib=max(run.peak_mib for run in measurements))
+    return middle._replace(
+        seconds=statistics.median(run.seconds for run in measurements),
+        cpu_seconds=statistics.median(run.cpu_seconds for run in measurements),
+        peak_mib=max(run.peak_mib for run in measurements),
+    )
 
 
 def files_in(folder):

@@ -30,7 +30,7 @@ class Source(NamedTuple):
     stored_as: str
     options: str
     routes: list[Route]
-    finished_by: str | None = None  # a module that then changes the folder
+    finished_by: str | None = None  # a module that then changes the folder, with its arguments
 
     @property
     def name(self):
@@ -78,6 +78,17 @@ SOURCES = [
             for name in ("hf", "megatron")
         ],
     ),
+    *(
+        Source(
+            "kimi",
+            scheme,
+            "--dtype bfloat16",
+            [Route("hf", "--dtype bfloat16", 1.25, against_twin=True)],
+            finished_by=f"quantised {scheme}",
+        )
+        for scheme in ("int4", "nvfp4", "e8m0")
+    ),
+    *_both_ways("kimi", "megatron"),
     Source(
         "llama", "lora", "--dtype bfloat16", [Route("merged", "--lora {source}/lora")], "adapter"
     ),
@@ -85,7 +96,11 @@ SOURCES = [
     *_both_ways("maverick", "nemo", most_mib=512),
     *_both_ways("wide", "ranks", "--to megatron-torch --tp 8", most_mib=512),
     *_both_ways("experts", "megatron"),
-    *_both_ways("hybrid", "megatron"),
+    *(
+        source
+        for model in ("hybrid", "mamba", "vision", "gemma4", "deepseek-v4", "small")
+        for source in _both_ways(model, "megatron")
+    ),
     *_both_ways("odd", "megatron", dtype="--dtype float32"),
     *_both_ways("huge", "megatron"),
 ]
@@ -97,5 +112,7 @@ VARIED = {
     ("llama/fp8", "bfloat16"),
     ("llama4/hf", "nemo"),
     ("gpt-oss/mxfp4", "hf"),
-    ("gpt-oss/mxfp4", "megatron"),
+    ("kimi/int4", "hf"),
+    ("hybrid/hf", "megatron"),
+    ("small/hf", "megatron"),
 }

@@ -9,25 +9,31 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.measuring import SECONDS_AFTER_COPY, measure, prepare, size_of
+from benchmarks.measuring import SECONDS_AFTER_COPY, copy_command, measure, prepare, size_of
 from benchmarks.tables import print_table
 
-TITLES = "hf to", "Real copy (s)", "Ours (s)", "Ratio", "New disk", "MiB"
+TITLES = "Route", "Real copy (s)", "Ours (s)", "Ratio", "New disk", "MiB"
+ROUTES = {
+    "hf": ("megatron", "nemo", "cerebras", "megatron-torch", "megatron-torch --tp 8 --pp 2", "hf"),
+    "megatron": ("nemo", "hf"),
+}
+CONVERT = sys.executable, "-m", "weightferry", "convert"
 
 
 def rows(mount):
-    source, out = mount / "source", mount / "out"
-    measure(sys.executable, "-m", "benchmarks.synthetic", "llama", source)
-    prepare(source, out, cold=False)
-    copy = measure("sh", "-c", 'cp -R --reflink=never "$0" "$1" && sync', source, out)
-    for to in ("megatron", "nemo", "hf"):
-        prepare(source, out, cold=False, pause=SECONDS_AFTER_COPY)
+    out = mount / "out"
+    measure(sys.executable, "-m", "benchmarks.synthetic", "llama", mount / "hf")
+    measure(*CONVERT, mount / "hf", mount / "megatron", "--to", "megatron")
+    prepare(mount / "hf", out, cold=False)
+    copy = measure(*copy_command(mount / "hf", out)).seconds
+    for origin, to in ((origin, to) for origin, targets in ROUTES.items() for to in targets):
+        prepare(mount / origin, out, cold=False, pause=SECONDS_AFTER_COPY)
         free = shutil.disk_usage(mount).free
-        ours = measure(sys.executable, "-m", "weightferry", "convert", source, out, "--to", to)
+        ours = measure(*CONVERT, mount / origin, out, "--to", *to.split())
         os.sync()
         new = (free - shutil.disk_usage(mount).free) / size_of(out)
-        times = f"{copy.seconds:.1f}", f"{ours.seconds:.1f}", f"{ours.seconds / copy.seconds:.2f}"
-        yield f"`{to}`", *times, f"{new:.0%}", f"{ours.peak_mib:.0f}"
+        times = f"{copy:.1f}", f"{ours.seconds:.1f}", f"{ours.seconds / copy:.2f}"
+        yield f"`{origin}` to `{to}`", *times, f"{new:.0%}", f"{ours.peak_mib:.0f}"
 
 
 def main():

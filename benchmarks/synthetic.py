@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.models import MODELS
 from weightferry import engine
-from weightferry.dialects.hf import config
+from weightferry.dialects.hf import config, spelling
 from weightferry.findings import Findings
 from weightferry.formats.hf.format import HuggingFaceFolder
 from weightferry.model import Model
@@ -31,14 +31,18 @@ class Noise(Tensor):
         out[...] = _POOL[first : first + out.size].reshape(out.shape)
 
 
+def save(state, folder):
+    files = HuggingFaceFolder(max_shard_size=10**9).lay_out(state).files
+    target = FolderTarget(folder, overwrite=True, sources=())
+    engine.execute(Plan(files), target, engine.Budget(4, 1 << 27))
+
+
 def write(settings, folder):
+    settings = spelling.flat(settings)
     family, architecture = config.read(settings, "the benchmark's model")
     weights = {weight: Noise(weight, shape) for weight, shape in architecture.shapes().items()}
     model = Model(architecture, weights, family=family.model_type, hf_config=settings)
-    writer = HuggingFaceFolder(max_shard_size=10**9)
-    output = writer.lay_out(writer.dialect.write(model, Findings()))
-    target = FolderTarget(folder, overwrite=True, sources=())
-    engine.execute(Plan(output.files), target, engine.Budget(4, 1 << 27))
+    save(HuggingFaceFolder().dialect.write(model, Findings()), folder)
 
     # The vendors' tools will not run without a tokenizer.
     words = {f"w{number}": number for number in range(architecture.vocab_size)}
