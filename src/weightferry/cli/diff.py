@@ -99,7 +99,7 @@ def _map(found: "Comparison") -> list[tuple[str, ...]]:
 
     rows = [("layer", *roles)]
     if any(weight.layer is None for weight in found.weights):
-        rows.append(("none", *cells(None)))
+        rows.append(("no layer", *cells(None)))
     layers = range(max(found.layers, *(1 + (weight.layer or 0) for weight in found.weights)))
     for row, run in groupby(layers, cells):
         first, *rest = run

@@ -1,6 +1,6 @@
 """`weightferry inspect`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import click
@@ -18,6 +18,7 @@ from weightferry.pipeline.load import load
 from weightferry.units import format_size
 
 _ALWAYS_SHOWN = ("rope_theta", "tie_word_embeddings")
+_PLAINER_NAMES = {"decays_vectors": "weight decay on norms and biases"}
 _FIELDS = (
     "path",
     "format",
@@ -85,7 +86,7 @@ def _print(checkpoint: Checkpoint, training: dict[str, Any] | None) -> None:
     elif not adapter:
         _say_settings("Config", checkpoint.config.items())
     if training:
-        _say_settings("Optimizer state", (item for item in training.items() if item[1] is not None))
+        _say_settings("Optimizer state", _rows_of_training(training))
     say_list("Not a part of the model", checkpoint.losses)
     say_list("Notes", (note for note in checkpoint.notes if note not in checkpoint.warnings))
     skipped = (what for what in checkpoint.left_behind if what not in checkpoint.losses)
@@ -116,6 +117,13 @@ def _with_exceptions(usual: float | None, by_module: dict[str, Any]) -> str:
         return ""
     others = some(f"{value:g} for {module}" for module, value in by_module.items())
     return f"{usual:g}" + (f", but {others}" if others else "")
+
+
+def _rows_of_training(training: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    schedule = {f"schedule: {name}": value for name, value in (training["schedule"] or {}).items()}
+    for name, value in (training | schedule).items():
+        if value is not None and name != "schedule":
+            yield _PLAINER_NAMES.get(name, name), value
 
 
 def _say_settings(title: str, settings: Iterable[tuple[str, Any]]) -> None:

@@ -108,7 +108,7 @@ class Shift(Edit):
                 amount = 1.0 if param.gain == "zero_centered" else -1.0
                 shifted[weight] = offset(tensor, amount)
                 findings.warn(
-                    f"Added {amount:+g} to the norm weights, because one of the two formats "
+                    f"Shifted the norm weights by {amount:+g}, because one of the two formats "
                     "stores them as their difference from 1. In a 16-bit type that can round "
                     "their values, which --dtype float32 avoids."
                 )

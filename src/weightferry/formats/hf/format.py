@@ -10,9 +10,9 @@ from weightferry.containers.documents import json_bytes, read_json, require_read
 from weightferry.dialects.hf import adapter_config, adapter_summary, adapter_writer, config
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
-from weightferry.errors import DamagedError, some
+from weightferry.errors import DamagedError
 from weightferry.findings import Findings
-from weightferry.formats.hf import shards
+from weightferry.formats.hf import other_files, shards
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source
 from weightferry.model import Model
 from weightferry.model.adapter import Adapter
@@ -61,8 +61,8 @@ class HuggingFaceFolder(Format):
         files = side_files.collect(folder, findings, config=document)
         used = {config.NAME, sidecar.NAME, entry.name, *shard_names}
         used |= {name.partition("/")[0] for name in files}
-        if others := [n for n in folder.names() if n not in used and not n.startswith(".")]:
-            findings.leave_behind(f"other files: {some(others)}")
+        others = [name for name in folder.names() if name not in used and not name.startswith(".")]
+        other_files.report(others, findings)
         configs = {config.NAME: ConfigFile(document, where)}
         state = StateDict(where=folder, configs=configs, tensors=tensors, files=files)
         if any(name.startswith("optimizer") for name in others):
