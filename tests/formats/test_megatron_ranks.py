@@ -66,6 +66,7 @@ def test_resharding_between_random_layouts_changes_no_bit(recipe, saved, data):
         ("llama", {"vp": 2}, "--vp needs --pp"),
         ("llama", {"ep": 2}, "this model has none"),
         ("llama", {"tp": 0}, "between 1 and"),
+        ("gemma4_shared", {"tp": 2}, "embedding of the layers.*--tp 1"),
         ("mixtral", {"ep": 5}, "--ep 4 or --ep 6"),
         ("mixtral", {"tp": 2, "etp": 4}, "--etp 2"),
     ],
@@ -186,6 +187,14 @@ def test_copies_that_differ_stop_the_run(rank, key, saved, tmp_path, out):
     with pytest.raises(RefusedError, match=f"{key}.*differs"):
         weightferry.convert(tmp_path / "run", out)
     assert not out.exists()
+
+
+def test_copies_of_a_tower_that_differ_stop_the_run(saved, tmp_path, out):
+    key = "vision_tower.ln_pre.weight"
+    weightferry.convert(saved("mistral3"), tmp_path / "run", "megatron-torch", tp=2)
+    edit_ranks(tmp_path / "run", lambda content: content["model"][key][7].add_(1), "01")
+    with pytest.raises(RefusedError, match=f"{key}.*differs"):
+        weightferry.convert(tmp_path / "run", out)
 
 
 def test_a_missing_rank_or_one_from_another_iteration_is_named(saved, out):
