@@ -1,6 +1,8 @@
 """Packed 4-bit codes with one scale for each group of them, as the values that they stand for."""
 
+import threading
 from collections.abc import Callable
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -31,6 +33,7 @@ E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2,
 
 _BYTES = 256
 _LONGEST_RUN = 32
+_MOST_SCALES = 8192  # in one table. That is every bfloat16 of either sign within 32 powers of two.
 
 
 class Packing(NamedTuple):
@@ -210,20 +213,50 @@ class _LookedUp(Cast):
 
     def _table(self, scales: Bits, size: int, reader: Reader) -> tuple[Bits | None, Bits]:
         """The table, if one pays for `size` values, and where each scale's part of it begins."""
+        base = self._base
         if scales.itemsize > 2 or self.dtype.itemsize > 4:
             return None, scales
-        occurs = np.zeros(1 << 8 * scales.itemsize, bool)
+        kind = base._packing, base._scales.dtype, self.dtype
+        table = _shared_table(*kind) if base._global_scale is None else _Table(*kind)
+        offsets = table.offsets_of(scales, size, lambda new: base._factors(new, reader))
+        return (None, scales) if offsets is None else (table.pairs, offsets)
+
+
+class _Table:
+    """The two values of each byte, under each scale that has occurred so far."""
+
+    def __init__(self, packing: Packing, scale_type: DType, dtype: DType) -> None:
+        self._levels, self._dtype = np.array(packing.levels, np.float32), dtype
+        possible = 1 << 8 * scale_type.itemsize
+        room = min(possible, _MOST_SCALES) * _BYTES
+        self.pairs: Bits = np.empty(room, f"<u{2 * dtype.itemsize}")
+        # No scale's part begins at an odd place, so that marks a scale without one.
+        self._offsets: Bits = np.ones(possible, np.min_scalar_type(room - 1))
+        self._used = 0
+        self._lock = threading.Lock()
+
+    def offsets_of(self, scales: Bits, size: int, factors: Callable[[Bits], Floats]) -> Bits | None:
+        offsets = self._offsets.take(scales, mode="wrap")
+        if not np.bitwise_or.reduce(offsets, axis=None) & 1:
+            return offsets
+        occurs = np.zeros(len(self._offsets), bool)
         occurs[scales.astype(np.intp)] = True
-        distinct = np.flatnonzero(occurs)
-        if len(distinct) * _BYTES > size:
-            return None, scales
-        factors = self._base._factors(distinct.astype(scales.dtype), reader)
-        try:
-            with np.errstate(all="ignore"):
-                values = from_floats(factors[:, None] * self._base._levels, self.dtype)
-        except RefusedError:  # perhaps for a code that does not occur
-            return None, scales
-        table = _in_pairs(values).ravel()
-        offsets = np.empty(len(occurs), np.uint16 if table.size <= 1 << 16 else np.uint32)
-        offsets[distinct] = np.arange(0, table.size, _BYTES)
-        return table, offsets.take(scales, mode="wrap")
+        with self._lock:
+            new = np.flatnonzero(occurs & (self._offsets == 1))
+            start, stop = self._used, self._used + len(new) * _BYTES
+            if stop > len(self.pairs) or stop - start > size:
+                return None
+            if len(new):
+                try:
+                    with np.errstate(all="ignore"):
+                        values = factors(new.astype(scales.dtype))[:, None] * self._levels
+                        rounded = from_floats(values, self._dtype)
+                except RefusedError:  # perhaps for a code that does not occur
+                    return None
+                self.pairs[start:stop], self._used = _in_pairs(rounded).ravel(), stop
+                self._offsets[new] = np.arange(start, stop, _BYTES)
+        return self._offsets.take(scales, mode="wrap")
+
+
+# Without a scale of their own, all tensors of a checkpoint can use one table.
+_shared_table = lru_cache(maxsize=4)(_Table)
