@@ -1,9 +1,14 @@
 """The report of `convert`: what needs attention, then what was done, then how to load it."""
 
+import re
+
 from weightferry import Report
 from weightferry.cli.output import say_command, say_heading, say_items, say_list, say_python
 from weightferry.errors import some
 from weightferry.units import MIB, format_size
+
+# A program and its first argument. Python starts with an import, an assignment or a call.
+_SHELL_COMMAND = re.compile(r"(?!from |import )[\w./-]+ (?!=)")
 
 
 def show(report: Report) -> None:
@@ -11,8 +16,7 @@ def show(report: Report) -> None:
     _show_what_was_done(report)
     if code := report.how_to_load:
         say_heading("Load it with:")
-        is_script = code.partition(" ")[0].endswith(".py")
-        (say_command if is_script else say_python)(code)
+        (say_command if _SHELL_COMMAND.match(code) else say_python)(code)
 
 
 def _show_what_needs_attention(report: Report) -> None:

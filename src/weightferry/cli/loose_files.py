@@ -18,7 +18,7 @@ from weightferry.storage import Address
 
 def convert_to_files(source: Address, paths: Mapping[str, Path], **options: Any) -> Report:
     """Convert, and keep only the output files that `paths` names. The last holds the weights."""
-    *_, (weights_name, weights) = paths.items()
+    *_, weights = paths.values()
     overwrite = options.pop("overwrite", False)
     if weights.exists() and not overwrite:
         raise _exists(weights)
@@ -33,6 +33,9 @@ def convert_to_files(source: Address, paths: Mapping[str, Path], **options: Any)
 
     files = {path.name: report.files[name] for name, path in paths.items()}
     others = f"{some(name for name in report.files if name not in paths)} (to restore: --base)"
+    how_to_load = report.how_to_load
+    for name, path in paths.items():
+        how_to_load = how_to_load.replace(f"{report.destination}/{name}", str(path))
     return msgspec.structs.replace(
         report,
         destination=str(weights.parent),
@@ -43,9 +46,7 @@ def convert_to_files(source: Address, paths: Mapping[str, Path], **options: Any)
         bytes=sum(files.values()),
         left_behind=[*report.left_behind, others],
         losses=[*report.losses, others],
-        how_to_load=report.how_to_load.replace(
-            f"{report.destination}/{weights_name}", str(weights)
-        ),
+        how_to_load=how_to_load,
     )
 
 

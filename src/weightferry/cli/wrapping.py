@@ -14,6 +14,7 @@ _UNBROKEN = (
     r"\S+\.py --.*",  # a script and its flags, which end the sentence
     r"pip install \S+",
     r"`[^`]*`",
+    r"\d [kMGT]?i?B\b",  # a size
     rf"--[a-z-]+ (?!-){_SHELL_WORD}",
 )
 
