@@ -16,6 +16,13 @@ def _ranks_of(make, name, *flags):
     return Refused(make.convert(_original(make, name), "--to", "megatron-torch", *flags))
 
 
+def prediction_layer_that_megatron_lacks(make):
+    from support import edited_samples  # it imports torch
+
+    source = edited_samples.add_prediction_layer_of_ernie(_original(make, "ernie4_5_moe"))
+    return Refused(make.convert(source, "--to", "megatron"))
+
+
 def legacy_model_of_a_class_of_bridge(make):
     return Refused(make.convert(_original(make, "qwen4_exp_text"), "--to", "megatron-legacy"))
 

@@ -12,7 +12,7 @@ from weightferry import WeightferryError, cli
 
 _MOST_ROUNDS = 6
 _WORD = r"(?:'[^']*'|[^\s'])+"
-_MENTION = re.compile(r"(?P<remove>(?:[Ll]eave out|Leave|Drop) )?(?<!\w)(?P<flag>--[a-z-]+)")
+_MENTION = re.compile(r"(?P<remove>(?:[Ll]eave out|[Ll]eave|Drop) )?(?<!\w)(?P<flag>--[a-z-]+)")
 # After a flag that takes a value, these words show that the message leaves the value to the user.
 _PROSE = ("and", "or", "out", "with", "to", "if", "is", "takes", "must", "does", "needs", "the")
 

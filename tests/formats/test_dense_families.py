@@ -53,3 +53,14 @@ def test_a_merged_adapter_computes_what_peft_does(recipe, saved, tmp_path, out):
     expected = adapters.train(saved(recipe), tmp_path / "lora")
     weightferry.convert(saved(recipe), out, lora=tmp_path / "lora", dtype="float32")
     assert models.error(models.logits(out), expected) < 1e-4
+
+
+def test_olmo_3_goes_to_megatron_without_its_yarn_and_gets_it_back(tmp_path, out):
+    source = models.save(tmp_path / "hf", "olmo3_yarn", rope_theta=500_000.0)  # as released
+    with pytest.raises(weightferry.RefusedError, match="only to all layers") as refusal:
+        weightferry.convert(source, out, "megatron")
+    assert str(refusal.value).count("--accept") == 1
+    weightferry.convert(source, out, "megatron", accept="rope_scaling")
+    assert [setting.name for setting in weightferry.diff(source, out).settings] == ["rope_scaling"]
+    weightferry.convert(out, tmp_path / "back")
+    assert weightferry.diff(source, tmp_path / "back").same

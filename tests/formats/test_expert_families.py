@@ -125,9 +125,9 @@ def test_glm_5_is_read_as_slime_saves_it(tmp_path, out):
     assert json.loads((out / "config.json").read_text())["model_type"] == "glm_moe_dsa"
 
 
-def test_the_prediction_layer_of_glm5_next_is_kept_or_stops_the_run(tmp_path, out):
+def glm5_next_with_prediction_layer(folder):
     text = config_of("glm5_next")["text_config"] | {"num_nextn_predict_layers": 1}
-    source = copy_with("glm5_next", tmp_path / "source", text_config=text)
+    source = copy_with("glm5_next", folder, text_config=text)
     tensors, layer = stored_in(source), "model.language_model.layers.2."
     last = {n: t for n, t in tensors.items() if ".layers.1." in n and ".hc_" not in n}
     tensors |= {name.replace(".layers.1.", ".layers.2."): t for name, t in last.items()}
@@ -135,11 +135,17 @@ def test_the_prediction_layer_of_glm5_next_is_kept_or_stops_the_run(tmp_path, ou
     tensors |= {f"{layer}{each}norm.weight": norm for each in ("e", "h", "shared_head.")}
     tensors[f"{layer}eh_proj.weight"] = dtype, [width, 2 * width], gains * 2 * width
     store(source, tensors)
+    return source
 
+
+def test_the_prediction_layer_of_glm5_next_goes_both_ways(tmp_path, out):
+    source = glm5_next_with_prediction_layer(tmp_path / "source")
     weightferry.convert(source, out)
-    assert stored_in(out) == tensors
-    with pytest.raises(RefusedError, match="--accept num_nextn_predict_layers"):
-        weightferry.convert(source, tmp_path / "run", "megatron")
-    weightferry.convert(source, tmp_path / "run", "megatron", accept=["num_nextn_predict_layers"])
-    weightferry.convert(tmp_path / "run", tmp_path / "back")
-    assert stored_in(tmp_path / "back") == stored_in(SAMPLES["glm5_next"] / "expected_hf")
+    assert stored_in(out) == stored_in(source)
+    weightferry.convert(source, tmp_path / "run", "megatron")
+    (tmp_path / "run/release/weightferry.json").unlink()
+    report = weightferry.convert(tmp_path / "run", tmp_path / "back")
+    assert stored_in(tmp_path / "back") == stored_in(source)
+    assert "hyper-connections" in "".join(report.notes)
+    found = weightferry.diff(source, tmp_path / "run")
+    assert (found.settings, found.weights) == ([], [])

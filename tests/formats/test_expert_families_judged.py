@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from support import adapters, family_samples, models
+from support import adapters, edited_samples, family_samples, models
 from support.training import TOLERANCE, error_in
 
 import weightferry
@@ -31,27 +31,36 @@ def test_the_prediction_layer_of_glm_5_has_its_own_indexer(copy_of, tmp_path, br
         for name, tensor in models.weights(source).items()
         if ".layers.2.self_attn.indexer." in name
     }
-    models.edit_weights(source, indexer)
+    # Its releases do not store the embedding and the head a second time.
+    copies = "model.layers.4.embed_tokens.weight", "model.layers.4.shared_head.head.weight"
+    models.edit_weights(source, indexer | dict.fromkeys(copies))
     assert_bridge_loads_it_and_it_comes_back(source, tmp_path, bridge_engine)
 
 
 def test_the_prediction_layer_of_deepseek_v4_is_carried(tmp_path, bridge_engine):
     source = shutil.copytree(SAMPLES["deepseek_v4"] / "expected_hf", tmp_path / "source")
-    stored, random = models.weights(source), torch.Generator().manual_seed(0)
-    width = len(stored["norm.weight"])
-    like = {
-        name.removeprefix("layers.2."): tensor
-        for name, tensor in stored.items()
-        if name.startswith(("layers.2.", "hc_head_", "norm.")) and "compressor" not in name
-    }
-    like |= {f"{each}norm.weight": stored["norm.weight"] for each in "eh"}
-    like |= {f"{each}_proj.weight": stored["norm.weight"].expand(width, -1) for each in "eh"}
-    models.edit_weights(
-        source,
-        {f"mtp.0.{n}": torch.randn(t.shape, generator=random).to(t.dtype) for n, t in like.items()},
-    )
-    models.edit_config(source, num_nextn_predict_layers=1, compress_ratios=[0, 4, 128, 0])
+    edited_samples.add_prediction_layer_of_deepseek_v4(source)
     assert_bridge_loads_it_and_it_comes_back(source, tmp_path, bridge_engine)
+
+
+def test_the_prediction_layer_of_glm5_next_is_carried(tmp_path, bridge_engine):
+    source = shutil.copytree(SAMPLES["glm5_next"] / "expected_hf", tmp_path / "source")
+    edited_samples.add_prediction_layer_of_glm5_next(source)
+    inputs = SAMPLES["glm5_next"] / "logits.safetensors"
+    call = weightferry.convert(source, tmp_path / "run", "megatron", dtype="float32").how_to_load
+    found = bridge_engine("logits_for", call=call, inputs=inputs)
+    assert models.error(found, models.logits_for(source, inputs)) < 3 * TOLERANCE
+
+
+def test_the_language_model_of_glm5_next_loads_without_its_tower(out):
+    source, ids = SAMPLES["glm5_next"] / "expected_hf", [token % 50 for token in models.IDS]
+    weightferry.convert(source, out, text_only=True)
+    # transformers would otherwise fill a tower of the full size with random weights.
+    models.edit_config(out, vision_config=models.config(source)["vision_config"])
+    model = weightferry.load_transformers(out, dtype=torch.float32, experts_implementation="eager")
+    with torch.no_grad():
+        found = model(torch.tensor([ids])).logits[0]
+    assert models.error(found, models.logits(source, ids)) < TOLERANCE
 
 
 def assert_bridge_loads_it_and_it_comes_back(source, folder, bridge_engine):

@@ -1,6 +1,7 @@
 """`diff`, `--dtype fp8`, `--text-only` and the other formats, on a sample of each family."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -14,7 +15,6 @@ WITH_TOWER = [
     kind
     for kind, folder in SAMPLES.items()
     if "vision_config" in json.loads((folder / "expected_hf/config.json").read_text())
-    and kind != "glm5_next"  # transformers has no class for its language model alone
 ]
 
 
@@ -42,23 +42,41 @@ def test_fp8_is_the_same_model_within_its_rounding(kind, out):
 def test_text_only_keeps_the_language_model(kind, out):
     weightferry.convert(SAMPLES[kind] / "checkpoint", out, text_only=True)
     config = json.loads((out / "config.json").read_text())
-    assert config["architectures"][0].endswith("ForCausalLM")
-    assert not [key for key in config if "vision" in key or "image" in key]
+    assert "vision_config" not in config
+    assert b"visual." not in (out / "model.safetensors").read_bytes()
+    if kind != "glm5_next":  # transformers has no causal class for its language model alone
+        assert config["architectures"][0].endswith("ForCausalLM")
+        assert not [key for key in config if "vision" in key or "image" in key]
     found = weightferry.diff(SAMPLES[kind] / "expected_hf", out, text_only=True)
     assert (found.settings, found.weights) == ([], [])
 
 
-@pytest.mark.parametrize("to", ["nemo", "cerebras"])
-@pytest.mark.parametrize("kind", SAMPLES)
-def test_another_format_holds_the_model_or_says_briefly_that_it_cannot(kind, to, out):
+def assert_one_sentence(message):
+    assert message.endswith(".")
+    assert not re.search(r"\. |\n", message), message
+
+
+@pytest.mark.parametrize("to", ["nemo", "cerebras", "megatron-legacy"])
+@pytest.mark.parametrize("name", family_samples.of_the_current_bridge())
+def test_another_format_holds_the_model_or_says_in_one_sentence_that_it_cannot(name, to, out):
+    source = family_samples.by_name()[name] / "expected_hf"
     try:
-        weightferry.convert(SAMPLES[kind] / "expected_hf", out, to)
+        weightferry.convert(source, out, to)
     except RefusedError as refusal:
         message = str(refusal)
     else:
-        found = weightferry.diff(SAMPLES[kind] / "expected_hf", out)
+        found = weightferry.diff(source, out)
         assert (found.settings, found.weights) == ([], [])
         return
-    assert message.count("--accept") <= 1, message
-    assert len(message.splitlines()) <= 2, message
+    assert "--accept" not in message
+    assert_one_sentence(message)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-torch", "nemo", "cerebras"])
+@pytest.mark.parametrize("kind", ["mistral3", "glm5_next"])
+def test_a_language_model_that_needs_its_class_is_refused_in_one_sentence(kind, to, out):
+    with pytest.raises(RefusedError) as refusal:
+        weightferry.convert(SAMPLES[kind] / "expected_hf", out, to, text_only=True)
+    assert "--accept" not in str(refusal.value)
+    assert_one_sentence(str(refusal.value))

@@ -101,7 +101,7 @@ def test_base_supplies_the_length_that_the_importer_lost(saved, tmp_path, out):
 
 
 def test_no_accept_is_offered_where_it_could_not_help(saved, out):
-    with pytest.raises(RefusedError, match="Choose another target") as error:
+    with pytest.raises(RefusedError, match="so choose another target") as error:
         weightferry.convert(saved("glm4_moe"), out, "nemo")
     assert "--accept" not in str(error.value)
 
@@ -123,7 +123,7 @@ def test_a_source_without_a_tokenizer_is_told_to_pass_one(saved, out):
     ],
 )
 def test_what_no_nemo_class_computes_is_refused(recipe, feature, saved, out):
-    way_out = rf"(?s)--accept {feature}|{feature}.*No flag helps"
+    way_out = rf"(?s)--accept {feature}|{feature}.*choose another target"
     with pytest.raises(RefusedError, match=way_out):
         weightferry.convert(saved(recipe), out, "nemo")
 

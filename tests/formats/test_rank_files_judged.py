@@ -21,6 +21,7 @@ IDS = [token % 90 for token in models.IDS]  # the samples have no more
 CRITIC = Case("critic", {"tp": 2, "pp": 2, "ep": 2, "etp": 1})
 # No class of Megatron has a place for these, as the tests of their families show.
 NOT_IN_MEGATRON = {"VisionTower", "ValueHead", "DensePrediction"}
+NOT_IN_MEGATRON |= {"MixedPredictionInput", "PredictionMix"}
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,9 @@ def source_of(saved, tmp_path_factory):
         if name == CRITIC.model:
             auto = transformers.AutoModelForTokenClassification
             models.randomised(auto.from_pretrained(saved("qwen3_moe"))).save_pretrained(folder)
+        elif name == "qwen4_exp":
+            edited_samples.save_whole_qwen4(folder)
+            shutil.copyfile(SAMPLES["qwen3_5_moe"] / "logits.safetensors", folder.parent / "inputs")
         elif name in SAMPLES:
             shutil.copytree(SAMPLES[name] / "expected_hf", folder)
             shutil.copyfile(SAMPLES[name] / "logits.safetensors", folder.parent / "inputs")
@@ -42,6 +46,8 @@ def source_of(saved, tmp_path_factory):
             shutil.copytree(saved(name), folder)
         if name == "deepseek_v4":
             edited_samples.add_prediction_layer_of_deepseek_v4(folder)
+        elif name == "glm5_next":
+            edited_samples.add_prediction_layer_of_glm5_next(folder)
         return folder
 
     return make

@@ -44,6 +44,12 @@ LLAMA = Architecture(
 )
 TARGETS = ["hf", "megatron", "megatron-torch", "megatron-legacy", "nemo", "cerebras"]
 
+_BY_SEVERAL_FEATURES = {
+    "AveragedPredictionInput": {"hyper_connections": True, "num_nextn_predict_layers": 1},
+    "NgramEmbeddings": {"ngram_layers": (0,), "ngram_eos_token_id": 2, "ple_embed_dim": 48}
+    | {"ngram_vocab_size_base": 30},
+}
+
 
 def values_of(kind):
     """A few values of a type that msgspec describes."""
@@ -89,6 +95,8 @@ def with_block(kind):
                 found = LLAMA.replace(**{name: value} | {n: candidates(n)[0] for n in given})
                 if kind in found.kinds:
                     return found
+    if kind.__name__ in _BY_SEVERAL_FEATURES:
+        return LLAMA.replace(**_BY_SEVERAL_FEATURES[kind.__name__])
     raise AssertionError(f"No single feature in placed_by gives Llama a {kind.__name__}.")
 
 

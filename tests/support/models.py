@@ -42,6 +42,8 @@ def build(model_type, dtype=torch.bfloat16, **settings):
 def randomised(model, dtype=torch.bfloat16):
     random = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.state_dict().items()):
+        if ".ple_embedding." in name and not parameter.is_floating_point():
+            continue  # these hash n-grams into the rows of a table
         spread = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.3
         is_gain = parameter.dim() == 1 and name.endswith("weight")
         parameter.copy_(torch.randn(parameter.shape, generator=random) * spread + is_gain)
@@ -147,7 +149,7 @@ def weights(folder):
 
 def assert_same_weights(first, second):
     first, second = weights(first), weights(second)
-    assert first.keys() == second.keys()
+    assert first.keys() == second.keys(), first.keys() ^ second.keys()
     for name, tensor in first.items():
         assert (tensor.dtype, tensor.shape) == (second[name].dtype, second[name].shape), name
         assert torch.equal(tensor.view(torch.uint8), second[name].view(torch.uint8)), name

@@ -29,6 +29,7 @@ OF_BRIDGE = [
     Case("deepseek_v4", {"pp": 2, "ep": 2, "first_stage_layers": 1}),
     Case("glm5_next", _EXPERTS),
     Case("qwen4_exp_text", {"tp": 2, "ep": 2, "etp": 1}),
+    Case("qwen4_exp", {"tp": 2, "ep": 2, "etp": 1}),
     Case("qwen3_5", _DENSE),
     Case("qwen3_5_moe", _EXPERTS),
     Case("qwen3_vl", _DENSE),

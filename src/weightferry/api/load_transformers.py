@@ -65,7 +65,11 @@ def load_transformers(source: AnySource, **options: Any) -> Any:
             output_loading_info=True,
             **options,
         )
-    if missing := report["missing_keys"]:
+    missing = report["missing_keys"]
+    if found.known_model and not found.known_model.architecture.has_tower:
+        # A class that always has a tower builds one for a language model too, and never runs it.
+        missing = [name for name in missing if ".visual." not in name]
+    if missing:
         raise RefusedError(
             f"transformers would make up {some(sorted(missing))}, which {checkpoint.path} lacks "
             "under those names. Upgrade weightferry and transformers."

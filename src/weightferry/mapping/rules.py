@@ -230,13 +230,13 @@ def read_weights(
 ) -> dict[Weight, Tensor]:
     expected = architecture.shapes() if only is None else only
     found: dict[Weight, Tensor] = {}
-    stages: dict[tuple[Rule, str, int], list[list[Shape]]] = {}  # alike in layers of one block
+    stages: dict[tuple[Rule, int, Shape], list[list[Shape]]] = {}  # alike in layers of one block
     for rule, name, contents in bind(rules, expected):
         first = contents[0][0]
         if first in found or name not in inventory:
             continue
         block = architecture.block_of(first)
-        if (key := (rule, first.part, id(block))) not in stages:
+        if (key := (rule, id(block), expected[first])) not in stages:
             stages[key] = rule.stages([expected[w] for w in contents[0]], block)
         known = stages[key]
         (shape,), axis = known[-1], rule.expert_axis

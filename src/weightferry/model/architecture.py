@@ -17,13 +17,13 @@ from weightferry.model.blocks import (
     KINDS,
     MIXERS,
     PREDICTION_INPUTS,
+    PREDICTION_NORMS,
     TOWERS,
 )
 from weightferry.model.blocks.attention import AnyAttention
 from weightferry.model.blocks.base import Block, params_of
 from weightferry.model.blocks.embedding import Embedding
 from weightferry.model.blocks.experts import Experts
-from weightferry.model.blocks.prediction import PredictionNorm
 from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.model.features import MOST_EXPERTS, ByLayer, Depth, Feature, HasBias, Layers
 from weightferry.model.params import Param, Use, Weight
@@ -212,7 +212,7 @@ class _Builder:
             skipped = getattr(kind, "decoder_only_lists", ())
             lists = tuple(name for name in self._lists(kind, number) if name not in skipped)
             blocks.append(self.block(kind, lists))
-        return [*blocks, self.block(PredictionNorm)]
+        return [*blocks, *self.those_present(PREDICTION_NORMS)[:1]]
 
     def _kinds(self, number: int) -> Iterator[type[Block]]:
         features = self._features

@@ -23,7 +23,7 @@ _OTHER_NAMES = """
     normalize_attention_scores projector_type transformer_block_type trust_remote_code
     layernorm_epsilon lora causal use_biases expert_order llama_4_scaling model_type
     compress_ratios csa_compress_ratios kda_two_stage_gates mhc_norm_eps_inside_sqrt rope_parameters
-    use_double_wide_mlp use_rotary_position_embeddings vision_projector_config
+    use_double_wide_mlp use_rotary_position_embeddings vision_projector_config ple_layer_ids
 """
 _LIKE_A_TYPO = 0.8  # as difflib measures how alike two words are
 

@@ -21,7 +21,7 @@ from weightferry.model.rope import YarnScaling
 from weightferry.side_files.tokenizer import SPECIAL_IDS
 
 NAME = "config.json"
-_TIE = "tie_word_embeddings"
+_TIE, _END = "tie_word_embeddings", "eos_token_id"
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _DERIVED_IF_NULL = ("head_dim", "n_inner")  # transformers 5 rejects null for other sizes
 
@@ -130,8 +130,10 @@ def choose_family(model: Model, asked: str | None) -> tuple[Family, Architecture
         with suppress(DamagedError):  # what it wrote is no valid architecture
             if variant := next((f for f in (*family.variants, family) if f.admits(ours)), None):
                 held[name], admitting[name] = nearest(ours, partial(_held_by, variant)), variant
-    if not held:
+    if not held and asked:
         raise RefusedError(f"This model does not fit the family {asked}. Leave --model out.")
+    if not held:
+        raise RefusedError("No Hugging Face family can hold this model, so choose another target.")
 
     best = closest(ours, held, model.family)
     return admitting[best], held[best]
@@ -190,6 +192,9 @@ def write(model: Model, family: Family) -> Document:
         if not _describes(config, architecture):
             config = unknown | written
     config |= {k: v for k, v in written.items() if k in config and not _is_like(config[k], v)}
+    ends = model.hf_config.get(_END)
+    if _END in written and isinstance(ends, list) and ends[:1] == [written[_END]]:
+        config[_END] = ends  # the model computes with the first, and stops at any
     nulls = {key for key, value in config.items() if value is None} - {*_DERIVED_IF_NULL}
     config |= {key: value for key, value in written.items() if key in nulls and type(value) is int}
     # transformers 5 saves the number of experts under a name that 4 knows for some families only.
@@ -207,6 +212,8 @@ def write(model: Model, family: Family) -> Document:
     config |= {key: config.get(key) or written[key] for key in family.serving_keys}
     if family.text_type and (architecture.tie_word_embeddings or _TIE in config):
         config[_TIE] = architecture.tie_word_embeddings  # the source may have said so only outside
+    if family.tower and not architecture.has_tower:
+        config.pop(tower_settings.VISION, None)
     if family.text_type and family.nests_text:
         return value_types.typed(spelling.nested(config, family.text_type))
     return value_types.typed(spelling.without_private_keys(config))

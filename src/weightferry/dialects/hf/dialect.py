@@ -53,7 +53,7 @@ class HuggingFace(Dialect):
         names, is_bare = _names(state, family, findings)
         document = document | family.seen_in_names(names)
         names = {family.from_stored(name, stated): stored for name, stored in names.items()}
-        tensors = {name: state.tensors[stored_name] for name, stored_name in names.items()}
+        tensors = family.joined({name: state.tensors[stored] for name, stored in names.items()})
         if _has_value_head(tensors, names, findings):
             document = document | {VALUE_HEAD: True}
         as_stored = document | ({"architectures": [family.bare_class]} if is_bare else {})
@@ -131,7 +131,7 @@ class HuggingFace(Dialect):
         tower = {w.part: t for w, t in model.weights.items() if w.role == OpaqueTower.role}
         weights = {w: t for w, t in model.weights.items() if w.role != OpaqueTower.role}
         tensors = family.write_tensors(family.rules_for(a), weights, model) | tower
-        if not model.hf_config.get(_NO_COPIES):
+        if not model.hf_config.get(_NO_COPIES, not family.releases_have_copies):
             tensors |= dict(_copies(family, a, weights))
         if document["architectures"] == [family.bare_class]:
             tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
@@ -256,4 +256,4 @@ def _check_prediction_layers(
         )
         return a.replace(num_nextn_predict_layers=0), document
     has_copies = any("embed_tokens" in name for name in stored)
-    return a, document if has_copies else document | {_NO_COPIES: True}
+    return a, document | {_NO_COPIES: not has_copies}

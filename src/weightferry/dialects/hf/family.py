@@ -39,6 +39,7 @@ class Family:
     buffers: Sequence[str] = ("*.inv_freq",)  # stored by old releases, and not weights
     # Each prediction layer stores these again: the name, and the role that it is a copy of.
     prediction_copies: Mapping[str, str] = field(default_factory=dict)
+    releases_have_copies: bool = True  # if not, they are written only for a source that had them
     # The `model_type` of the nested `text_config`, if the language model's settings are in one.
     text_type: str | None = None
     nests_text: bool = True  # false if the releases have those settings at the top all the same
@@ -59,6 +60,8 @@ class Family:
     seen_in_names: Callable[[Collection[str]], Values] = lambda names: {}
     # For tensors that are stored apart from the rules' names, such as those under `mtp.`.
     from_stored: Callable[[str, Architecture], str] = lambda name, a: name
+    # For a weight that is stored as several tensors, which no rule can name.
+    joined: Callable[[dict[str, Tensor]], dict[str, Tensor]] = lambda tensors: tensors
     write_tensors: Callable[[Sequence[Rule], Mapping[Weight, Tensor], Model], dict[str, Tensor]] = (
         lambda rules, weights, model: write_weights(rules, weights, model.architecture)
     )

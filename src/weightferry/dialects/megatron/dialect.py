@@ -98,6 +98,7 @@ class Megatron(Dialect):
 
     def raise_objections(self, model: Model, findings: Findings) -> None:
         output_limits.object_to_latent_norms(model, findings)
+        output_limits.object_to_yarn_in_some_layers(model.architecture, findings)
         if not self._provider(model):
             output_limits.require_attention_last(model.architecture)
 

@@ -6,6 +6,7 @@ A command that we print must train the same model or be rejected. It must never 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from weightferry.dialects.megatron.rope import has_yarn_in_some_layers
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.model import Architecture, Model
@@ -105,6 +106,15 @@ def object_to_legacy_rope_base(a: Architecture, findings: Findings) -> None:
             f"The model's RoPE base is {a.rope_theta:,.10g}. Upstream's legacy model takes "
             "--rotary-base and then computes with 10,000, which is another model. Use --to "
             "megatron-torch, unless your fork of Megatron applies the base.",
+        )
+
+
+def object_to_yarn_in_some_layers(a: Architecture, findings: Findings) -> None:
+    if has_yarn_in_some_layers(a):
+        findings.object_to(
+            "rope_scaling",
+            "The model has YaRN only in its layers without a window, and Megatron can apply it "
+            "only to all layers or to none.",
         )
 
 

@@ -1,7 +1,7 @@
 """The kinds of block that models are made of.
 
 A module here lists its kinds as `MIXERS`, `FEED_FORWARDS`, `ADDITIONS`, `PREDICTION_INPUTS`,
-`FINAL_NORMS`, `HEADS` or `TOWERS`, and is found by itself.
+`PREDICTION_NORMS`, `FINAL_NORMS`, `HEADS` or `TOWERS`, and is found by itself.
 """
 
 from weightferry.model.blocks.base import Block
@@ -23,6 +23,8 @@ MIXERS, FEED_FORWARDS = _kinds("MIXERS"), _kinds("FEED_FORWARDS")
 ADDITIONS = _kinds("ADDITIONS")
 # A prediction layer starts with the first of these whose `is_in` holds.
 PREDICTION_INPUTS: Kinds = (*_kinds("PREDICTION_INPUTS"), PredictionInput)
+# It ends with the first of these.
+PREDICTION_NORMS: Kinds = (*_kinds("PREDICTION_NORMS"), PredictionNorm)
 # The first of these whose `is_in` holds follows the last layer.
 FINAL_NORMS: Kinds = (*_kinds("FINAL_NORMS"), FinalNorm)
 HEADS, TOWERS = _kinds("HEADS"), _kinds("TOWERS")
@@ -35,6 +37,6 @@ KINDS: Kinds = (
     *FINAL_NORMS[::-1],
     *HEADS,
     *PREDICTION_INPUTS[::-1],
-    PredictionNorm,
+    *PREDICTION_NORMS[::-1],
     *TOWERS,
 )

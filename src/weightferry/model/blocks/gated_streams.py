@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from weightferry.model.blocks.base import Normed
 from weightferry.model.blocks.embedding import FinalNorm
+from weightferry.model.blocks.prediction import PREDICTION_PROJECTIONS, PredictionInput
 from weightferry.model.features import Feature, Size
 from weightferry.model.params import Param
 
@@ -50,5 +51,28 @@ class FinalMix(_Mixing, frozen=True, kw_only=True):
         yield from self._mix("final")
 
 
+class MixedPredictionInput(_Mixing, frozen=True, kw_only=True):
+    """Starts a prediction layer that works on the streams."""
+
+    title: ClassVar = PredictionInput.title
+
+    def params(self) -> Iterator[Param]:
+        yield self._norm("next_embedding_norm")
+        yield self._norm("next_hidden_norm", self.hc_mult * self.hidden_size)
+        for role in PREDICTION_PROJECTIONS:
+            yield Param(role, (self.hidden_size, self.hidden_size), "plain")
+
+
+class PredictionMix(_Mixing, frozen=True, kw_only=True):
+    """Joins the streams after a prediction layer."""
+
+    title: ClassVar = PredictionInput.title
+
+    def params(self) -> Iterator[Param]:
+        yield from self._mix("next")
+
+
+PREDICTION_INPUTS = [MixedPredictionInput]
+PREDICTION_NORMS = [PredictionMix]
 ADDITIONS = [GatedStreams]
 FINAL_NORMS = [FinalMix]

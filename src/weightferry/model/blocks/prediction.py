@@ -9,6 +9,9 @@ from weightferry.model.blocks.base import Normed
 from weightferry.model.features import Feature
 from weightferry.model.params import Param
 
+# A model with several residual streams has these two in place of one projection.
+PREDICTION_PROJECTIONS = "next_embedding_projection", "next_hidden_projection"
+
 
 class PredictionInput(Normed, frozen=True, kw_only=True):
     """Starts a prediction layer: joins the hidden state with the next token's embedding."""

@@ -56,6 +56,7 @@ GLM_MOE_DSA = replace(
     model_type="glm_moe_dsa",
     causal_class="GlmMoeDsaForCausalLM",
     bare_class="GlmMoeDsaModel",
+    releases_have_copies=False,
     defaults=dict(DEEPSEEK_V32.defaults)
     | _DEFAULTS
     | {"q_lora_rank": 2048, "n_group": 1, "topk_group": 1, "index_n_heads": 32},

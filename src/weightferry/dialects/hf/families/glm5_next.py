@@ -8,14 +8,18 @@ from weightferry.dialects.hf.experts import mlp_layer_types
 from weightferry.dialects.hf.families.deepseek_v4 import hyper_connection_rules
 from weightferry.dialects.hf.families.glm import GLM_MOE_DSA
 from weightferry.dialects.hf.multimodal import EITHER_TIE, with_tower
-from weightferry.mapping.rules import Fuse, Rule, renamed_on_loading, under
+from weightferry.dialects.hf.spelling import PRIVATE
+from weightferry.mapping.rules import Fuse, Rule, Transpose, renamed_on_loading, under
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.blocks.kimi_delta import CONVOLUTIONS
+from weightferry.model.blocks.prediction import PREDICTION_PROJECTIONS
 
 _LINEAR, _INDEXED = "linear_attention", "indexed_attention"
 _INNER = "linear_attn_config"
+# transformers has no causal class without the tower, and loads a language model into the whole.
+_TEXT_ONLY = PRIVATE + "text_only"
 # The releases have these in an inner config, which wins over the keys that transformers saves.
 _INNER_KEYS = {
     "num_heads": "linear_num_heads",
@@ -43,6 +47,13 @@ def _write_linear_layers(a: Architecture) -> Values:
     }
 
 
+_TOWER = Derived(
+    lambda cfg, _: {"tower": None if cfg.raw(_TEXT_ONLY) else "glm5_next_vision"},
+    lambda a: {_TEXT_ONLY: a.tower is None},
+)
+_PROJECTION = Rule(
+    LAYER + "eh_proj.*", *PREDICTION_PROJECTIONS, via=[Transpose(), Fuse(), Transpose()]
+)
 _FORGET_GATE = [
     Rule("f_a_proj.*", "kimi_forget_down"),
     Rule("f_b_proj.*", "kimi_forget_up"),
@@ -65,9 +76,14 @@ _RULES = under(
     Rule("indexer.index_kpool_compress_gate", "index_pool_gate"),
 )
 
+_OF_STREAMS = _PROJECTION, *hyper_connection_rules()
+
 GLM5_NEXT = with_tower(
-    replace(GLM_MOE_DSA, rules=[*_RULES, *hyper_connection_rules(), *GLM_MOE_DSA.rules]),
-    Fixed(tower="glm5_next_vision", positions="none"),
+    replace(
+        GLM_MOE_DSA, rules=[*_RULES, _PROJECTION, *hyper_connection_rules(), *GLM_MOE_DSA.rules]
+    ),
+    _TOWER,
+    Fixed(positions="none"),
     EITHER_TIE,
     Switch("qk_rope_head_dim", 0),
     mlp_layer_types(lambda cfg: 3),
@@ -88,7 +104,8 @@ GLM5_NEXT = with_tower(
     },
     tower=("visual.",),
     released_name=lambda name: f"model.{name}",
-    admits=lambda a: a.tower is not None and a.index_kpool > 1,
+    seen_in_names=lambda names: {_TEXT_ONLY: not any("visual." in name for name in names)},
+    admits=lambda a: a.index_kpool > 1,
 )
 
 FAMILIES = [GLM5_NEXT]

@@ -58,10 +58,15 @@ def _write_layers(a: Architecture) -> Values:
     return values | ({"n_routed_experts": a.num_experts} if a.num_experts else {})
 
 
+_MOST_IN_FLOAT32 = 3.4e38
+
+
 def _check_step_limit(cfg: TypedConfig, features: Features) -> Values:
     for key in ("time_step_limit", "mamba_dt_limit"):
         lowest, highest = cfg.get(key, tuple[float, Any], (0, inf))
-        if lowest > 0 or highest not in (inf, None, "Infinity", {"__float__": "Infinity"}):
+        # JSON has no infinity, so the releases spell it in several ways, 1e308 among them.
+        is_huge = isinstance(highest, float) and highest > _MOST_IN_FLOAT32
+        if lowest > 0 or not (is_huge or highest in (None, "Infinity", {"__float__": "Infinity"})):
             cfg.object_to(key, cfg.raw(key))
     return {}
 

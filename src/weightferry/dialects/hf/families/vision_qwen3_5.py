@@ -6,7 +6,7 @@ from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.multimodal import beside_language_model, with_tower
 
 
-def _with_tower(text: Family) -> Family:
+def with_its_tower(text: Family) -> Family:
     model_type = text.model_type.removesuffix("_text")
     return with_tower(
         text,
@@ -18,4 +18,4 @@ def _with_tower(text: Family) -> Family:
     )
 
 
-FAMILIES = [_with_tower(QWEN3_5_TEXT), _with_tower(QWEN3_5_MOE_TEXT)]
+FAMILIES = [with_its_tower(QWEN3_5_TEXT), with_its_tower(QWEN3_5_MOE_TEXT)]

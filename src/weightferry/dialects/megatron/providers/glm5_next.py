@@ -7,7 +7,7 @@ from weightferry.dialects.megatron.provider import Nesting, Provider
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
 from weightferry.mapping.tower_settings import VISION
 from weightferry.mapping.typed_config import TypedConfig
-from weightferry.model import Model
+from weightferry.model import Architecture, Model
 from weightferry.model.features import Layers
 
 _MODULE = "megatron.bridge.models.glm5next.glm53flash_"
@@ -38,6 +38,15 @@ def _more_config(model: Model) -> Values:
     }
 
 
+def _notes(a: Architecture, writing: bool) -> list[str]:
+    gates = "They start at zero" if writing else "An export leaves them out, as Bridge's does"
+    note = (
+        "Megatron runs the prediction layer on every residual stream, through hyper-connections "
+        f"that the released model lacks. {gates}. The model's logits do not depend on them."
+    )
+    return [note] if a.num_nextn_predict_layers else []
+
+
 GLM5_NEXT = towers.with_opaque_tower(
     Provider(
         classes=[_MODULE + "config.GLM53FlashModelConfig"],
@@ -50,8 +59,8 @@ GLM5_NEXT = towers.with_opaque_tower(
         layer_specs=[name_of(_STACK)],
         own_keys=["dsa_indexer_kpool", "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"],
         settings=[
-            # Bridge gives a prediction layer hyper-connections, which the model's own lacks.
-            Fixed(tower=_TOWER, num_nextn_predict_layers=0),
+            Fixed(tower=_TOWER),
+            Derived(lambda _, f: {"stores_prediction_gates": f["num_nextn_predict_layers"] > 0}),
             Derived(_read_layers, lambda a: {"hybrid_stack_spec": named(_STACK)}),
             Carry("dsa_indexer_kpool", "index_kpool"),
             Carry("dsa_indexer_kpool_always_select_tail", "index_kpool_always_select_tail"),
@@ -63,6 +72,7 @@ GLM5_NEXT = towers.with_opaque_tower(
         hf_config=towers.read_settings,
         mixer_letter=lambda a, layer: "K" if layer in a.kimi_delta_layers else "D",
         of_letters=_of_letters,
+        notes=_notes,
         to_stored=hyper_connections.to_stored,
         from_stored=hyper_connections.from_stored,
     ),

@@ -23,7 +23,8 @@ def _provider(model_type: str, stem: str, older_class: str, *, experts: bool) ->
         QWEN3_5,
         classes=[f"{_PACKAGE}.qwen35_vl_config.Qwen35VLModelConfig", older_class],
         chosen_for=lambda a: (
-            bool(a.deepstack_vision and a.attention_output_gate) and experts == bool(a.num_experts)
+            bool(a.deepstack_vision and a.attention_output_gate and not a.hc_lowrank)
+            and experts == bool(a.num_experts)
         ),
         recognises=lambda cfg: experts == bool(cfg.raw("num_moe_experts")),
         layer_specs=[*QWEN3_5.layer_specs, _LAYERS],
