@@ -60,6 +60,12 @@ def one_line(text: str) -> str:
     return text.replace("\n", "\\n")
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error, as one sentence."""
+    line = next(filter(None, str(error).splitlines()), type(error).__name__)
+    return f"{line.rstrip('.: ')}."
+
+
 def some(names: Iterable[object], limit: int = 6) -> str:
     """The first few of `names`, so that a message stays readable when there are thousands."""
     texts = [one_line(str(name)) for name in names]

@@ -20,7 +20,7 @@ class Backlog:
     """
 
     def __init__(self, room: int, writers: int) -> None:
-        """More than `writers` threads write only while more than `room` slabs wait."""
+        """Up to `writers` threads write. Others join them only if over `room` slabs wait."""
         self._room, self._writers = room, writers
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Bits, Callable[[], None]]] = deque()
@@ -34,7 +34,7 @@ class Backlog:
         return spare if spare is not None and len(spare) >= size else allocate(size)
 
     def add(self, buffer: Bits, write: Callable[[], None]) -> None:
-        """Once all calls have returned, every `write` has been made."""
+        """Queue a slab. Once all calls have returned, every `write` has been made."""
         with self._lock:
             self._waiting.append((buffer, write))
             self._writing += 1

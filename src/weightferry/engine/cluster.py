@@ -17,8 +17,8 @@ from weightferry.engine.budget import Budget
 from weightferry.engine.executor import Executor, JournalEntry
 from weightferry.engine.journal import Journal, Progress
 from weightferry.engine.schedule import Schedule
-from weightferry.errors import UsageError, WeightferryError
-from weightferry.storage.target import OutageError, Writer, first_line
+from weightferry.errors import UsageError, WeightferryError, first_line
+from weightferry.storage.target import OutageError, Writer
 from weightferry.units import MIB
 
 # A batch is what a lost worker costs. Each cut between batches reads a few slabs twice.
@@ -37,24 +37,26 @@ def perform(
     budget: Budget,
     executor: Executor,
     journal: Journal,
-    show: Progress,
+    show_progress: Progress,
 ) -> None:
-    """`executor` does no task here. It gathers the CRCs that the workers report."""
+    """Have the cluster do the pending tasks. `executor` only gathers the CRCs that it reports."""
     with ray_session.connected(address) as environment:
         ray: Any = import_module("ray")
         cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         cores = min([_CORES_PER_TASK, *filter(None, cpus)]) if any(cpus) else 1
         workers = max(1, sum(count // cores for count in cpus))
-        remote = ray.remote(num_cpus=cores, max_retries=_RETRIES, scheduling_strategy="SPREAD")(
-            _perform_batch
-        )
-        # In a list, so that a worker fetches it only once.
+        perform_batch = ray.remote(
+            num_cpus=cores, max_retries=_RETRIES, scheduling_strategy="SPREAD"
+        )(_perform_batch)
+        # Ray would fetch a bare reference for every task. In a list, a worker fetches it once.
         job = os.urandom(16).hex(), [ray.put(ray.cloudpickle.dumps((schedule, writer)))]
         size = min(max(schedule.plan.size // (4 * workers), _LEAST_BATCH), _MOST_BATCH)
 
         def launch(batches: Iterator[list[int]], count: int) -> list[Any]:
             return [
-                remote.remote(*job, budget, environment, batch, executor.crcs_needed_by(batch))
+                perform_batch.remote(
+                    *job, budget, environment, batch, executor.crcs_needed_by(batch)
+                )
                 for batch in islice(batches, count)
             ]
 
@@ -63,7 +65,7 @@ def perform(
             # The second round writes the slabs that hold a CRC of another batch's bytes.
             for _ in range(2):
                 batches = schedule.batches(list(journal.pending()), size)
-                # Twice what can run: no worker idles, and an autoscaler sees the demand.
+                # Launch twice what can run, so that no worker idles and an autoscaler sees demand.
                 while running := running + launch(batches, 2 * workers + 2 - len(running)):
                     finished, running = ray.wait(running, timeout=1)
                     for entry in ray.get(finished):
@@ -71,7 +73,7 @@ def perform(
                             raise entry
                         executor.add_crcs(entry)
                         journal.record(entry)
-                        show(journal.recorded_bytes, schedule.plan.size)
+                        show_progress(journal.recorded_bytes, schedule.plan.size)
                 size = _LEAST_BATCH
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None) or error

@@ -1,4 +1,4 @@
-"""Runs the plan's checks, a piece at a time."""
+"""Runs the plan's checks that two tensors are equal, a piece at a time."""
 
 from collections.abc import Iterable, Iterator
 

@@ -84,11 +84,11 @@ class Executor:
 
         def work(task: int, worker: Worker) -> None:
             if not isinstance(slab := self._schedule[task], Slab):
-                with self._awaited(task):
+                with self._while_filling(task):
                     self._read(task, worker.reader, worker.buffer(0))
                 finish(task, "")
                 return
-            with self._awaited(task):
+            with self._while_filling(task):
                 buffer = backlog.buffer(slab.size)
                 self._read(task, worker.reader, out := buffer[: slab.size])
             if self._insert_crcs(task, slab, out):
@@ -97,7 +97,7 @@ class Executor:
         self._pool.run(work, taken())
 
     @contextmanager
-    def _awaited(self, task: int) -> Iterator[None]:
+    def _while_filling(self, task: int) -> Iterator[None]:
         """Later slabs wait for this task's CRCs until the block ends, even by an error."""
         try:
             yield
@@ -135,15 +135,17 @@ class Executor:
         return receipt
 
     def flush(self) -> JournalEntry:
-        """Make durable what was done since the last call, and say what that is."""
+        """Flush what was written since the last call, and return the entry that records it."""
         with self._changed:
             entry, self._unreported = self._unreported, JournalEntry()
             names, self._unflushed = self._unflushed, set()
         entry.source_crcs = self._checksums.take_recorded()
-        at_once(self._writer.flush, names)  # a drive serves waiting flushes with one
+        at_once(self._writer.flush, names)  # a drive merges flushes that wait together
         return entry
 
     def finish_source_crcs(self) -> None:
+        """Check the CRCs of the source regions that the tasks read only in part."""
+
         def read(task: int, worker: Worker) -> None:
             self._read(task, worker.reader, worker.buffer(self._schedule.weight(task)))
 

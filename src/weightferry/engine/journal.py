@@ -15,7 +15,7 @@ from weightferry.units import MIB
 
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 
-# Each entry costs a flush, which must be short enough for the backlog to bridge.
+# Each entry costs a flush, which must end before the backlog of filled slabs is full.
 _ENTRY_BYTES = 112 * MIB
 _MOST_UNRECORDED = 640 * MIB  # with the slabs in flight, a kill loses under 1 GB
 _ENTRY_SECONDS = 2
@@ -35,12 +35,12 @@ class Journal:
         self._recording = threading.Lock()
         self._counting = threading.Lock()
         self._unrecorded = 0
-        self._last_entry = time.monotonic()
+        self._last_entry_time = time.monotonic()
         self._failure: Exception | None = None
         self.receipts: dict[str, dict[int, str]] = defaultdict(dict)
         self.recorded_bytes = 0
         for line in target.history():
-            with suppress(msgspec.DecodeError):  # torn by the kill: its tasks are done again
+            with suppress(msgspec.DecodeError):  # a kill cut it short, so its tasks are redone
                 entry = msgspec.json.decode(line, type=JournalEntry)
                 executor.add_crcs(entry)
                 self._mark(entry)
@@ -49,7 +49,7 @@ class Journal:
         return (task for task, done in enumerate(self._done) if not done)
 
     def count(self, task: int) -> None:
-        """Record the executor's work when enough has gathered. Any thread may call this."""
+        """Count a finished task, and add an entry if one is due. Any thread may call this."""
         with self._counting:
             self._unrecorded += self._schedule.weight(task)
         if self._is_due() and self._recording.acquire(self._unrecorded >= _MOST_UNRECORDED):
@@ -60,15 +60,16 @@ class Journal:
                 self._recording.release()
 
     def _is_due(self) -> bool:
-        waited = time.monotonic() - self._last_entry
+        waited = time.monotonic() - self._last_entry_time
         return self._unrecorded >= _ENTRY_BYTES or waited >= _ENTRY_SECONDS
 
     def record_progress(self) -> None:
-        # Later entries would rest on the CRCs of a lost one, or on writes whose error it took.
+        # Once an entry has failed, no later one can be trusted. Its CRCs are lost, and the system
+        # reports a failed write to only one flush.
         if self._failure:
             raise self._failure
         with self._counting:
-            gathered, self._last_entry = self._unrecorded, time.monotonic()
+            gathered, self._last_entry_time = self._unrecorded, time.monotonic()
         try:
             if (entry := self._executor.flush()) != JournalEntry():
                 self.record(entry)

@@ -15,8 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from weightferry.errors import UsageError
-from weightferry.storage.target import first_line
+from weightferry.errors import UsageError, first_line
 from weightferry.units import MIB
 
 # Where the buckets are. Workers use their own credentials: Ray's traffic is not encrypted.
@@ -56,7 +55,9 @@ def connected(address: str) -> Iterator[dict[str, str]]:
 @cache
 def _private_settings() -> dict[str, str]:
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    if "ray" not in sys.modules:  # which reads these once. The token keeps out other local users.
+    # The token keeps out other local users. Ray reads these two only once, so it is too late for
+    # them if it has been imported.
+    if "ray" not in sys.modules:
         settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
     return settings
 
@@ -91,7 +92,7 @@ def _start(address: str, home: str | None) -> None:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would retry for minutes."""
+    """Fail at once if nothing listens there, since Ray itself would retry for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if parts.port:

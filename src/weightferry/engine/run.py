@@ -24,9 +24,12 @@ def execute(
     fingerprint: str = "",
     ray: str | None = None,
 ) -> int:
-    """Returns the bytes taken over from an earlier run with the same `fingerprint`, if given."""
+    """Write the plan to the target, and commit it.
+
+    An earlier run with the same `fingerprint` is resumed. Returns the bytes taken over from it.
+    """
     schedule, journal, resumed = Schedule(plan, target.slab_size), None, 0
-    show = progress or (lambda done, total: None)
+    show_progress = progress or (lambda done, total: None)
     sizes = {file.name: file.size for file in plan.files}
     try:
         writer = target.begin(sizes, fingerprint or os.urandom(16).hex())
@@ -35,13 +38,13 @@ def execute(
         executor = Executor(schedule, writer, budget)
         journal = Journal(schedule, executor, target)
         resumed = journal.recorded_bytes
-        show(resumed, plan.size)
+        show_progress(resumed, plan.size)
         if ray is None:
-            _perform_here(schedule, executor, journal, show)
+            _perform_here(schedule, executor, journal, show_progress)
         else:
             from weightferry.engine import cluster
 
-            cluster.perform(ray, schedule, writer, budget, executor, journal, show)
+            cluster.perform(ray, schedule, writer, budget, executor, journal, show_progress)
         assert next(journal.pending(), None) is None
         executor.finish_source_crcs()
         if verify:
@@ -54,7 +57,7 @@ def execute(
                 with suppress(StorageError, UsageError):
                     journal.record_progress()
             if journal:
-                # Nor may a mistyped option or a full disk cost what an earlier run did.
+                # A mistyped option or a full disk must not cost what an earlier run did.
                 curable = isinstance(stop, UsageError | StorageError | MemoryError) and resumed > 0
                 keep = curable or (keep and journal.recorded_bytes > 0)
         finally:
@@ -63,7 +66,9 @@ def execute(
     return resumed
 
 
-def _perform_here(schedule: Schedule, executor: Executor, journal: Journal, show: Progress) -> None:
+def _perform_here(
+    schedule: Schedule, executor: Executor, journal: Journal, show_progress: Progress
+) -> None:
     done, total, lock = journal.recorded_bytes, schedule.plan.size, threading.Lock()
 
     def after_each(task: int) -> None:
@@ -72,7 +77,7 @@ def _perform_here(schedule: Schedule, executor: Executor, journal: Journal, show
         if isinstance(slab := schedule[task], Slab):
             with lock:
                 done += slab.size
-                show(done, total)
+                show_progress(done, total)
 
     executor.perform(journal.pending(), after_each)
     journal.record_progress()

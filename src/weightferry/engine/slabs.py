@@ -34,7 +34,10 @@ class SlabbedFile:
         self._crcs: dict[int, int] = {}
 
     def fill(self, start: int, out: Bits, reader: Reader) -> list[Run]:
-        """Fill `out` from `start` on, except for the CRC fields, and sum the parts they need."""
+        """Fill `out` with the file's bytes from `start` on, except for its CRC fields.
+
+        Returns the CRCs of the pieces of extents that such a field covers.
+        """
         reached, runs = start, []
         for extent, low, high in self.file.extents_in(start, start + len(out)):
             out[reached - start : low - start] = 0
@@ -57,7 +60,7 @@ class SlabbedFile:
                     del self._partial[offset]
 
     def known_for(self, start: int, stop: int) -> list[Run]:
-        """Those of the CRCs in a slab that are known."""
+        """The CRCs that go into this range of the file, as far as they are known."""
         extents = (e for _, e in self._fields_in(start, stop) if e.offset in self._crcs)
         return [(e.offset, e.offset + e.size, self._crcs[e.offset]) for e in extents]
 

@@ -47,7 +47,8 @@ class WorkerPool:
 
         def serve(worker: Worker) -> None:
             nonlocal busy, exhausted
-            # For this thread only. Given room, NumPy copies a broadcast row before each use.
+            # With a larger buffer, NumPy would copy a broadcast row before each use. The setting
+            # applies to this thread only.
             np.setbufsize(1024)
             with changed:
                 busy += 1

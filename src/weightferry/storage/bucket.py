@@ -2,9 +2,9 @@
 
 import sys
 
-from weightferry.errors import DamagedError
 from weightferry.storage import remote, services
 from weightferry.storage.bucket_client import connect
+from weightferry.storage.location import changed, missing
 from weightferry.storage.memo import Memo
 from weightferry.storage.remote import Entry, Listing, RemotePath, Tree
 
@@ -15,7 +15,11 @@ def open_location(address: str) -> RemotePath:
 
 
 class _Bucket(Tree):
-    """Each folder is listed once. Those above `root` may be huge or forbidden, so they are not."""
+    """The objects of one bucket.
+
+    Each folder under `root` is listed once. The folders above it may be huge or forbidden, so
+    their objects are looked up one by one.
+    """
 
     def __init__(self, address: str, root: str) -> None:
         super().__init__(address)
@@ -46,8 +50,6 @@ class _Bucket(Tree):
     def fetch(self, path: str, entry: Entry, offset: int, buffer: memoryview) -> None:
         address = f"{self.address}/{path}"
         if not (found := connect(self.address).read_into(path, offset, buffer)):
-            raise remote.missing(address)
+            raise missing(address)
         if found != entry:
-            raise DamagedError(
-                address, "it changed while it was being read", "Run again once it is fully written."
-            )
+            raise changed(address)

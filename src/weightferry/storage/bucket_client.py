@@ -22,7 +22,10 @@ Result = TypeVar("Result")
 
 
 class BucketClient:
-    """The libraries retry outages themselves, and renew credentials that have a known expiry."""
+    """Makes the requests to one bucket, from any thread.
+
+    The libraries retry outages themselves, and renew credentials that have a known expiry.
+    """
 
     def __init__(self, address: str) -> None:
         self._address = address
@@ -73,7 +76,7 @@ class BucketClient:
         return [meta["path"] for meta in listed if meta["path"].startswith(prefix)]
 
     def has_any_under(self, prefix: str) -> bool:
-        """Some servers go on listing a folder once its last object is gone."""
+        """Whether a folder has an object. Some servers still list a folder that has none."""
         return self._request(
             "list", prefix, lambda s: any(obstore.list(s.store, prefix, chunk_size=1))
         )
@@ -104,11 +107,14 @@ class BucketClient:
                 return _version_of(obstore.put(service.store, key, data, mode=mode))
             return None
 
-        # With no new login: the lock is rewritten every few seconds, even where that is refused.
+        # A refusal causes no new login here, since the lock is rewritten every few seconds.
         return self._until_intact(self._service, "write", key, put)
 
     def require_right_to_write(self, key: str) -> None:
-        """Stores nothing: a service checks our rights first, and then finds the checksum wrong."""
+        """Raise if we may not write, and store nothing if we may.
+
+        The probe has a wrong checksum, which a service notices only after it has checked rights.
+        """
 
         def probe(service: Service) -> None:
             try:
@@ -150,7 +156,7 @@ class BucketClient:
 
 @cache
 def connect(address: str) -> BucketClient:
-    """For `scheme://bucket`, once in each process."""
+    """The client for `scheme://bucket`, of which each process has one."""
     return BucketClient(address)
 
 

@@ -13,7 +13,7 @@ from weightferry.errors import StorageError, UsageError
 from weightferry.storage import services
 from weightferry.storage.bucket import open_location
 from weightferry.storage.bucket_client import connect
-from weightferry.storage.bucket_work import Run, Work
+from weightferry.storage.bucket_work import Run, WorkFolder
 from weightferry.storage.lease import Lease
 from weightferry.storage.location import Location
 from weightferry.storage.network import DeniedError, LostUploadError
@@ -31,9 +31,10 @@ from weightferry.storage.target import (
 )
 from weightferry.units import GIB, MIB, format_size, round_up
 
-_LEAST_PART = 8 * MIB  # the services allow 5
+_LEAST_PART = 8 * MIB  # the services allow 5 MiB
 _MOST_OBJECT = 5 * 1024 * GIB
-_UPLOADS_LAST_SECONDS = 6 * 24 * 3600  # by the usual lifecycle rule, a day more
+# The usual lifecycle rule removes an open upload after a week. This leaves a day to spare.
+_UPLOAD_LIFETIME_SECONDS = 6 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class BucketTarget(Target):
         self._overwrite = overwrite
         self._old_files = old_files
         self._client = connect(self._bucket)
-        self._work = Work(self._client, self._prefix + WORK)
+        self._work = WorkFolder(self._client, self._prefix + WORK)
         self._lease = Lease(self._client, self._work.lock, self._shown)
         self._run: Run | None = None
         self._resumed = False
@@ -102,11 +103,14 @@ class BucketTarget(Target):
     def _files_to_replace(
         self, names: Collection[str], ours: Collection[str] = ()
     ) -> dict[str, str]:
-        """With the version of each. `ours` are files of a commit that was cut short."""
+        """The files that the commit would remove or replace, each with its version.
+
+        `ours` are the files that an interrupted commit has already put there.
+        """
         folder = open_location(self._shown)  # a new one each time, since it keeps its listings
         if not (entries := set(folder.names()) - {WORK}):
             return {}
-        # Asked first, so that --overwrite is not advised where it would be refused.
+        # This comes first, so that --overwrite is not advised where it would be refused.
         old = self._old_files(folder, names)
         if self._overwrite:
             return {name: found.version for name, found in self._look_up({*old, *names}).items()}
@@ -117,10 +121,13 @@ class BucketTarget(Target):
         return {}
 
     def _look_up(self, names: Collection[str]) -> dict[str, Entry]:
-        """Those that exist. Only their folders are listed, for the rest may be a whole bucket."""
+        """The files among `names` that exist.
+
+        Only their own folders are listed, because the destination may be a whole bucket.
+        """
         keys = {self._prefix + name: name for name in names}
         listings = at_once(self._client.list_folder, set(map(posixpath.dirname, keys)))
-        # The time tells equal bytes that were written again from the old ones.
+        # The version includes the time, because equal bytes written again have the same ETag.
         return {
             keys[meta["path"]]: Entry(meta["size"], f"{meta['e_tag']} {meta['last_modified']}")
             for listing in listings
@@ -158,7 +165,7 @@ class BucketTarget(Target):
         return _BucketWriter(self._bucket, self._prefix, self._run.uploads, part_sizes)
 
     def _start(self, sizes: dict[str, int], fingerprint: str) -> Run:
-        # Saved first with the names alone, by which uploads are found should we be killed here.
+        # The names are saved first. If we are killed here, the next run finds the uploads by them.
         uploads = {name: "" for name, size in sizes.items() if size}
         run = self._run = Run(fingerprint, os.urandom(8).hex(), time.time(), sizes, uploads)
         self._work.save(run)
@@ -171,7 +178,7 @@ class BucketTarget(Target):
         return run
 
     def _can_carry_on(self, run: Run, published: set[str]) -> bool:
-        recent = time.time() - run.started < _UPLOADS_LAST_SECONDS
+        recent = time.time() - run.started < _UPLOAD_LIFETIME_SECONDS
         answers = self._open_uploads(run, published)
         return all(recent if is_open is None else is_open for is_open in answers)
 
@@ -189,7 +196,8 @@ class BucketTarget(Target):
             self._client.abort(self._prefix + name, run.uploads[name])
 
         published = self._published(run)
-        with suppress(StorageError):  # it takes a right of its own, and open uploads harm no run
+        # We may lack the right to abort, and an upload that stays open harms no later run.
+        with suppress(StorageError):
             at_once(abort, run.uploads.keys() - published)
         self._delete(published)
         self._work.clear()
@@ -214,7 +222,7 @@ class BucketTarget(Target):
         assert run
         self._lease.confirm()
         published = self._published(run)
-        # Asked again, since something may have been written there while this run was at work.
+        # Look again, since something may have been written there while this run was at work.
         leaving = self._files_to_replace(run.sizes, ours=published)
         if leaving and False in self._open_uploads(run, published):
             raise LostUploadError.of(self._shown)  # while the old checkpoint is still whole
@@ -224,7 +232,8 @@ class BucketTarget(Target):
         try:
             self._swap(run, receipts, published, {*run.replaced, *leaving})
         except LostUploadError:
-            self._work.save(msgspec.structs.replace(run, fingerprint=""))  # none may carry on
+            # No run has this fingerprint, so the next one starts afresh.
+            self._work.save(msgspec.structs.replace(run, fingerprint=""))
             raise
         self._finish()
 

@@ -31,7 +31,7 @@ class Run(msgspec.Struct):
     replaced: dict[str, str] | None = None  # the version of each file that the commit takes away
 
 
-class Work:
+class WorkFolder:
     """The hidden prefix in which a run keeps its state and its journal."""
 
     def __init__(self, client: BucketClient, folder: str) -> None:
@@ -50,7 +50,7 @@ class Work:
         return None
 
     def save(self, run: Run | None) -> None:
-        """Call `load` first, with the lock held."""
+        """Add a newer state. `load` must have been called first, with the lock held."""
         latest = self._states[-1].rpartition("-")[2] if self._states else ""
         key = f"{self._folder}/run-{int(latest) + 1 if latest.isdecimal() else 0:09d}"
         self._states.append(key)
@@ -65,7 +65,7 @@ class Work:
             yield from (found[0] for found in at_once(self._client.get, batch) if found)
 
     def clear(self) -> None:
-        """The latest state goes last, so that an earlier one never comes back into force."""
+        """Delete all but the lock. The latest state goes last, or an older one would be loaded."""
         keys = set(self._client.keys_under(f"{self._folder}/")) - {self.lock}
         try:
             at_once(self._client.delete, keys - set(self._states[-1:]))

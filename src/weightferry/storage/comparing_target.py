@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from weightferry.storage.location import Location
 from weightferry.storage.target import Receipts, Target, Writer
-from weightferry.units import MIB
 
 
 class DiffersError(Exception):
@@ -28,14 +27,13 @@ class _Comparer(Writer):
 
 
 class ComparingTarget(Target):
-    """Compares each slab with the file that is there, and raises `DiffersError` at the first that
-    differs. It keeps no journal and commits nothing."""
+    """Compares each slab with the file that is there.
+
+    It raises `DiffersError` at the first that differs. It keeps no journal and commits nothing.
+    """
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
-
-    def slab_size(self, file_size: int) -> int:
-        return 4 * MIB
 
     def free_space(self) -> None:
         return None

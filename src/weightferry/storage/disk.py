@@ -54,8 +54,8 @@ def read(descriptor: int, offset: int, buffer: memoryview, uncached: set[int]) -
     """Fill `buffer`, unless the file ends first. Returns the number of bytes read.
 
     What is not in the page cache is read past it. That is quicker, and a terabyte of weights
-    then evicts nothing. To ask costs a trip to the drive where the answer is no, so `uncached`
-    gathers those stretches of the file.
+    then evicts nothing. Asking whether a page is cached costs a read from the drive when it is not,
+    so `uncached` remembers the stretches of the file where that was the answer.
     """
     done, middle = 0, offset + len(buffer) // 2
     if len(buffer) >= _LEAST_DIRECT_READ and (
@@ -70,7 +70,7 @@ def read(descriptor: int, offset: int, buffer: memoryview, uncached: set[int]) -
 
 
 def _is_uncached(descriptor: int, offset: int) -> bool:
-    """Network file systems do not say, and so keep their own read-ahead."""
+    """False on network file systems, which do not tell, so their own read-ahead stays in use."""
     if _RWF_NOWAIT:
         try:
             os.preadv(descriptor, [bytearray(1)], offset, _RWF_NOWAIT)
@@ -80,7 +80,7 @@ def _is_uncached(descriptor: int, offset: int) -> bool:
 
 
 def _read_directly(descriptor: int, offset: int, buffer: memoryview) -> int:
-    """A direct read takes whole blocks to aligned memory, and tensors begin anywhere."""
+    """Read through a staging buffer, since a direct read needs whole blocks and aligned memory."""
     fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT)
     try:
         staging = _idle_staging.pop()
@@ -112,7 +112,7 @@ def create(path: Path, size: int, *, reserve: bool = True) -> None:
 
 
 def _reserve(descriptor: int, size: int) -> None:
-    """Only a hint, so it does not matter if it fails or if this Python cannot give it."""
+    """Allocate the file's blocks. This only helps speed, so it does not matter if it fails."""
     with suppress(ImportError, OSError, AttributeError):
         import ctypes
 

@@ -2,9 +2,10 @@
 
 .weightferry-partial/       beside a new destination, or inside one that exists
     lock
-    FINGERPRINT.TOKEN/      each run renames it, so that no earlier run can still write there
+    FINGERPRINT.TOKEN/      the stage, which each run renames so that no earlier one can write there
         journal
-        new/  old/
+        new/                the output
+        old/                the files that it replaces, during the commit
         swap                once this exists, any run finishes the renames that it lists
 """
 
@@ -34,7 +35,6 @@ from weightferry.storage.target import (
     no_old_files,
     would_remove_source,
 )
-from weightferry.units import MIB
 
 _NOT_CONTENT = {WORK, "lost+found"}  # a fresh mount point has the second
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)  # Lustre can be mounted without
@@ -60,7 +60,7 @@ class FolderTarget(Target):
         self._overwrite = overwrite
         self._old_files = old_files
         self._sizes: dict[str, int] = {}
-        self._release = ExitStack()
+        self._cleanups = ExitStack()
         self._folders_flushed = False
         with writing(path):
             if self._path.exists() and not self._path.is_dir():
@@ -88,14 +88,14 @@ class FolderTarget(Target):
                 folders |= dict.fromkeys(way.parents, source)
         for folder, source in folders.items():
             real = folder.resolve()
-            # By identity: on macOS, two spellings may be one folder.
+            # Paths are not compared as text, because on macOS two spellings may be one folder.
             if any(place.samefile(self._path) for place in (real, *real.parents)):
                 raise would_remove_source(self._shown, source)
 
     def _files_to_replace(self, names: Collection[str]) -> list[str]:
         if not (entries := self._old_entries()):
             return []
-        # Asked first, so that --overwrite is not advised where it would be refused.
+        # This comes first, so that --overwrite is not advised where it would be refused.
         old = self._old_files(LocalPath(self._path), names)
         if not self._overwrite:
             raise OccupiedError.of(self._shown, entries)
@@ -105,14 +105,11 @@ class FolderTarget(Target):
         with writing(self._shown):
             # What is there may be ours, from a commit that was cut short. `begin` decides that.
             if not self._overwrite and self._work.exists():
-                self._old_files(LocalPath(self._path), names)  # training steps are never ours
+                self._old_files(LocalPath(self._path), names)  # it still refuses a training run
                 return []
             old = self._files_to_replace(names)
             temporary_near(self._work).close()  # os.access is wrong for root and on NFS
             return old
-
-    def slab_size(self, file_size: int) -> int:
-        return 4 * MIB
 
     def can_clone(self, source: Location | None = None) -> bool:
         return self._probe.clones_from(source) if source else self._probe.clones
@@ -130,7 +127,7 @@ class FolderTarget(Target):
         with writing(self._shown):
             self._lock()
             if self._finish_earlier_commits(fingerprint):
-                self._release.close()
+                self._cleanups.close()
                 return None
             self._files_to_replace(sizes)
             self._stage = self._work / f"{fingerprint}{self._stage.suffix}"
@@ -153,12 +150,12 @@ class FolderTarget(Target):
         for folder in reversed(self._work.parents):
             if not folder.exists():
                 folder.mkdir(exist_ok=True)
-                self._release.callback(_remove_if_empty, folder)
+                self._cleanups.callback(_remove_if_empty, folder)
         self._work.mkdir(exist_ok=True)
-        self._release.callback(_remove_if_empty, self._work)
+        self._cleanups.callback(_remove_if_empty, self._work)
         lock = self._work / "lock"
         try:
-            descriptor = self._release.enter_context(disk.opened(lock, os.O_RDWR | os.O_CREAT))
+            descriptor = self._cleanups.enter_context(disk.opened(lock, os.O_RDWR | os.O_CREAT))
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A run that ended between our open and our lock has removed this file.
             held = os.path.samestat(os.fstat(descriptor), lock.stat())
@@ -169,7 +166,7 @@ class FolderTarget(Target):
                 raise
         if not held:
             raise BusyError.of(self._shown)
-        self._release.callback(lock.unlink, missing_ok=True)
+        self._cleanups.callback(lock.unlink, missing_ok=True)
 
     def _stages(self) -> list[Path]:
         return [path for path in self._work.iterdir() if path.is_dir()]
@@ -182,7 +179,7 @@ class FolderTarget(Target):
         return sizes == self._sizes and (stage / "journal").exists()
 
     def _finish_earlier_commits(self, fingerprint: str) -> bool:
-        """Returns whether one of them was of this very output."""
+        """Finish any commit that was cut short, and return whether it delivered this output."""
         delivered = False
         for stage in self._stages():
             if (stage / "swap").exists():
@@ -205,7 +202,7 @@ class FolderTarget(Target):
         with writing(self._shown):
             self._flush_folders()
             with (self._stage / "journal").open("ab") as journal:
-                journal.write(b"\n" + entry)  # the line before may be torn
+                journal.write(b"\n" + entry)  # a kill may have cut the line before short
             disk.flush(self._stage / "journal")
 
     def _flush_folders(self) -> None:
@@ -234,10 +231,10 @@ class FolderTarget(Target):
         with writing(self._shown):
             disk.flush(self._work.parent)
             _remove(self._stage)
-            self._release.close()
+            self._cleanups.close()
 
     def _replace_entries(self) -> None:
-        # Asked again, since something may have been written there while this run was at work.
+        # Look again, since something may have been written there while this run was at work.
         leaving = self._files_to_replace(self._sizes)
         old, new = swapping.entries_to_rename(self._path, leaving, list(reversed(self._sizes)))
         # What makes a checkpoint loadable leaves first and arrives last.
@@ -278,16 +275,16 @@ class FolderTarget(Target):
                 disk.flush(folder)
 
     def suspend(self) -> None:
-        self._release.close()
+        self._cleanups.close()
 
     def abandon(self) -> None:
         if not (self._stage / "swap").exists():  # else it may hold the only copy of old files
             _remove(self._stage)
-        self._release.close()
+        self._cleanups.close()
 
 
 def _remove(stage: Path) -> None:
-    """In an order that lets the next run tell, after a kill, whether the output was delivered."""
+    """Remove a stage. After a kill, what is left still shows whether its output was delivered."""
     shutil.rmtree(stage / "old", ignore_errors=True)
     with suppress(OSError):
         if (stage / "new").exists():

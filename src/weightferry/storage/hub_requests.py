@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import huggingface_hub as hub
 
-from weightferry.errors import StorageError
+from weightferry.errors import StorageError, first_line
 from weightferry.storage import network
-from weightferry.storage.target import OutageError, first_line
+from weightferry.storage.target import OutageError
 
 LOG_IN = "A gated model needs `hf auth login`."
 

@@ -20,7 +20,10 @@ _RELEASED = b"released"  # the content of a lock whose holder had no right to de
 
 
 class Lease:
-    """A holder that stays silent loses it, and learns so when it next calls `confirm`."""
+    """Keeps other runs out of a destination.
+
+    A holder that stops renewing it loses it, and finds that out when it next calls `confirm`.
+    """
 
     def __init__(self, client: BucketClient, key: str, destination: str) -> None:
         self._client, self._key, self._destination = client, key, destination
@@ -31,12 +34,12 @@ class Lease:
         self.held = False
 
     def acquire(self) -> None:
-        found = self._look()
+        found = self._read()
         for _ in range(_MISSED_RENEWALS):
             if not _is_held(found):
                 break
             time.sleep(RENEWAL_SECONDS)
-            before, found = found, self._look()
+            before, found = found, self._read()
             if _is_held(found) and found != before:
                 raise BusyError.of(self._destination)
         self._write(found[1] if found else "create")
@@ -44,7 +47,7 @@ class Lease:
 
     def confirm(self) -> None:
         with self._lock:
-            found = self._look()
+            found = self._read()
             self.held = self.held and found is not None and found[0].startswith(self._token)
         if not self.held:
             raise BusyError.of(self._destination)
@@ -66,13 +69,13 @@ class Lease:
                 if self.held:
                     self._write(self._version)
 
-    def _look(self) -> "tuple[bytes, UpdateVersion] | None":
+    def _read(self) -> "tuple[bytes, UpdateVersion] | None":
         return self._client.get(self._key)
 
     def _write(self, mode: "PutMode") -> None:
         if not (version := self._client.put_if(self._key, self._token + os.urandom(8), mode)):
             # It may have been our own write, sent again because its answer was lost.
-            if not (found := self._look()) or not found[0].startswith(self._token):
+            if not (found := self._read()) or not found[0].startswith(self._token):
                 self.held = False
                 raise BusyError.of(self._destination)
             version = found[1]

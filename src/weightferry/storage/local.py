@@ -10,11 +10,11 @@ from math import prod
 from pathlib import Path
 from typing import Self
 
-from weightferry.errors import DamagedError, StorageError
+from weightferry.errors import StorageError
 from weightferry.storage import disk, unwritten
-from weightferry.storage.location import Location
+from weightferry.storage.location import Location, changed, missing
 
-Stamp = tuple[int, int, int]  # size, mtime and ctime: a copy can keep the first two
+Stamp = tuple[int, int, int]  # size, mtime and ctime, since a copy can keep the first two
 
 
 def absolute_path(text: str) -> Path:
@@ -106,29 +106,24 @@ class LocalPath(Location):
         with self._reading(), self.opened() as descriptor:
             for at, part in pieces:
                 if disk.read(descriptor, at, part, self._uncached) < len(part):
-                    raise self._changed()
+                    raise changed(self)
 
     @contextmanager
     def opened(self) -> Iterator[int]:
-        """A descriptor, of a file that must be the same at the end as when it was first seen."""
-        # Opening for each read costs microseconds, and any number of shards fits any `ulimit -n`.
+        """Open the file, and afterwards check that it has not changed since it was first seen."""
+        # Opening it for each read costs microseconds, and keeps many shards within `ulimit -n`.
         stamp, flags = self._stamp, os.O_RDONLY | os.O_NONBLOCK  # never wait on a FIFO
         with disk.opened(self.path, flags) as descriptor:
             yield descriptor
             if _stamp_of(os.fstat(descriptor)) != stamp:
-                raise self._changed()
-
-    def _changed(self) -> DamagedError:
-        return DamagedError(
-            self, "it changed while it was being read", "Run again once it is fully written."
-        )
+                raise changed(self)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
-            raise DamagedError(self, "this file of the checkpoint is missing") from None
+            raise missing(self) from None
         except OSError as error:
             raise StorageError(
                 f"Cannot read {self}: {error.strerror}. Check the file and its permissions."

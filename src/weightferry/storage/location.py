@@ -59,11 +59,14 @@ class Location(ABC):
             self.read_into(offset, buffer)
 
     def stamps(self) -> Mapping[str, object]:
-        """Each file used through this location or a relative, with what changes when it does."""
+        """The files used so far through this location, or through any derived from its root.
+
+        Each has a stamp, such as its ETag, that changes when the file does.
+        """
         return {}
 
     def holds_array(self, offset: int, shape: Sequence[int], itemsize: int) -> None:  # noqa: B027
-        """A container says where this file keeps an array that no checksum protects."""
+        """Note that this file has an array with no checksum, to be checked for unwritten parts."""
 
     def is_link(self) -> bool:
         """Whether this entry is a symbolic link, which only a local file system has."""
@@ -111,6 +114,16 @@ class Location(ABC):
             raise DamagedError(self, "this is a Git LFS pointer, not the data", "Run: git lfs pull")
 
 
+def missing(file: object) -> DamagedError:
+    return DamagedError(file, "this file of the checkpoint is missing")
+
+
+def changed(file: object) -> DamagedError:
+    return DamagedError(
+        file, "it changed while it was being read", "Run again once it is fully written."
+    )
+
+
 def read_each(read: Callable[[Location], Result], files: Sequence[Location]) -> Iterable[Result]:
-    """`map`, but several at once where each would wait for a network."""
+    """Call `read` on each file, and on several at once if they are remote."""
     return at_once(read, files) if files and files[0].remote else map(read, files)

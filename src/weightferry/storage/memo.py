@@ -18,7 +18,7 @@ class Memo(Generic[Value]):
         self._results: OrderedDict[Hashable, tuple[Future[Value], int]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets it empty."""
+        """A pickled cache is empty."""
         return Memo, (self._capacity,)
 
     def get(self, key: Hashable, compute: Callable[[], Value], size: int = 1) -> Value:

@@ -16,9 +16,10 @@ _HUGE_PAGE = 2 * MIB
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """Aligned bytes that go back when dropped, which malloc's per-thread arenas would not ensure.
+    """An aligned buffer, whose memory returns to the system as soon as it is dropped.
 
-    They are on huge pages: a direct read or write pins every page that it uses.
+    malloc would keep it in the thread's arena. The buffer is on huge pages, because a direct read
+    or write has to pin every page that it uses.
     """
     try:
         memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -32,7 +33,10 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 
 def keep_temporaries() -> None:
-    """glibc gives freed memory back, to be faulted in again, until it has seen this much freed."""
+    """Make glibc reuse the memory of NumPy's temporaries, which it would fault in afresh each time.
+
+    It keeps freed blocks up to the size of the largest that it has seen freed.
+    """
     np.empty(8 * MIB, np.uint8)
 
 

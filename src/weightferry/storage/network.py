@@ -1,4 +1,4 @@
-"""How patient requests are, and which of their failures are worth running again after."""
+"""The timeouts and retries of requests, and the errors that their failures become."""
 
 import os
 import re
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from obstore import exceptions
 
-from weightferry.errors import StorageError
-from weightferry.storage.target import OutageError, first_line
+from weightferry.errors import StorageError, first_line
+from weightferry.storage.target import OutageError
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig, RetryConfig

@@ -1,4 +1,4 @@
-"""Requests that mostly wait, for a network or a drive, made side by side."""
+"""Makes several requests at once, where each mostly waits for a network or a drive."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar

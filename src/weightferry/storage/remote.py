@@ -1,4 +1,4 @@
-"""Sources behind HTTP, where a request costs as much time as a megabyte."""
+"""Sources that are read over HTTP, where one more request takes as long as one more megabyte."""
 
 import posixpath
 from abc import ABC, abstractmethod
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import obstore
 
-from weightferry.errors import DamagedError
 from weightferry.storage.inner_path import InnerPath
+from weightferry.storage.location import missing
 from weightferry.storage.memo import Memo
 from weightferry.storage.overlap import at_once
 from weightferry.units import KIB, MIB
@@ -24,8 +24,10 @@ _MOST_IN_ONE_REQUEST = 8 * MIB
 
 
 class Entry(NamedTuple):
+    """What a listing says of one file."""
+
     size: int
-    version: str
+    version: str  # an ETag or a commit
 
 
 Listing = Mapping[str, Entry | None]  # None for a folder
@@ -37,7 +39,7 @@ class Tree(ABC):
     def __init__(self, address: str) -> None:
         self.address = address
         self.used: dict[str, Entry] = {}
-        self.local_copies: set[str] = set()  # the paths that were read in place of some
+        self.local_copies: set[str] = set()  # cached files that were read in place of remote ones
         self.blocks = Memo[bytearray](_BLOCKS_KEPT)
 
     @abstractmethod
@@ -112,12 +114,12 @@ class RemotePath(InnerPath[Tree]):
         return self._root.blocks.get((self._path, number), fetch)
 
 
-def missing(file: object) -> DamagedError:
-    return DamagedError(file, "this file of the checkpoint is missing")
-
-
 def download(store: "ObjectStore", key: str, offset: int, buffer: memoryview) -> Entry:
-    """Fill `buffer` with one request, which the client retries, and say what it came from."""
+    """Fill `buffer` with one request, which obstore retries.
+
+    Returns the size and version of the object that answered. The size is -1 if the answer was
+    short, so that the caller finds it different from the one listed.
+    """
     response = obstore.get(store, key, options={"range": (offset, offset + len(buffer))})
     found = entry_of(response.meta)
     for chunk in response.stream(min_chunk_size=MIB // 2):

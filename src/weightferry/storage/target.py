@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from weightferry.errors import StorageError, UsageError, some
 from weightferry.storage.location import Location
+from weightferry.units import MIB
 
-WORK = ".weightferry-partial"
+WORK = ".weightferry-partial"  # the hidden folder in which a run keeps its unfinished work
 
 Receipts = Mapping[str, Mapping[int, str]]  # such as ETags, by file name and offset
 
@@ -80,7 +81,7 @@ class Writer(ABC):
     def write_sharing(
         self, name: str, offset: int, slab: memoryview, clones: Iterable[Clone]
     ) -> str:
-        """The same, where parts of the slab may share the source's blocks instead."""
+        """Like `write`, but the parts in `clones` may share the source's blocks instead."""
         return self.write(name, offset, slab)
 
     @abstractmethod
@@ -96,9 +97,9 @@ class Target(ABC):
 
     remote = False  # whether each write waits for a network
 
-    @abstractmethod
     def slab_size(self, file_size: int) -> int:
-        """The size of every slab of such a file but the last: a multiple of 4,096."""
+        """The size of every slab of such a file but the last. It must be a multiple of 4,096."""
+        return 4 * MIB
 
     def can_clone(self, source: Location | None = None) -> bool:
         """Whether the output can share the blocks of this file, or of any file at all."""
@@ -125,7 +126,7 @@ class Target(ABC):
 
     @abstractmethod
     def history(self) -> Iterator[bytes]:
-        """The entries of the runs that were taken over. One may be torn."""
+        """The journal entries of the runs that were taken over. A kill may have cut one short."""
 
     @abstractmethod
     def record(self, entry: bytes) -> None:
@@ -136,7 +137,8 @@ class Target(ABC):
         """The whole output, before the commit."""
 
     @abstractmethod
-    def commit(self, receipts: Receipts) -> None: ...
+    def commit(self, receipts: Receipts) -> None:
+        """Put the finished output in place."""
 
     @abstractmethod
     def suspend(self) -> None:
@@ -145,9 +147,3 @@ class Target(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """Leave the destination as it was before any run began."""
-
-
-def first_line(error: BaseException) -> str:
-    """Another library's error, as one sentence."""
-    line = next(filter(None, str(error).splitlines()), type(error).__name__)
-    return f"{line.rstrip('.: ')}."

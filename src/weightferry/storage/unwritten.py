@@ -15,7 +15,7 @@ from typing import NamedTuple
 from weightferry.storage import disk, zero_runs
 from weightferry.storage.zero_runs import ZeroRun
 
-_BY_CHANCE = 16  # so many zero bytes may belong to the ordinary values beside a run
+_BY_CHANCE = 16  # this many of a run's zero bytes may belong to the ordinary values beside it
 _MOST_ZERO_MATRICES = 4  # side by side in one hole, as all of one layer's attention would be
 
 
@@ -64,7 +64,7 @@ def find(files: Mapping[Path, Arrays]) -> list[Unwritten]:
                     found.append(Unwritten(path, run.start, run.stop - run.start))
                     break
         all_blank &= blank
-    # Nothing but headers in every file is no download. People make such models to try a tool.
+    # If every file has only its header, the model is not a download but a dummy made for a test.
     return [] if all_blank else found
 
 

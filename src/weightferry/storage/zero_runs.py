@@ -8,11 +8,10 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from weightferry.units import KIB, MIB
+from weightferry.units import BLOCK, MIB
 
-_BLOCK = 4 * KIB
-_SAMPLES = 8  # for zeros that the file system does not call a hole
-_TAIL = 64  # the last sample is so many bytes at the end of the file
+_SAMPLES = 8  # places that are read, to find zeros that are not stored as a hole
+_TAIL = 64  # the last sample begins this many bytes before the end of the file
 
 
 class ZeroRun(NamedTuple):
@@ -30,7 +29,7 @@ def find(descriptor: int, size: int) -> Iterator[ZeroRun]:
     reached, hole = 0, _next_hole(descriptor, 0, size)
     while (at := min([hole, *(sample for sample in samples if sample >= reached)])) < size:
         stop = _end_of_zeros(descriptor, at, size)
-        if stop >= min(at + _BLOCK, size):
+        if stop >= min(at + BLOCK, size):
             yield ZeroRun(_start_of_zeros(descriptor, at), stop, hole < stop)
         reached = stop + 1
         if hole < reached:
@@ -54,7 +53,7 @@ def _next_data(descriptor: int, offset: int, size: int) -> int:
 
 
 def _end_of_zeros(descriptor: int, offset: int, size: int) -> int:
-    step = _BLOCK
+    step = BLOCK
     while (offset := _next_data(descriptor, offset, size)) < size:
         data = os.pread(descriptor, step, offset)
         if not data or data != bytes(len(data)):
@@ -64,7 +63,7 @@ def _end_of_zeros(descriptor: int, offset: int, size: int) -> int:
 
 
 def _start_of_zeros(descriptor: int, offset: int) -> int:
-    step = _BLOCK
+    step = BLOCK
     while offset:
         start = max(0, offset - step)
         data = os.pread(descriptor, offset - start, start)

@@ -24,7 +24,7 @@ class Service(ABC):
     """One bucket. Any thread may use it."""
 
     store: "ObjectStore"
-    credentials: str  # the way out, when access is denied
+    credentials: str  # the advice to give when access is denied
     most_parts = 10_000
 
     @abstractmethod
@@ -65,7 +65,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def log_in(address: str) -> Service:
-    """For `scheme://bucket`, with the credentials that the user has at this moment."""
+    """Connect to `scheme://bucket`, with the credentials that the user has at this moment."""
     scheme, _, bucket = address.partition("://")
     try:
         module = import_module(f"{__name__}.{_MODULES[scheme]}")

@@ -12,10 +12,9 @@ from azure.identity import DefaultAzureCredential
 from azure.storage.blob import BlobBlock, BlobServiceClient
 from obstore.store import AzureStore
 
-from weightferry.errors import UsageError
+from weightferry.errors import UsageError, first_line
 from weightferry.storage import network
 from weightferry.storage.services import Service, checksum
-from weightferry.storage.target import first_line
 
 if TYPE_CHECKING:
     from obstore.store import AzureCredential

@@ -11,9 +11,9 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.auth.transport.requests import Request
 from obstore.store import GCSStore
 
+from weightferry.errors import first_line
 from weightferry.storage import network
 from weightferry.storage.services import Service, s3
-from weightferry.storage.target import first_line
 
 if TYPE_CHECKING:
     from obstore.store import GCSCredential

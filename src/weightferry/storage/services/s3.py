@@ -1,4 +1,4 @@
-"""Amazon S3 and its likes, with the credentials and settings of the `aws` command."""
+"""Amazon S3 and compatible servers, with the credentials and settings of the `aws` command."""
 
 import io
 import os
@@ -14,10 +14,9 @@ from botocore.config import Config
 from botocore.handlers import add_expect_header
 from obstore.store import S3Store
 
-from weightferry.errors import StorageError
+from weightferry.errors import StorageError, first_line
 from weightferry.storage import network
 from weightferry.storage.services import Service
-from weightferry.storage.target import first_line
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore, S3Credential
@@ -34,10 +33,10 @@ def connect(bucket: str) -> Service:
         keys = session.get_credentials()  # with none, a public bucket can still be read
         region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
         client = make_client(session, signed=bool(keys), region_name=region or "us-east-1")
-        home, url = _find(client, bucket)
+        home, url = _region_and_url(client, bucket)
         if home != client.meta.region_name:
             client = make_client(session, signed=bool(keys), region_name=home)
-            _, url = _find(client, bucket)
+            _, url = _region_and_url(client, bucket)
     # obstore reads each from the environment unless it is given, and prefers the second.
     endpoints: Any = {"aws_endpoint": url, "aws_endpoint_url_s3": url}
     store = S3Store(
@@ -46,7 +45,7 @@ def connect(bucket: str) -> Service:
         virtual_hosted_style_request=True,  # to obstore, this means that `url` names the bucket
         region=home,
         skip_signature=not keys,
-        credential_provider=partial(_current, keys) if keys else None,
+        credential_provider=partial(_current_keys, keys) if keys else None,
         client_options=network.client_options(url, session.get_config_variable("ca_bundle")),
         retry_config=network.RETRY,
     )
@@ -64,12 +63,13 @@ def make_client(session: Any, *, signed: bool, **where: str) -> Any:
         s3={"payload_signing_enabled": False},
     )
     client = session.create_client("s3", config=config, **where)
-    client.meta.events.unregister("before-call.s3", add_expect_header)  # a round trip for each part
+    # "Expect: 100-continue" would cost a round trip for each part.
+    client.meta.events.unregister("before-call.s3", add_expect_header)
     return client
 
 
-def _find(client: Any, bucket: str) -> tuple[str, str]:
-    """The bucket's region, and its URL by all of botocore's settings, such as addressing_style."""
+def _region_and_url(client: Any, bucket: str) -> tuple[str, str]:
+    """The URL is taken from a request, so it follows settings such as addressing_style."""
     urls: list[str] = []
     client.meta.events.register(
         "before-send.s3.HeadBucket", lambda request, **_: urls.append(request.url)
@@ -84,7 +84,7 @@ def _find(client: Any, bucket: str) -> tuple[str, str]:
     return str(headers.get("x-amz-bucket-region") or client.meta.region_name), urls[-1].rstrip("/")
 
 
-def _current(keys: Any) -> "S3Credential":
+def _current_keys(keys: Any) -> "S3Credential":
     """botocore renews credentials that expire within ten minutes."""
     frozen = keys.get_frozen_credentials()
     return {
