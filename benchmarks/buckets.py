@@ -5,7 +5,6 @@ import http.client
 import multiprocessing
 import os
 import re
-import resource
 import shutil
 import statistics
 import sys
@@ -24,7 +23,7 @@ from support import servers
 
 RCLONE = Path(__file__).parents[1] / ".envs/rclone/bin/rclone"
 DELAY_SECONDS = 0.02
-DOWNLOADS_IN_A_RUN = 3  # they are short, so they vary more
+ROUTES = "upload", "download", "copy"
 _GB_OF_EMBEDDINGS, _GB_OF_A_LAYER = 0.262, 0.122
 
 
@@ -76,7 +75,7 @@ class Server:
         before = self._counters()
         run = measure(*command)
         spent = (now - then for now, then in zip(self._counters(), before, strict=True))
-        return Cost(run.seconds, *spent, run.peak_mib)
+        return Cost(run.seconds, run.cpu_seconds, *spent, run.peak_mib)
 
     def _counters(self):
         with closing(http.client.HTTPConnection("127.0.0.1", self._metrics_port)) as connection:
@@ -86,12 +85,7 @@ class Server:
         def total(name):
             return sum(map(float, re.findall(rf"^{name}\S* (\S+)$", metrics, re.MULTILINE)))
 
-        clients = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return (
-            clients.ru_utime + clients.ru_stime,
-            total("process_cpu_seconds_total"),
-            total("SeaweedFS_s3_request_total"),
-        )
+        return total("process_cpu_seconds_total"), total("SeaweedFS_s3_request_total")
 
 
 def _delay_requests(client, urls):
@@ -117,13 +111,16 @@ def serving(folder):
             proxy.kill()
 
 
-def rows(server, source, out, runs):
+def rows(server, source, out, routes, runs):
     gigabytes = size_of(source) / 1e9
 
-    def compare(route, commands, runs):
-        """The commands take turns. Each ratio is to the first."""
+    def compare(route, commands, repeats=0):
+        """The commands take turns, and each ratio is to the first.
+
+        The first two, rclone's and ours, take `repeats` more turns in each run.
+        """
         costs = {name: [] for name in commands}
-        for name in [*commands] * runs:
+        for name in ([*commands] + [*commands][:2] * repeats) * runs:
             with server.bucket("out"):
                 prepare(source, out, cold=False)
                 costs[name].append(server.cost_of(commands[name]))
@@ -150,32 +147,38 @@ def rows(server, source, out, runs):
             ),
         }
 
-    upload = {"`rclone copy`": server.rclone("copy", source, "weed:out/model")}
-    yield from compare("disk to bucket", upload | ours(source, "s3://out/model", "megatron"), runs)
-
+    if "upload" in routes:
+        peer = {"`rclone copy`": server.rclone("copy", source, "weed:out/model")}
+        yield from compare("disk to bucket", peer | ours(source, "s3://out/model", "megatron"))
+    if {*routes} == {"upload"}:
+        return
     with server.bucket("source"):
         stored, copy = "s3://source/model", server.rclone("copy", "weed:source/model")
         measure(*server.convert(source, stored, "--to=megatron"))
         shutil.rmtree(source)
-        download = {
-            "`rclone copy` plus `sync`": ("sh", "-c", '"$@" && sync', "sh", *copy, out),
-            **ours(stored, out, "hf"),
-            "to 8 ranks": server.convert(stored, out, "--to=megatron-torch", "--tp=8"),
-        }
-        yield from compare("bucket to disk", download, DOWNLOADS_IN_A_RUN * runs)
-        transfer = {
-            "`rclone copy --disable copy`": (*copy, "weed:out/model", "--disable=copy"),
-            "`rclone copy`, inside the server": (*copy, "weed:out/model"),
-            **ours(stored, "s3://out/model", "hf"),
-        }
-        yield from compare("bucket to bucket", transfer, runs)
+        if "download" in routes:
+            commands = {
+                "`rclone copy` plus `sync`": ("sh", "-c", '"$@" && sync', "sh", *copy, out),
+                **ours(stored, out, "hf"),
+                "to 8 ranks": server.convert(stored, out, "--to=megatron-torch", "--tp=8"),
+            }
+            # A download is short, so its time varies more.
+            yield from compare("bucket to disk", commands, repeats=2)
+        if "copy" in routes:
+            commands = {
+                "`rclone copy --disable copy`": (*copy, "weed:out/model", "--disable=copy"),
+                "`rclone copy`, inside the server": (*copy, "weed:out/model"),
+                **ours(stored, "s3://out/model", "hf"),
+            }
+            yield from compare("bucket to bucket", commands)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.buckets")
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
     parser.add_argument("--gigabytes", type=float, default=3, help="the size of the model")
     parser.add_argument("--runs", type=int, default=1)
-    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs twice that")
+    parser.add_argument("--folder", type=Path, default=Path(".bench"), help="needs twice the size")
     arguments = parser.parse_args()
     if not (servers.WEED.exists() and RCLONE.exists()):
         print("\nBuckets were not timed: `make bench` installs SeaweedFS and rclone by micromamba.")
@@ -190,7 +193,8 @@ def main():
             *("CPU (s/GB)", "Server's CPU (s/GB)", "Requests", "Peak (MiB)"),
         )
         with serving(folder / "weed") as server:
-            print_table(titles, rows(server, source, folder / "out", arguments.runs))
+            found = rows(server, source, folder / "out", arguments.routes, arguments.runs)
+            print_table(titles, found)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
