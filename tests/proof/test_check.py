@@ -9,7 +9,7 @@ import torch
 from support import command, models, slipping
 
 from weightferry import RefusedError, UsageError, check, convert
-from weightferry.proof import layerwise, streamed
+from weightferry.proof import layer_cache, layerwise, linear, trials
 
 IDS = [number for number in models.IDS if number > 3] * 2
 TEXT = " ".join(f"w{number}" for number in IDS)
@@ -34,17 +34,22 @@ def test_the_loss_is_that_of_transformers(saved, recipe):
 
 
 def test_blocks_and_a_layer_too_large_to_hold_change_nothing(saved, out, monkeypatch):
-    monkeypatch.setattr(streamed, "_BLOCK", 1000)
-    monkeypatch.setattr(layerwise, "MOST_HELD", 10_000)
+    monkeypatch.setattr(linear, "_rows_at_once", lambda columns: 11)
+    monkeypatch.setattr(layer_cache, "MOST_HELD", 10_000)
     monkeypatch.setattr(layerwise, "_TOKENS_AT_ONCE", 7)
     convert(saved("mixtral"), out, "megatron-torch", tp=2, ep=2)
     loss = check(out, text=TEXT, slips=False).loss
     assert loss == pytest.approx(loss_by_transformers(saved("mixtral")), abs=1e-5)
 
 
+def test_a_torch_without_onednn_gives_the_same_loss(saved, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    loss = check(saved("llama"), text=TEXT, slips=False).loss
+    assert loss == pytest.approx(loss_by_transformers(saved("llama")), abs=1e-5)
+
+
 def test_a_trial_has_the_loss_of_the_model_with_that_slip_undone(saved, tmp_path):
-    trials = check(saved("qwen3_moe"), text=TEXT).trials
-    for number, trial in enumerate(trials[::3]):
+    for number, trial in enumerate(check(saved("qwen3_moe"), text=TEXT).trials[::3]):
         convert(saved("qwen3_moe"), undone := tmp_path / str(number), undo=trial.undo)
         assert trial.loss == pytest.approx(loss_by_transformers(undone), abs=1e-5), trial.undo
 
@@ -91,6 +96,34 @@ def test_a_working_model_passes(trained):
 def test_a_slip_is_named_by_the_loss_alone(trained, out, slip):
     verdict = check(slipping.commit(shutil.copytree(trained, out), slip), text=ECHOES)
     assert (verdict.ok, verdict.slip) == (False, slip)
+
+
+@pytest.mark.parametrize(
+    "slip", [None, *(s for s in slipping.SLIPS if "order" not in s and "sorted" not in s)]
+)
+def test_screening_the_slips_as_in_a_large_model_keeps_the_verdict(trained, out, slip, monkeypatch):
+    convert(trained, out, dtype="bfloat16")
+    if slip:
+        slipping.commit(out, slip)
+    in_full = check(out, text=ECHOES)
+    monkeypatch.setattr(trials, "LARGE", 0)
+    verdict = check(out, text=ECHOES)
+    assert (verdict.ok, verdict.slip, verdict.loss) == (not slip, slip, in_full.loss)
+    assert all(trial in in_full.trials for trial in verdict.trials)
+    assert len(verdict.ruled_out) == len(in_full.trials) - len(verdict.trials) > 10
+
+
+def test_a_low_loss_on_one_repeated_token_proves_nothing(trained):
+    verdict = check(trained, text="w7 " * 64)
+    assert verdict.loss < verdict.chance_loss / 2
+    assert (verdict.ok, verdict.slip) == (False, None)
+    assert "may be luck" in verdict.problem
+
+
+def test_no_slip_is_blamed_for_luck_with_an_unknown_word(saved):
+    verdicts = [check(saved("llama"), text=f"w{number} " * 32) for number in range(4, 12)]
+    assert any(v.trials[0].loss < min(0.8 * v.chance_loss, v.loss - 0.5) for v in verdicts)
+    assert {(verdict.ok, verdict.slip) for verdict in verdicts} == {(False, None)}
 
 
 def test_random_weights_fail_and_no_slip_is_blamed(saved):

@@ -1,6 +1,6 @@
 """`check`: whether a checkpoint is a working language model, by its loss on a text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -20,7 +20,7 @@ from weightferry.pipeline.target import Target
 from weightferry.pipeline.transform import without_tower
 from weightferry.proof.arrays import require
 from weightferry.proof.passes import Pass
-from weightferry.proof.verdict import Verdict, judge, suspects, with_padding
+from weightferry.proof.verdict import Verdict, judge, with_padding
 from weightferry.tensors import Zeros, concat
 from weightferry.tensors.arithmetic import cast
 
@@ -29,7 +29,6 @@ _SAMPLE = Path(__file__).parents[1] / "proof/sample.txt"
 TOKENS = 1024
 MOST_TOKENS = 4096  # attention takes memory for the square of this
 _LEAST_TOKENS = 16
-_TRIAL_TOKENS = 128
 _MOST_CHARACTERS_IN_A_TOKEN = 64
 
 
@@ -44,7 +43,8 @@ def check(
 ) -> Verdict:
     """Compute the loss on the first `tokens` of `text`, and with each known slip undone.
 
-    `progress` is called with the layers done and the layers in all, the head among them.
+    `progress` is called with the layers done and the layers in all, the head among them. It
+    starts again if a large model needs a second pass to confirm a slip.
     """
     if not _LEAST_TOKENS <= tokens <= MOST_TOKENS:
         raise UsageError(f"--tokens must be between {_LEAST_TOKENS} and {MOST_TOKENS}.")
@@ -59,7 +59,8 @@ def check(
     require("check", "torch", "transformers")
     from weightferry.dialects.hf import config
     from weightferry.proof import streamed, transformers_model
-    from weightferry.proof.layerwise import Runner, Variant
+    from weightferry.proof.layerwise import Runner, TokenLosses, Variant
+    from weightferry.proof.trials import run_trials, suspects
 
     reading = Pass(found.locations)
     notes = found.findings.notes_not_about(found.stored_features)  # of which `as_run` says more
@@ -88,20 +89,20 @@ def check(
     ids = _usable(ids[:length], vocab_size)
 
     reading.enforce(found.findings.checks)
-    menders = suspects(runner.model) if slips else {}
-    variants = [Variant(lambda weight: None, len(ids))]
-    variants += [Variant(mend, min(len(ids), _TRIAL_TOKENS)) for mend in menders.values()]
     ruled = {w: t for w, t in model.weights.items() if w.role != OpaqueTower.role}
     tensors = family.write_tensors(family.rules_for(a), ruled, model)
     tensors |= {w.part: t for w, t in model.weights.items() if w not in ruled}
-    with transformers_model.consulting("run this model", "Upgrade it, or correct the config."):
-        skeleton = streamed.skeleton(model_class, settings)
-        losses, *undone = runner.losses(
-            skeleton, tensors, ids, variants, vocab_size, progress or _ignore
-        )
+
+    def run(variants: Sequence[Variant]) -> list[TokenLosses]:
+        with transformers_model.consulting("run this model", "Upgrade it, or correct the config."):
+            skeleton = streamed.skeleton(model_class, settings)
+            return runner.losses(skeleton, tensors, ids, variants, vocab_size, progress or _ignore)
+
+    menders = suspects(runner.model) if slips else {}
+    losses, undone = run_trials(run, runner.model, menders, len(ids), vocab_size)
     reading.finish()
-    by_slip = {slip: trial.of_model for slip, trial in zip(menders, undone, strict=True)}
-    verdict = judge(found.source.where, losses.of_model, by_slip, vocab_size, notes)
+    ruled_out = [slip for slip in menders if slip not in undone]
+    verdict = judge(found.source.where, ids, losses.of_model, undone, ruled_out, vocab_size, notes)
     return with_padding(verdict, losses.with_padding, vocab_size, a.vocab_size)
 
 

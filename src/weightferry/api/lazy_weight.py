@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from weightferry.proof.arrays import as_numpy, as_torch
+from weightferry.proof.arrays import as_numpy, as_torch, require
 from weightferry.tensors import Reader, Shape, Tensor
 from weightferry.tensors.dtypes import Bits
 from weightferry.tensors.tensor import spliced
@@ -50,6 +50,7 @@ class LazyWeight:
         return as_numpy(self._read(self._tensor), self._tensor.dtype)
 
     def torch(self) -> "torch.Tensor":
+        require("A torch tensor", "torch")
         return as_torch(self._read(self._tensor), self._tensor.dtype)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:

@@ -27,7 +27,6 @@ def as_numpy(bits: Bits, dtype: DType) -> NDArray[Any]:
 
 
 def as_torch(bits: Bits, dtype: DType) -> "torch.Tensor":
-    require("A torch tensor", "torch")
     import torch
 
     return torch.from_numpy(bits.view(f"i{bits.itemsize}")).view(getattr(torch, dtype.name))

@@ -17,73 +17,23 @@ from numpy.typing import NDArray
 
 from weightferry.model import Model, Weight
 from weightferry.proof import streamed
+from weightferry.proof.layer_cache import Cached, LayerCache, Switched
 from weightferry.proof.passes import Pass
 from weightferry.proof.paused_pass import PausedPass
 from weightferry.proof.undoings import Mender
-from weightferry.tensors import Reader, Shape, Tensor
-from weightferry.tensors.copying import copy
-from weightferry.tensors.dtypes import Bits
-from weightferry.units import GIB
+from weightferry.tensors import Tensor
 
-# Room for a layer or the head of a 70B model. What is beyond it is read again for each variant.
-MOST_HELD = 3 * GIB
-_EMBEDDING = Weight("embedding")
 _TOKENS_AT_ONCE = 256  # through the head: their logits take 4 bytes for each row of it
 
 
-class _Store:
-    """The weights of the current layer, in memory."""
-
-    def __init__(self, reading: Pass) -> None:
-        self._reading = reading
-        self._held: dict[Tensor, Bits] = {}
-        self._room = 0
-
-    def clear(self, room: int) -> None:
-        self._held.clear()
-        self._room = room
-
-    def get(self, tensor: Tensor) -> Bits | None:
-        if tensor not in self._held and tensor.nbytes <= self._room:
-            self._room -= tensor.nbytes
-            self._held[tensor] = self._reading.read(tensor)
-        return self._held.get(tensor)
-
-
-class _Kept(Tensor):
-    """Reads through the store."""
-
-    __slots__ = ("_base", "_store")
-
-    def __init__(self, base: Tensor, store: _Store) -> None:
-        super().__init__(base.shape, base.dtype)
-        self._base, self._store = base, store
-
-    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
-        if (bits := self._store.get(self._base)) is None:
-            self._base.fill(start, out, reader)
-        else:
-            copy(
-                bits[tuple(slice(at, at + n) for at, n in zip(start, out.shape, strict=True))], out
-            )
-
-
-class _Switched(Tensor):
-    """A weight as the current variant has it. The views that make the HF tensors are built once."""
-
-    __slots__ = ("current",)
-
-    def __init__(self, current: Tensor) -> None:
-        super().__init__(current.shape, current.dtype)
-        self.current = current
-
-    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
-        self.current.fill(start, out, reader)
+def unchanged(weight: Weight) -> None:
+    """The mender that leaves the model as it is."""
 
 
 class Variant(NamedTuple):
     mend: Mender  # of `Runner.model`
     tokens: int  # how many of the text's first tokens it is run on
+    approximate: bool = False  # whether products may be taken in bfloat16
 
 
 class TokenLosses(NamedTuple):
@@ -92,15 +42,16 @@ class TokenLosses(NamedTuple):
 
 
 class Runner:
+    """Slips are undone on `model`. `switched` has the weights of whichever variant is running."""
+
     def __init__(self, model: Model, reading: Pass) -> None:
-        self._store, self._reader = _Store(reading), reading.reader
-        kept: dict[Weight, Tensor] = {w: _Kept(t, self._store) for w, t in model.weights.items()}
-        if not model.architecture.tie_word_embeddings:  # only a few of its rows are needed
-            kept[_EMBEDDING] = model.weights[_EMBEDDING]
-        self.model = replace(model, weights=kept)
-        switches = {weight: _Switched(tensor) for weight, tensor in self.model.weights.items()}
+        self._reader = reading.reader
+        self._cache = LayerCache(reading, sum(tensor.nbytes for tensor in model.weights.values()))
+        cached = {weight: Cached(tensor, self._cache) for weight, tensor in model.weights.items()}
+        self.model = replace(model, weights=dict(cached))
+        switches = {weight: Switched(tensor) for weight, tensor in self.model.weights.items()}
         self.switched = replace(model, weights=dict(switches))
-        self._switches: dict[int | None, dict[Weight, _Switched]] = defaultdict(dict)
+        self._switches: dict[int | None, dict[Weight, Switched]] = defaultdict(dict)
         for weight, switch in switches.items():
             self._switches[weight.layer][weight] = switch
 
@@ -130,7 +81,7 @@ class Runner:
             for weight, switched in self._switches[layer].items():
                 switched.current = variant.mend(weight) or self.model.weights[weight]
             for socket in sockets[-1 if layer is None else layer]:
-                socket.plug(self._reader)
+                socket.plug(self._reader, variant.approximate)
 
         text, found = torch.tensor([ids]), []
         for layer in layers:
@@ -142,14 +93,15 @@ class Runner:
             for variant in variants
         ]
         with ExitStack() as cleanup:
-            switch(None, Variant(lambda weight: None, 0))
+            self._cache.clear(hold=False)  # only a few rows of the embedding are needed
+            switch(None, Variant(unchanged, 0))
             for each in passes:
                 cleanup.callback(each.abandon)
             # For each variant, the call of its next layer, and in the end the last layer's output.
             steps = [each.begin() for each in passes]
             for number, layer in enumerate(layers):
                 progress(number, len(layers) + 1)
-                self._store.clear(MOST_HELD)
+                self._cache.clear()
                 for index, variant in enumerate(variants):
                     switch(number, variant)
                     arguments, keywords = steps[index]
@@ -157,7 +109,7 @@ class Runner:
                     if layer is not layers[-1]:
                         steps[index] = passes[index].resume(steps[index])
 
-            self._store.clear(MOST_HELD)
+            self._cache.clear()
             for variant, each, last in zip(variants, passes, steps, strict=True):
                 switch(None, variant)
                 seen = text[:, : variant.tokens]
@@ -187,5 +139,5 @@ def _token_losses(skeleton: Any, decoded: Any, ids: torch.Tensor, vocab_size: in
         decoded.last_hidden_state = state[:, start : start + targets.shape[1]]
         logits = skeleton(input_ids=torch.zeros_like(targets), use_cache=False).logits
         own.append(loss(logits[0, :, :vocab_size], targets[0]))
-        padded.append(loss(logits[0], targets[0]))
+        padded.append(loss(logits[0], targets[0]) if logits.shape[2] > vocab_size else own[-1])
     return TokenLosses(torch.cat(own).double().numpy(), torch.cat(padded).double().numpy())

@@ -48,14 +48,20 @@ class Pass:
             self.run(lambda check, w: comparing.enforce(check, w.reader), comparing.pieces(checks))
 
     def read(self, tensor: Tensor) -> Bits:
-        if tensor.nbytes <= PIECE:
-            return tensor.read(self.reader)
-        out, flat = np.empty(tensor.size, tensor.dtype.bits), tensor.flatten()
-        self.run(
-            lambda run, worker: flat.fill((run.start,), out[run], worker.reader),
-            runs(tensor.size, out.itemsize),
-        )
-        return out.reshape(tensor.shape)
+        out = np.empty(tensor.shape, tensor.dtype.bits)
+        self.read_into(tensor, out)
+        return out
+
+    def read_into(self, tensor: Tensor, out: Bits) -> None:
+        """`out` is contiguous, and has the shape of the tensor."""
+        if tensor.nbytes > PIECE:
+            flat, values = tensor.flatten(), out.reshape(-1)
+            self.run(
+                lambda run, worker: flat.fill((run.start,), values[run], worker.reader),
+                runs(tensor.size, out.itemsize),
+            )
+        elif tensor.size:
+            tensor.fill((0,) * out.ndim, out, self.reader)
 
     def finish(self) -> None:
         self._pool.checksums.finish()

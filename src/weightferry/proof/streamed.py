@@ -10,10 +10,9 @@ from torch.utils._pytree import tree_map_only
 from weightferry.errors import RefusedError
 from weightferry.proof.arrays import as_torch
 from weightferry.proof.in_memory_names import as_in_memory
+from weightferry.proof.linear import approximate_linear, linear
 from weightferry.tensors import Reader, Tensor
 from weightferry.tensors.dtypes import FLOATS
-
-_BLOCK = 1 << 22  # elements
 
 
 class Streamed:
@@ -21,8 +20,9 @@ class Streamed:
 
     dtype, device, requires_grad = torch.float32, torch.device("cpu"), False
 
-    def __init__(self, tensor: Tensor, reader: Reader) -> None:
+    def __init__(self, tensor: Tensor, reader: Reader, approximate: bool = False) -> None:
         self._tensor, self._reader = tensor, reader
+        self._linear = approximate_linear if approximate else linear
         self.shape = torch.Size(tensor.shape)
 
     def whole(self) -> torch.Tensor:
@@ -33,11 +33,8 @@ class Streamed:
         if not isinstance(index, int) and not (torch.is_tensor(index) and index.numel() == 1):
             return self.whole()[index]
         row = self._tensor.narrow(0, int(index), 1).reshape(self._tensor.shape[1:])
-        return (
-            Streamed(row, self._reader)
-            if len(row.shape) > 1
-            else Streamed(row, self._reader).whole()
-        )
+        streamed = Streamed(row, self._reader)
+        return streamed if len(row.shape) > 1 else streamed.whole()
 
     def __getattr__(self, name: str) -> Any:
         """Any other method is that of the whole tensor. Models call those on small weights."""
@@ -50,15 +47,6 @@ class Streamed:
 
     float = type = to
 
-    def _linear(self, inputs: torch.Tensor) -> torch.Tensor:
-        """Results go straight into place: kept apart, they would pin the heap between blocks."""
-        rows, columns = self.shape
-        out, step = inputs.new_empty(*inputs.shape[:-1], rows), max(1, _BLOCK // columns)
-        for start in range(0, rows, step):
-            block = Streamed(self._tensor.narrow(0, start, min(step, rows - start)), self._reader)
-            out[..., start : start + step] = functional.linear(inputs, block.whole())
-        return out
-
     @classmethod
     def __torch_function__(
         cls,
@@ -69,7 +57,7 @@ class Streamed:
     ) -> Any:
         match arguments:
             case (inputs, Streamed() as weight, *rest) if function is functional.linear:
-                out = weight._linear(inputs)
+                out = weight._linear(inputs, weight._tensor, weight._reader)
                 bias = rest[0] if rest else (keywords or {}).get("bias")
                 return out if bias is None else out + bias
             case (ids, Streamed() as table, *_) if function is functional.embedding:
@@ -104,8 +92,8 @@ class Socket:
     def __init__(self, module: torch.nn.Module, attribute: str, tensor: Tensor) -> None:
         self._module, self._attribute, self._tensor = module, attribute, tensor
 
-    def plug(self, reader: Reader) -> None:
-        streamed = Streamed(self._tensor, reader)
+    def plug(self, reader: Reader, approximate: bool) -> None:
+        streamed = Streamed(self._tensor, reader, approximate)
         # An entry in __dict__ hides the parameter, and need not be one.
         is_large = len(streamed.shape) > 1 and self._tensor.dtype in FLOATS
         vars(self._module)[self._attribute] = streamed if is_large else streamed.whole()

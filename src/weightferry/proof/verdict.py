@@ -1,17 +1,15 @@
 """What the losses of a model, and of the model with each slip undone, say about it."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from math import inf, isfinite, log, sqrt
 from typing import Any
 
 import msgspec
 from numpy.typing import NDArray
 
-from weightferry.model import Model
-from weightferry.model.blocks.towers import Tower
-from weightferry.proof import slips
 from weightferry.proof.slips import Slip
-from weightferry.proof.undoings import Mender
 
 Losses = NDArray[Any]  # one for each predicted token
 
@@ -19,9 +17,12 @@ NEAR_CHANCE = 0.8  # of the loss of guessing. Knowing only how common each token
 LEAST_GAIN = 0.05  # in nats
 LEAST_STANDARD_ERRORS = 3.0
 CLEAR_SHARE = 0.25  # of the loss: such a gain counts even on a short text, where the noise is large
+MOST_REPEATED = 0.25  # the share of a text that one pair of neighbouring tokens may make up
 
 
 class Trial(msgspec.Struct, frozen=True, kw_only=True):
+    """The model with one slip undone."""
+
     undo: str
     meaning: str
     loss: float | None  # on the first `Verdict.trial_tokens`; None for NaN or infinity
@@ -43,41 +44,27 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     trials: list[Trial]  # lowest loss first
     notes: list[str]
     harmful_padding: bool = False  # if so, `loss` includes it, as the framework's would
-
-
-def suspects(model: Model) -> dict[Slip, Mender]:
-    """The slips that could have befallen this model unnoticed, and that change its function."""
-    a = model.architecture
-    # A transposed matrix of another shape would have been refused.
-    square = dict.fromkeys(
-        weight.role
-        for weight, tensor in model.weights.items()
-        if tensor.shape == tensor.shape[:1] * 2 and weight.layer is not None
-        if not isinstance(a.block_of(weight), Tower)
-    )
-    tried = [slip for slip in slips.usual() if slip.name != "transposed"]
-    if a.qk_norm:  # whose weights a converter may or may not have moved with the rows
-        tried += [s._replace(roles=("q", "k")) for s in tried if s.name.startswith("rope")]
-    tried += [Slip("transposed", roles=(role,)) for role in square]
-    if len(square) > 1:
-        tried.append(Slip("transposed", roles=tuple(square)))
-    menders = {slip: slip.mender(model) for slip in tried}
-    # Experts are alike, so the first few tell whether a slip fits.
-    few = [w for w in model.weights if (w.expert or 0) < 3 and not isinstance(a.block_of(w), Tower)]
-    return {slip: mend for slip, mend in menders.items() if any(map(mend, few))}
+    ruled_out: list[str] = []  # slips that got no trial, as the first few tokens sufficed
 
 
 def judge(
-    source: str, losses: Losses, undone: Mapping[Slip, Losses], vocab_size: int, notes: list[str]
+    source: str,
+    ids: Sequence[int],
+    losses: Losses,
+    undone: Mapping[Slip, Losses],
+    ruled_out: Sequence[Slip],
+    vocab_size: int,
+    notes: list[str],
 ) -> Verdict:
     loss, chance = _mean(losses), log(vocab_size)
     count = min(map(len, undone.values()), default=len(losses))
+    repetitive = _is_repetitive(ids) or _is_repetitive(ids[: count + 1])
     trials = [
         Trial(
             undo=str(slip),
             meaning=slip.meaning,
             loss=_mean(theirs),
-            clearly_lower=_clearly_lower(theirs, losses[:count], chance),
+            clearly_lower=not repetitive and _clearly_lower(theirs, losses[:count], chance),
         )
         for slip, theirs in undone.items()
     ]
@@ -91,6 +78,8 @@ def judge(
         problem = "The loss is NaN or infinite."
     elif loss > NEAR_CHANCE * chance:
         problem = "The loss is near that of guessing, or above it."
+    elif repetitive:
+        problem = "The text is mostly the same few tokens, so a low loss on it may be luck."
     return Verdict(
         ok=problem is None,
         problem=problem,
@@ -103,6 +92,7 @@ def judge(
         loss_on_trial_tokens=_mean(losses[:count]),
         trials=trials,
         notes=notes,
+        ruled_out=list(map(str, ruled_out)),
     )
 
 
@@ -138,5 +128,17 @@ def _clearly_lower(theirs: Losses, ours: Losses, chance: float) -> bool:
     if _mean(ours) is None:
         return True
     gains = ours - theirs
-    noise = LEAST_STANDARD_ERRORS * gains.std() / sqrt(len(gains))
-    return bool(gains.mean() > max(LEAST_GAIN, min(noise, CLEAR_SHARE * ours.mean())))
+    return bool(gains.mean() > max(LEAST_GAIN, min(noise(gains), CLEAR_SHARE * ours.mean())))
+
+
+def noise(differences: Losses) -> float:
+    """How far their mean can be from zero by chance."""
+    return float(LEAST_STANDARD_ERRORS * differences.std() / sqrt(len(differences)))
+
+
+def _is_repetitive(ids: Sequence[int]) -> bool:
+    """Such a text asks the same question again and again, which random weights may get right.
+
+    It is what a tokenizer gives that knows none of the words.
+    """
+    return max(Counter(pairwise(ids)).values()) > MOST_REPEATED * (len(ids) - 1)

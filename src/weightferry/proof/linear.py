@@ -1,0 +1,71 @@
+"""A linear layer in float32 whose matrix is a lazy tensor. Nearly all the time of `check` is here.
+
+The matrix is read and widened a few rows at a time, into a buffer that stays in the CPU's cache.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from weightferry.proof.arrays import as_torch
+from weightferry.proof.layer_cache import Switched
+from weightferry.tensors import DType, Reader, Tensor
+from weightferry.tensors.arithmetic import cast
+
+_ROWS_PER_THREAD = 96  # a multiple of the rows that oneDNN's kernels take at once
+_MOST_THREADS = 16  # more threads get no more rows, which bounds the buffer
+_LEAST_BLOCK = 1 << 20  # elements; with fewer, the time would go to Python
+
+
+def linear(inputs: torch.Tensor, matrix: Tensor, reader: Reader) -> torch.Tensor:
+    """`inputs @ matrix.T`."""
+    widened, (rows, columns) = cast(matrix, DType.float32), matrix.shape
+    tokens = inputs.reshape(-1, columns)
+    # NumPy asks for huge pages, which are several times quicker to fill than torch's.
+    out = torch.from_numpy(np.empty((len(tokens), rows), np.float32))
+    if len(tokens):
+        step = min(rows, _rows_at_once(columns))
+        multiply = _multiplier(tokens, step)
+        buffer = np.empty((step, columns), DType.float32.bits)
+        for start in range(0, rows, step):
+            block = buffer[: rows - start]
+            widened.fill((start, 0), block, reader)
+            out[:, start : start + step] = multiply(as_torch(block, DType.float32)).T
+    return out.view(*inputs.shape[:-1], rows)
+
+
+def approximate_linear(inputs: torch.Tensor, matrix: Tensor, reader: Reader) -> torch.Tensor:
+    """`linear` in bfloat16, if the CPU has it and the matrix is held so.
+
+    On a few tokens, widening the matrix would take as long as the product.
+    """
+    if (
+        isinstance(matrix, Switched)
+        and matrix.current.dtype is DType.bfloat16
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        and (bits := matrix.held((0, 0), matrix.shape)) is not None
+    ):
+        tokens = inputs.reshape(-1, matrix.shape[1]).bfloat16()
+        out = _multiplier(tokens, len(bits))(as_torch(bits, DType.bfloat16))
+        return out.T.float().contiguous().view(*inputs.shape[:-1], len(bits))
+    return linear(inputs, matrix, reader)
+
+
+def _rows_at_once(columns: int) -> int:
+    rows = _ROWS_PER_THREAD * min(torch.get_num_threads(), _MOST_THREADS)
+    return rows * max(1, _LEAST_BLOCK // (rows * columns))
+
+
+def _multiplier(tokens: torch.Tensor, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that gives `block @ tokens.T` for blocks of about that many rows.
+
+    torch's own product goes to MKL, which runs at half of oneDNN's speed on AMD's processors.
+    oneDNN repacks the operand that it takes for the weight. So the tokens play that part: they are
+    packed once, and each block is used as it is.
+    """
+    if not torch.backends.mkldnn.is_available():  # as on Apple's processors
+        return lambda block: block @ tokens.T
+    packed = torch.ops.mkldnn._reorder_linear_weight(tokens.contiguous(), rows)
+    return lambda block: torch.ops.mkldnn._linear_pointwise(block, packed, None, "none", [], "")
