@@ -90,6 +90,9 @@ def _print(verdict: "Verdict") -> None:
         )
         lowest = [(f"--undo {trial.undo}", _shown(trial.loss)) for trial in verdict.trials[:3]]
         say_table([("the model as it is", _shown(verdict.loss_on_trial_tokens)), *lowest], "  ")
+    if verdict.ruled_out:
+        count = len(verdict.ruled_out)
+        say(f"The first few tokens were enough to rule out {count} known mistakes.")
     say_list("Notes", verdict.notes)
 
 
