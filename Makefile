@@ -36,6 +36,7 @@ bench: .venv/.judges .envs/nemo/.ready .envs/trainers/.ready $(SERVERS) $(RCLONE
 	$(BIN)/python -m benchmarks $(ARGS)
 ifndef ARGS
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/python -m benchmarks.proof
 	$(BIN)/python -m benchmarks.sharing

@@ -15,7 +15,7 @@ from support.arrays import Memory, numbered, stored
 from weightferry import DamagedError
 from weightferry.containers import hdf5, tiles
 from weightferry.storage import locate
-from weightferry.tensors import DType, Reader
+from weightferry.tensors import DType, Reader, Region, Stored
 
 
 def in_blocks(raw, size, squeeze):
@@ -137,3 +137,25 @@ def test_h5py_reads_what_is_laid_out(out):
         for name, array in arrays.items():
             assert (root[name].dtype, root[name].attrs["rows"]) == (array.dtype, len(array))
             assert np.array_equal(root[name], array)
+
+
+def test_large_datasets_lie_in_their_blocks_as_in_the_source(out):
+    source, datasets, wanted = Memory(np.random.default_rng(0).bytes(2 << 20)), {}, {}
+    for number, start in enumerate([0, 8, 4094, 4094, 2, 1234, 0]):
+        large = Stored.at(Region(source, start, (1 << 20) + 6), ((1 << 19) + 3,), DType.uint16)
+        datasets[f"large{number}"], wanted[f"large{number}"] = hdf5.Dataset(large, {}), start
+        for dtype in ("u1", "f8"):
+            datasets[f"{dtype}{number}"] = hdf5.Dataset(stored(numbered((3,)).astype(dtype)), {})
+    files.write([hdf5.lay_out("x.h5", {}, datasets, {})], out)
+    with h5py.File(out / "x.h5") as root:
+        assert set(root) == set(datasets)
+        assert {name: root[name].id.get_offset() % 4096 for name in wanted} == wanted
+        for name, (tensor, _) in datasets.items():
+            assert root[name][()].tobytes() == tensor.read().tobytes()
+
+
+def test_small_datasets_leave_no_gaps_for_libhdf5_to_search():
+    """It looks at each gap for every later allocation, which takes quadratic time."""
+    datasets = {f"a{n}": hdf5.Dataset(stored(numbered((3,))), {"n": n}) for n in range(300)}
+    extents = hdf5.lay_out("x.h5", {}, datasets, {}).extents
+    assert sum(isinstance(extent.content, bytes) for extent in extents) <= 2

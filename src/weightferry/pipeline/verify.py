@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from weightferry import codecs
+from weightferry.containers import trees
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import StorageError, WeightferryError, some
 from weightferry.findings import Findings
@@ -109,16 +110,12 @@ def _wrong_training(
         names = _unequal(ours.slots[slot], theirs.slots[slot], reading)
         yield from (f"{slot} of {name}" for name in names)
     if not ours.slots:
-        copied = dict(_tensors_in(theirs.settings.native))
-        yield from _unequal(dict(_tensors_in(ours.settings.native)), copied, reading)
+        copied = _tensors_in(theirs.settings.native)
+        yield from _unequal(_tensors_in(ours.settings.native), copied, reading)
 
 
-def _tensors_in(node: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(node, Tensor):
-        yield path[1:], node
-    elif isinstance(node, dict | list | tuple):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _tensors_in(child, f"{path}.{key}")
+def _tensors_in(tree: object) -> dict[str, Tensor]:
+    return {path: leaf for path, leaf in trees.leaves(tree) if isinstance(leaf, Tensor)}
 
 
 def _unequal(

@@ -1,17 +1,21 @@
 """A Cerebras run goes to another release with its optimizer, schedulers, data loader and params."""
 
+import shlex
 import shutil
 
 import numpy as np
 import pytest
 import yaml
-from support import samples
+from support import files, samples
 
 import weightferry
 from weightferry import RefusedError, convert, diff
+from weightferry.containers import trees
+from weightferry.containers.pickling import Global, dumps
+from weightferry.containers.unpickling import unpickle
 from weightferry.dialects.cerebras import upgrading
 from weightferry.dialects.cerebras.releases import Release
-from weightferry.formats.cerebras import mdl, trees
+from weightferry.formats.cerebras import hdf5_state, mdl
 from weightferry.storage import locate
 from weightferry.tensors import Tensor
 
@@ -87,7 +91,8 @@ def test_the_moments_follow_their_weights_to_other_names(run, out):
 
 def test_flat_params_are_upgraded_release_by_release():
     written = {"model": {"hidden_size": 4}}
-    assert upgrading.upgraded(FLAT, written, Release(2, 0)) == FLAT | written
+    run = {"keep_checkpoint_max": 3, "use_cs_grad_accum": False, "precision_opt_level": 2}
+    assert upgrading.upgraded(FLAT, written, Release(2, 0)) == FLAT | written | {"runconfig": run}
     assert upgrading.upgraded(FLAT, written, Release(2, 5)) == {
         "model": {"hidden_size": 4},
         "optimizer": {
@@ -114,3 +119,121 @@ def test_what_would_not_go_on_is_refused(run, tmp_path, out):
     with pytest.raises(RefusedError, match=r"sparse.*--no-training-state"):
         convert(sparse, out, "cerebras")
     assert not out.exists()
+
+
+def as_flat_run(run, folder, model=(), **others):
+    """The sample as a release without the trainer would have saved it."""
+    state = mdl.read_state(locate(run / "checkpoint_2.mdl"))
+    del state["schedulers"]
+    section = params(run)["trainer"]["init"]["model"] | dict(model)
+    del section["name"]
+    state |= others.pop("sections", {})
+    files.write([hdf5_state.lay_out("run.mdl", state, {}, Release(2, 0))], folder)
+    document = {"model": section, "optimizer": {"optimizer_type": "AdamW"}, **others}
+    (folder / "params.yaml").write_text(yaml.safe_dump(document))
+    return folder
+
+
+@pytest.mark.parametrize("release", ["cs-2.3", "cs-2.4", "cs-2.10"])
+def test_a_flat_run_keeps_its_precision(release, run, tmp_path, out):
+    source = as_flat_run(run, tmp_path / "flat", {"mixed_precision": True, "use_bfloat16": False})
+    assert not convert(source, out, release, source_format="cs-2.3").left_behind
+    model = params(out)["model"]
+    assert (model["mixed_precision"], model["fp16_type"]) == (True, "float16")
+    assert "use_bfloat16" not in model
+
+
+def test_precision_moves_from_the_model_to_its_trainer():
+    source = {"trainer": {"init": {"model": {"mixed_precision": True, "fp16_type": "cbfloat16"}}}}
+    assert upgrading.upgraded(source, {"model": {}}, Release(2, 5))["trainer"]["init"] == {
+        "model": {},
+        "precision": {"enabled": True, "fp16_type": "cbfloat16"},
+    }
+
+
+def test_precision_moves_back_for_release_2_3():
+    init = {"model": {"name": "llama"}, "precision": {"fp16_type": "float16"}}
+    older = upgrading.upgraded({"trainer": {"init": init}}, {"model": {}}, Release(2, 3))
+    assert older["trainer"]["init"]["model"] == {"mixed_precision": True, "fp16_type": "float16"}
+
+
+def test_runconfig_has_only_what_the_release_takes():
+    old = {"show_debug_metrics": False, "is_pretrained_checkpoint": True, "max_steps": 9}
+    source = {"model": {}, "runconfig": old | {"use_cstorch_optimizer_step": True}}
+    assert upgrading.upgraded(source, {"model": {}}, Release(2, 3))["runconfig"] == {
+        "max_steps": 9,
+        "load_checkpoint_states": "model,dataloader",
+    }
+
+
+def test_the_scheduler_of_release_1_9_catches_up_with_the_step(run, tmp_path, out):
+    phases = [{"last_epoch": 0}, {"last_epoch": 0}]
+    scheduler = {"last_epoch": 0, "_milestones": [5], "_schedulers": phases}
+    source = as_flat_run(
+        run, tmp_path / "old", sections={"global_step": 7, "lr_scheduler": scheduler}
+    )
+    convert(
+        source, out, "cs-2.5", source_format="cs-1.9", set={"norm_type": "rmsnorm"}, verify=True
+    )
+    assert sections(out)["lr_scheduler"] == scheduler | {
+        "last_epoch": 7,
+        "_schedulers": [{"last_epoch": 7}, {"last_epoch": 2}],
+    }
+
+
+def test_a_release_that_would_restart_the_schedule_is_refused(run, tmp_path, out):
+    source = as_flat_run(run, tmp_path / "flat", sections={"schedulers": [{"last_epoch": 2}]})
+    with pytest.raises(RefusedError, match=r"schedulers.*--no-training-state"):
+        convert(source, out, "cs-2.2")
+
+
+@pytest.mark.parametrize(
+    ("release", "program"), [("cs-2.3", "python run.py"), ("cs-2.4", "cszoo fit")]
+)
+def test_the_report_gives_the_command_that_resumes(release, program, run, tmp_path):
+    out = tmp_path / "my run"
+    command = convert(run, out, release).how_to_load
+    assert command.startswith(program)
+    assert shlex.split(command)[-5:-2] == [
+        f"{out}/params.yaml",
+        "--checkpoint_path",
+        f"{out}/model.mdl",
+    ]
+
+
+def test_mup_initializers_are_shrunk_once(tmp_path):
+    model = {"hidden_size": 64, "num_heads": 4, "num_hidden_layers": 2, "output_logits_scale": 0.25}
+    shrunk = {"initializer": {"std": 0.04}, "output_layer_initializer": {"std": 0.02, "a": -0.04}}
+    optimizer = {"adjust_learning_rate": {"decoder_kernel": 0.25}}
+    (file := tmp_path / "p.yaml").write_text(
+        yaml.safe_dump({"model": model | shrunk, "optimizer": optimizer})
+    )
+    file.write_text(weightferry.convert_config(file, "cs-2.5", source_format="cs-2.2").text)
+    newer = yaml.safe_load(file.read_text())["model"]
+    assert newer["initializer"] == {"std": 0.08}
+    assert newer["output_layer_initializer"] == {"std": 0.08, "a": -0.16}
+    older = weightferry.convert_config(file, "cs-2.2", source_format="cs-2.5").text
+    assert shrunk.items() <= yaml.safe_load(older)["model"].items()
+
+
+def test_the_weights_are_put_in_order_without_a_search():
+    class Name(str):
+        comparisons = 0
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            Name.comparisons += 1
+            return str.__eq__(self, other)
+
+    order = [Name(f"layers.{number}.weight") for number in range(500)]
+    weights = dict.fromkeys(map(str, reversed(order)))
+    ordered = mdl.Run({}, order).in_order(weights)
+    assert Name.comparisons <= 2 * len(order)
+    assert list(ordered) == order
+
+
+def test_the_ordered_dict_in_the_tree_of_a_run_up_to_release_2_4():
+    spec = trees.pickled_spec({"model": {"weight": None}})
+    spec.state["children_specs"][0].state["type"] = Global("collections", "OrderedDict")
+    loaded = unpickle(dumps(spec), "the test's file")
+    assert trees.from_pickled_spec(loaded) == {"model": {"weight": None}}

@@ -17,7 +17,6 @@ from weightferry.model.edits import losses
 from weightferry.state_dict import ConfigFile, StateDict
 
 PARAMS = "params.yaml"
-OTHER_SECTIONS = "other sections of the params"
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,14 @@ class Cerebras(Dialect):
             first.refuse_ignored(release, findings, corrections)
         elif not self.saver:
             first.require_one_window(findings, corrections)
-        if first.other_sections:
-            findings.leave_behind(
-                f"{OTHER_SECTIONS}: {some(first.other_sections, 12)}", about=OTHER_SECTIONS
-            )
+        is_run = state.saved_training is not None  # then the other sections go with its state
+        if first.other_sections and not is_run:
+            findings.leave_behind(f"other sections of the params: {some(first.other_sections, 12)}")
         rivals = [(other, other.architecture(*bounds, Findings(), corrections)) for other in others]
         params.require_agreement([(first, architecture), *rivals])
-        native = {self.name: first.native(corrections)}
+        native = {
+            self.name: first.native(corrections) | ({training.IS_RUN: True} if is_run else {})
+        }
         return Model(architecture, {}, family=_family_named(first), native_settings=native)
 
     def read_back(self, model: Model) -> Architecture:
@@ -87,6 +87,7 @@ class Cerebras(Dialect):
         a, source = model.architecture, _source(model)
         values = settings.write(a, self.release, source)
         values |= training.write(model, _native(model), self.release, findings)
+        values |= mup.initializers(a, self.release, source, values)
         if fields.accepts(self.release, "name"):
             values["name"] = family
         document = {"model": params.nested(values)}

@@ -74,6 +74,24 @@ def width_ratio(a: Architecture, source: TypedConfig) -> float | None:
     return None
 
 
+def initializers(a: Architecture, release: Release, source: TypedConfig, given: Values) -> Values:
+    """From 2.3 on, muP shrinks them by itself. Earlier params state them already shrunk."""
+    direction = fields.accepts(release, _BASE) - (_BASE in source)
+    if not (direction and (ratio := width_ratio(a, source))):
+        return {}
+    variances = {"initializer": ratio, "output_layer_initializer": 2 * a.num_hidden_layers * ratio}
+    return {
+        name: {
+            key: _tidy(value * variance ** (direction / 2))
+            if key in ("std", "a", "b") and isinstance(value, int | float)
+            else value
+            for key, value in given[name].items()
+        }
+        for name, variance in variances.items()
+        if isinstance(given.get(name), dict)
+    }
+
+
 def _as_meant(typed: float, root: float) -> float:
     """Params have a square root typed to a few digits, as 59.8665181 for that of 3584."""
     return root if math.isclose(typed, root, rel_tol=1e-6) else typed

@@ -17,6 +17,12 @@ _FROM_HF = {
     "router_aux_loss_coef": "moe.load_balancing_loss_coef",
 }
 
+# A flat params file has these in its model section. From 2.4 on, the Model Zoo hands them to its
+# trainer, and the model itself rejects them.
+TRAINER_FIELDS = "mixed_precision", "use_bfloat16", "fp16_type", "compression", "selective_grad"
+# No field of the model: it marks a source whose params go with its optimizer state.
+IS_RUN = "is_run"
+
 
 def write(model: Model, source: Values, release: Release, findings: Findings) -> Values:
     """`source` is the model section of a Cerebras source, and otherwise empty."""
@@ -31,11 +37,20 @@ def write(model: Model, source: Values, release: Release, findings: Findings) ->
                 given[name] = value
     if not model.architecture.num_experts:
         given = {key: value for key, value in given.items() if not key.startswith("moe.")}
-    if lacking := [key for key in given if not fields.accepts(release, key)]:
+    with_run = TRAINER_FIELDS if source.get(IS_RUN) else ()
+    if lacking := [k for k in given if not fields.accepts(release, k) and k not in with_run]:
         findings.leave_behind(
             f"training settings that the model of {release} lacks: {some(lacking)}"
         )
     given.setdefault("mixed_precision", True)  # a CS system runs nothing else
+    return {key: value for key, value in given.items() if fields.accepts(release, key)}
+
+
+def for_trainer(source: Values, release: Release) -> Values:
+    """The `TRAINER_FIELDS` of a run's model section, as a release reads them in flat params."""
+    given = {key: source[key] for key in TRAINER_FIELDS if source.get(key) is not None}
+    release = min(release, Release(2, 3))
+    _respell_precision(given, release)
     return {key: value for key, value in given.items() if fields.accepts(release, key)}
 
 

@@ -7,13 +7,18 @@ from copy import deepcopy
 from typing import Any
 
 from weightferry.containers.documents import Document
+from weightferry.dialects.cerebras import training
 from weightferry.dialects.cerebras.releases import Release
 from weightferry.state_dict import cannot_keep_training
 
-_DROPPED_IN_2_1 = """
-    experimental_api multireplica num_replicas num_act_servers num_wgt_servers save_losses
-    service_dir use_appliance_data
-"""
+# The keys of `runconfig` that a release rejects, or reads in another sense, from then on.
+_DROPPED = {
+    (2, 0): """experimental_api multireplica num_replicas save_losses save_stream_size service_dir
+        show_debug_metrics""",
+    (2, 1): "num_act_servers num_wgt_servers use_appliance_data",
+    (2, 2): "autogen_policy skip_train_recv_activations",
+    (2, 3): "use_cstorch_optimizer_step",
+}
 _PAIRS = {
     "betas": ("beta1", "beta2"),
     "eps": ("eps1", "eps2"),
@@ -29,8 +34,8 @@ _SCHEDULER_KEYS = {
     "t_0": "T_0",
     "t_mult": "T_mult",
 }
-# A trainer's params have these under `precision`, and its model rejects them.
-_PRECISION = "mixed_precision", "fp16_type"
+# Fields of the model that a trainer's params have under `precision`, by their names there.
+_PRECISION = {"mixed_precision": "enabled", "fp16_type": "fp16_type"}
 
 
 def require_possible(source: Document, release: Release) -> None:
@@ -52,29 +57,47 @@ def require_possible(source: Document, release: Release) -> None:
 def upgraded(source: Document, written: Document, release: Release) -> Document:
     """`written` has the model section for the release, and what muP needs of the optimizer."""
     params = deepcopy(source)
+    model = {k: v for k, v in written["model"].items() if k not in training.TRAINER_FIELDS}
     if "trainer" in params:
-        model = {key: value for key, value in written["model"].items() if key not in _PRECISION}
-        params["trainer"]["init"]["model"] = model
+        init = params["trainer"]["init"]
+        init["model"] = model | _move_precision(init, release)
         return params
     level = params["model"].get("precision_opt_level")
-    params["model"] = written["model"]
+    params["model"] = model | training.for_trainer(params["model"], release)
     optimizer, run = _section(params, "optimizer"), _section(params, "runconfig")
     if scales := _section(written, "optimizer").get("adjust_learning_rate"):
         optimizer["adjust_learning_rate"] = _section(optimizer, "adjust_learning_rate") | scales
+    for key in " ".join(keys for since, keys in _DROPPED.items() if release >= since).split():
+        run.pop(key, None)
+    if run.pop("is_pretrained_checkpoint", False):
+        run["load_checkpoint_states"] = "model,dataloader"
+    if level is not None:
+        run.setdefault("precision_opt_level", level)
     if release >= (2, 1):
         params.pop("csconfig", None)
         params.pop("cerebras", None)
         _to_2_1(optimizer, run)
-        if level is not None:
-            run.setdefault("precision_opt_level", level)
-    if release >= (2, 2):
-        run.pop("autogen_policy", None)
-        if (accumulates := run.pop("use_cs_grad_accum", None)) is not None:
-            for data in (_section(params, name) for name in ("train_input", "eval_input")):
-                data["micro_batch_size"] = (
-                    data.get("micro_batch_size", "auto") if accumulates else None
-                )
+    if release >= (2, 2) and (accumulates := run.pop("use_cs_grad_accum", None)) is not None:
+        for data in (_section(params, name) for name in ("train_input", "eval_input")):
+            data["micro_batch_size"] = data.get("micro_batch_size", "auto") if accumulates else None
     return params
+
+
+def _move_precision(init: dict[str, Any], release: Release) -> dict[str, Any]:
+    """Release 2.3 goes by the model's fields, and later ones by the trainer's `precision`.
+
+    Returns the fields that the model needs.
+    """
+    model, precision = init["model"], _section(init, "precision")
+    if "name" in model:  # as it is from 2.4 on
+        stated = {"enabled": True} | precision if precision else {}
+    else:
+        stated = {new: model[old] for old, new in _PRECISION.items() if model.get(old) is not None}
+    if release < (2, 4):
+        return {old: stated[new] for old, new in _PRECISION.items() if new in stated}
+    if stated and "name" not in model:
+        init["precision"] = precision | stated
+    return {}
 
 
 def _section(document: Document, name: str) -> dict[str, Any]:
@@ -87,10 +110,6 @@ def _rename(section: dict[str, Any], old: str, new: str) -> None:
 
 
 def _to_2_1(optimizer: dict[str, Any], run: dict[str, Any]) -> None:
-    for key in _DROPPED_IN_2_1.split():
-        run.pop(key, None)
-    if run.pop("is_pretrained_checkpoint", False):
-        run["load_checkpoint_states"] = ["model", "dataloader"]
     _rename(run, "keep_checkpoint_max", "max_checkpoints")
 
     _rename(optimizer, "weight_decay_rate", "weight_decay")

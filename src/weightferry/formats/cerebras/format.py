@@ -1,11 +1,12 @@
 """Reads and writes the Model Zoo's two files: a `.mdl` and its params YAML."""
 
+import shlex
 from dataclasses import dataclass
 from typing import ClassVar
 
 from weightferry import side_files
 from weightferry.containers.documents import read_yaml, yaml_bytes
-from weightferry.dialects.cerebras.dialect import OTHER_SECTIONS, PARAMS, Cerebras
+from weightferry.dialects.cerebras.dialect import PARAMS, Cerebras
 from weightferry.dialects.cerebras.params import Params, describes_a_model
 from weightferry.dialects.cerebras.releases import NEWEST, OLDEST, RELEASES, Release
 from weightferry.dialects.interface import ReadOptions
@@ -44,11 +45,14 @@ class ModelZoo(Format):
         file = _find_weights(location) if location.is_dir() else location
         contents = mdl.read(file)
         configs = _find_params(file, contents, options.config)
+        release = self.release or Release.parse(contents.latest("version"))
+        has_oldest_field = "use_rms_norm" in Params.of(*configs[0]).values
+        shown = release or contents.saver or (OLDEST if has_oldest_field else None)
         saved_training = None
         if "optimizer" in contents.other_sections:
             from weightferry.formats.cerebras.training_state import SavedRun
 
-            saved_training = SavedRun(file, configs[0].values)
+            saved_training = SavedRun(file, configs[0].values, shown)
         elif contents.other_sections:
             findings.leave_behind(f"the state of training: {some(contents.other_sections)}")
         state = StateDict(
@@ -58,9 +62,6 @@ class ModelZoo(Format):
             files=side_files.collect(file.parent, findings),
             saved_training=saved_training,
         )
-        release = self.release or Release.parse(contents.latest("version"))
-        has_oldest_field = "use_rms_norm" in Params.of(*configs[0]).values
-        shown = release or contents.saver or (OLDEST if has_oldest_field else None)
         return Source(
             state=state,
             dialect=Cerebras(release, contents.saver),
@@ -92,13 +93,18 @@ class ModelZoo(Format):
     ) -> str:
         release, path = self.dialect.release, f"{destination}/{WEIGHTS}"
         if state.training:
-            findings.withdraw(OTHER_SECTIONS)
-            findings.note(
-                "Kept the optimizer, the schedulers, the data loader and all of the params. To go "
-                f"on, train with {destination}/{PARAMS} and the checkpoint {path}."
-            )
+            findings.note("Kept the optimizer, the schedulers, the data loader and all the params.")
+            return _resume_command(release, f"{destination}/{PARAMS}", path)
         loader = "cerebras.pytorch" if release >= (2, 2) else "cerebras_pytorch"
         return f"{loader if release >= (2, 0) else 'torch'}.load({path!r})"
+
+
+def _resume_command(release: Release, params: str, weights: str) -> str:
+    """The params of a run that began by fine-tuning say to load the weights alone."""
+    older = "python run.py CSX --mode train --params"  # run.py is in the model's folder
+    program = "cszoo fit --target_device CSX" if release >= (2, 4) else older
+    flags = params, "--checkpoint_path", weights, "--load_checkpoint_states", "all"
+    return f"{program} {shlex.join(flags)}"
 
 
 def _find_weights(folder: Location) -> Location:

@@ -9,13 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from weightferry.containers import hdf5
+from weightferry.containers import hdf5, trees
 from weightferry.containers.hdf5 import Dataset, Hdf5File
 from weightferry.containers.pickling import dumps
 from weightferry.containers.unpickling import unpickle
 from weightferry.dialects.cerebras.releases import Release
 from weightferry.errors import DamagedError, RefusedError, show
-from weightferry.formats.cerebras import trees
 from weightferry.plan import OutputFile
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.generated import Constant

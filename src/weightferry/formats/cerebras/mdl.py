@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from weightferry.containers import torch_file
+from weightferry.containers import torch_file, trees
 from weightferry.containers.documents import MOST_DEPTH, Document, parsing
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.cerebras.params import nested
 from weightferry.dialects.cerebras.releases import Release
 from weightferry.errors import DamagedError
-from weightferry.formats.cerebras import trees
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
 from weightferry.tensors import Tensor

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from weightferry.containers.documents import Document, parsing
 from weightferry.dialects.cerebras import upgrading
 from weightferry.dialects.cerebras.dialect import Cerebras
-from weightferry.dialects.cerebras.releases import Release
+from weightferry.dialects.cerebras.releases import OLDEST, Release
 from weightferry.errors import RefusedError, show
 from weightferry.findings import Findings
 from weightferry.formats.cerebras import mdl
@@ -30,6 +30,7 @@ class SavedRun(SavedTraining):
 
     file: Location
     params: Document
+    release: Release | None
 
     @cached_property
     def _state(self) -> dict[str, Any]:
@@ -43,6 +44,8 @@ class SavedRun(SavedTraining):
             loader = state.get("dataloader") or {}
             decays = [_number(each.get("weight_decay", 0)) for each in groups]
             others = {name: section for name, section in state.items() if name != mdl.MODEL}
+            if self.release == OLDEST and "lr_scheduler" in others:
+                others["lr_scheduler"] = _scheduler_at(step, others["lr_scheduler"])
             return TrainingSettings(
                 step=step,
                 iteration=step,
@@ -109,6 +112,20 @@ def _number(value: Any) -> float:
     return float(one.read().view(one.dtype.name)[0])
 
 
+def _scheduler_at(step: int, saved: dict[str, Any]) -> dict[str, Any]:
+    """Release 1.9 could leave a scheduler's own count behind, and later releases go by it."""
+    if _number(saved["last_epoch"]) == step:
+        return saved
+    scheduler = saved | {"last_epoch": step}
+    if "_schedulers" in saved and "_milestones" in saved:
+        starts = 0, *(int(_number(milestone)) for milestone in saved["_milestones"])
+        scheduler["_schedulers"] = [
+            phase | {"last_epoch": max(step - start, 0)}
+            for start, phase in zip(starts, saved["_schedulers"], strict=True)
+        ]
+    return scheduler
+
+
 def _setting(params: Document, name: str) -> Any:
     return (params["trainer"]["init"] if "trainer" in params else params).get(name) or {}
 
@@ -153,6 +170,10 @@ def to_write(
     if (saved := settings.native.get(Cerebras.name)) is None:
         raise cannot_keep_training("Cerebras takes optimizer state only from a Cerebras run.")
     upgrading.require_possible(saved["params"], release)
+    if "schedulers" in saved["sections"] and release < (2, 3):
+        raise cannot_keep_training(
+            f"The run saved its schedulers in a form that {release} ignores."
+        )
     if sorted(saved["shapes"]) != sorted(tensor.shape for tensor in state.tensors.values()):
         raise cannot_keep_training(
             "The output stores the weights in another way than the run's optimizer."

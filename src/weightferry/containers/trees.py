@@ -64,8 +64,10 @@ def from_pickled_spec(spec: Any, depth: int = 0) -> Any:
     _require_shallow(depth)
     if (kind := spec.state["type"]) is None:
         return None
-    # dill refers to a built-in type by a call with its name.
-    name = kind.arguments[0] if kind.name == "_load_type" else kind.name
+    if isinstance(kind, type) and issubclass(kind, dict):  # an OrderedDict
+        name = "dict"
+    else:  # dill refers to a built-in type by a call with its name
+        name = kind.arguments[0] if kind.name == "_load_type" else kind.name
     children = [from_pickled_spec(child, depth + 1) for child in spec.state["children_specs"]]
     return _built(name, spec.state["context"], children)
 
