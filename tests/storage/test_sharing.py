@@ -70,7 +70,9 @@ def free_bytes(mount):
 
 
 # In safetensors, nothing can fill the gap after a norm of half a block.
-@pytest.mark.parametrize(("to", "share"), [("megatron", 0.9), ("nemo", 0.9), ("hf", 0.8)])
+@pytest.mark.parametrize(
+    ("to", "share"), [("megatron", 0.9), ("nemo", 0.9), ("hf", 0.8), ("cs-2.10", 0.85)]
+)
 def test_on_xfs_the_output_takes_little_space_and_has_the_same_bytes(to, share, xfs, out):
     planned = convert(xfs / "source", xfs / to, to, dry_run=True)
     before = free_bytes(xfs)
@@ -89,6 +91,8 @@ def test_on_xfs_the_output_takes_little_space_and_has_the_same_bytes(to, share, 
         ("hf", "megatron-torch", {}, 0.85),
         ("hf", "megatron-torch", {"tp": 2, "pp": 2}, 0.65),
         ("megatron", "nemo", {}, 0.9),
+        ("cs-2.3", "megatron", {}, 0.8),
+        ("cs-2.3", "cs-2.10", {}, 0.85),
         ("nemo", "megatron-torch", {"pp": 2}, 0.85),
         ("megatron-torch", "megatron", {}, 0.85),
         ("megatron", "hf", {}, 0.8),

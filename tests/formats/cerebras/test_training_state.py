@@ -162,7 +162,6 @@ def test_runconfig_has_only_what_the_release_takes():
     source = {"model": {}, "runconfig": old | {"use_cstorch_optimizer_step": True}}
     assert upgrading.upgraded(source, {"model": {}}, Release(2, 3))["runconfig"] == {
         "max_steps": 9,
-        "load_checkpoint_states": "model,dataloader",
     }
 
 
@@ -188,13 +187,13 @@ def test_a_release_that_would_restart_the_schedule_is_refused(run, tmp_path, out
 
 
 @pytest.mark.parametrize(
-    ("release", "program"), [("cs-2.3", "python run.py"), ("cs-2.4", "cszoo fit")]
+    ("release", "program"), [("cs-2.4", "python run.py"), ("cs-2.5", "cszoo fit")]
 )
 def test_the_report_gives_the_command_that_resumes(release, program, run, tmp_path):
     out = tmp_path / "my run"
     command = convert(run, out, release).how_to_load
     assert command.startswith(program)
-    assert shlex.split(command)[-5:-2] == [
+    assert shlex.split(command)[-3:] == [
         f"{out}/params.yaml",
         "--checkpoint_path",
         f"{out}/model.mdl",
@@ -237,3 +236,39 @@ def test_the_ordered_dict_in_the_tree_of_a_run_up_to_release_2_4():
     spec.state["children_specs"][0].state["type"] = Global("collections", "OrderedDict")
     loaded = unpickle(dumps(spec), "the test's file")
     assert trees.from_pickled_spec(loaded) == {"model": {"weight": None}}
+
+
+def with_groups(run, folder, *groups):
+    optimizer = mdl.read_state(locate(run / "checkpoint_2.mdl"))["optimizer"]
+    (first,) = optimizer["param_groups"]
+    optimizer["param_groups"] = [first | group for group in groups]
+    return as_flat_run(run, folder, sections={"optimizer": optimizer})
+
+
+def test_rms_norms_leave_the_group_that_decays_in_release_2_8(run, tmp_path, out):
+    def members(folder):
+        return [group["params"] for group in sections(folder)["optimizer"]["param_groups"]]
+
+    everything, norms = list(range(21)), [1, 6, 7, 15, 16]
+    source = with_groups(run, tmp_path / "old", {}, {"params": [], "weight_decay": 0.0})
+    options = {"source_format": "cs-2.3", "verify": True}
+    assert not convert(source, tmp_path / "before", "cs-2.7", **options).warnings
+    assert members(tmp_path / "before") == [everything, []]
+    assert "weight decay" in convert(source, out, "cs-2.8", **options).warnings[0]
+    assert members(out) == [[number for number in everything if number not in norms], norms]
+    assert diff(run, out, training_state=True).same
+    convert(out, tmp_path / "back", "cs-2.5")
+    assert members(tmp_path / "back") == [everything, []]
+
+
+def test_groups_of_the_runs_own_cannot_be_regrouped(run, tmp_path, out):
+    groups = {"params": [0, 1]}, {"params": list(range(2, 21))}
+    with pytest.raises(RefusedError, match=r"RMS norms.*--no-training-state"):
+        convert(with_groups(run, tmp_path / "old", *groups), out, "cs-2.8", source_format="cs-2.3")
+
+
+def test_a_fine_tuning_run_loads_its_own_optimizer():
+    callbacks = [{"LoadCheckpointStates": {"load_checkpoint_states": "model"}}, {"CheckLoss": {}}]
+    source = {"trainer": {"init": {"model": {}, "callbacks": callbacks}}}
+    upgraded = upgrading.upgraded(source, {"model": {}}, Release(2, 5))
+    assert upgraded["trainer"]["init"]["callbacks"] == [{"CheckLoss": {}}]

@@ -55,11 +55,17 @@ def require_possible(source: Document, release: Release) -> None:
 
 
 def upgraded(source: Document, written: Document, release: Release) -> Document:
-    """`written` has the model section for the release, and what muP needs of the optimizer."""
+    """`written` has the model section for the release, and what muP needs of the optimizer.
+
+    A run that began by fine-tuning says to load only some parts of a checkpoint. That is left out,
+    or the optimizer would start again.
+    """
     params = deepcopy(source)
     model = {k: v for k, v in written["model"].items() if k not in training.TRAINER_FIELDS}
     if "trainer" in params:
         init = params["trainer"]["init"]
+        if callbacks := init.get("callbacks"):
+            init["callbacks"] = [each for each in callbacks if "LoadCheckpointStates" not in each]
         init["model"] = model | _move_precision(init, release)
         return params
     level = params["model"].get("precision_opt_level")
@@ -69,8 +75,8 @@ def upgraded(source: Document, written: Document, release: Release) -> Document:
         optimizer["adjust_learning_rate"] = _section(optimizer, "adjust_learning_rate") | scales
     for key in " ".join(keys for since, keys in _DROPPED.items() if release >= since).split():
         run.pop(key, None)
-    if run.pop("is_pretrained_checkpoint", False):
-        run["load_checkpoint_states"] = "model,dataloader"
+    for key in ("is_pretrained_checkpoint", "load_checkpoint_states"):
+        run.pop(key, None)
     if level is not None:
         run.setdefault("precision_opt_level", level)
     if release >= (2, 1):

@@ -93,6 +93,13 @@ class ModelZoo(Format):
     ) -> str:
         release, path = self.dialect.release, f"{destination}/{WEIGHTS}"
         if state.training:
+            from weightferry.formats.cerebras.training_state import changes_decay
+
+            if changes_decay(state.training.settings, release):
+                findings.warn(
+                    "The Model Zoo applies weight decay to RMS norms up to release 2.7, and not "
+                    f"from 2.8 on. The run goes on as {release} does it."
+                )
             findings.note("Kept the optimizer, the schedulers, the data loader and all the params.")
             return _resume_command(release, f"{destination}/{PARAMS}", path)
         loader = "cerebras.pytorch" if release >= (2, 2) else "cerebras_pytorch"
@@ -100,11 +107,9 @@ class ModelZoo(Format):
 
 
 def _resume_command(release: Release, params: str, weights: str) -> str:
-    """The params of a run that began by fine-tuning say to load the weights alone."""
     older = "python run.py CSX --mode train --params"  # run.py is in the model's folder
-    program = "cszoo fit --target_device CSX" if release >= (2, 4) else older
-    flags = params, "--checkpoint_path", weights, "--load_checkpoint_states", "all"
-    return f"{program} {shlex.join(flags)}"
+    program = "cszoo fit --target_device CSX" if release >= (2, 5) else older
+    return f"{program} {shlex.quote(params)} --checkpoint_path {shlex.quote(weights)}"
 
 
 def _find_weights(folder: Location) -> Location:

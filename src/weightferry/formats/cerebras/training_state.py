@@ -10,7 +10,7 @@ from weightferry.dialects.cerebras.dialect import Cerebras
 from weightferry.dialects.cerebras.releases import OLDEST, Release
 from weightferry.errors import RefusedError, show
 from weightferry.findings import Findings
-from weightferry.formats.cerebras import mdl
+from weightferry.formats.cerebras import mdl, param_groups
 from weightferry.model import Model
 from weightferry.model.training import Schedule, Slot, TrainingSettings
 from weightferry.state_dict import SavedTraining, StateDict, cannot_keep_training
@@ -44,6 +44,8 @@ class SavedRun(SavedTraining):
             loader = state.get("dataloader") or {}
             decays = [_number(each.get("weight_decay", 0)) for each in groups]
             others = {name: section for name, section in state.items() if name != mdl.MODEL}
+            if not loader:  # later releases reject the empty one that 2.0 saves on a CPU
+                others.pop("dataloader", None)
             if self.release == OLDEST and "lr_scheduler" in others:
                 others["lr_scheduler"] = _scheduler_at(step, others["lr_scheduler"])
             return TrainingSettings(
@@ -62,6 +64,8 @@ class SavedRun(SavedTraining):
                         "sections": others,
                         "params": self.params,
                         "order": [name.removeprefix("model.") for name in state[mdl.MODEL]],
+                        "release": self.release,
+                        "names": [name for name, _ in self._parameters()],
                         "shapes": [tensor.shape for _, tensor in self._parameters()],
                     }
                 },
@@ -85,7 +89,8 @@ class SavedRun(SavedTraining):
             parameters = self._parameters()
             if (kind := _optimizer_name(self.params)) != "adamw":
                 raise RefusedError(f"{self.file} has the state of {show(kind)}, and not of AdamW.")
-            if len(groups) > 1 or len(states) != len(parameters):
+            numbers = param_groups.numbers([name for name, _ in parameters], groups)
+            if numbers is None or len(states) != len(parameters):
                 raise RefusedError(
                     f"{self.file} numbers {len(states):,} of its {len(parameters):,} parameters in "
                     f"{len(groups)} groups, and does not record which is which."
@@ -96,7 +101,7 @@ class SavedRun(SavedTraining):
                     "Adam will apply the correction."
                 )
             slots = {slot: StateDict() for slot in _MOMENTS}
-            for number, (name, _) in enumerate(parameters):
+            for name, number in numbers.items():
                 # The dialect reads the final norm under its second name.
                 for key in {name, name.replace("ln_f.", "transformer_decoder.norm.")}:
                     for slot in _MOMENTS:
@@ -163,10 +168,20 @@ def _schedule(params: Document) -> Schedule | None:
     )
 
 
+def changes_decay(settings: TrainingSettings, release: Release) -> bool:
+    """Whether the release differs from the run's own on the decay of RMS norms."""
+    saved, first = settings.native[Cerebras.name], param_groups.RMS_NORMS_EXEMPT
+    model = _setting(saved["params"], "model")
+    has_rms_norms = model.get("use_rms_norm") or str(model.get("norm_type")).lower() == "rmsnorm"
+    has_groups = len(saved["sections"]["optimizer"]["param_groups"]) > 1
+    crosses = ((saved["release"] or OLDEST) >= first) != (release >= first)
+    return bool(has_rms_norms and has_groups and crosses)
+
+
 def to_write(
     settings: TrainingSettings, state: StateDict, written: Document, release: Release
 ) -> tuple[mdl.Run, Document]:
-    """What to save beside the weights, which no release has changed, and the params."""
+    """What to save beside the weights, and the params."""
     if (saved := settings.native.get(Cerebras.name)) is None:
         raise cannot_keep_training("Cerebras takes optimizer state only from a Cerebras run.")
     upgrading.require_possible(saved["params"], release)
@@ -178,5 +193,14 @@ def to_write(
         raise cannot_keep_training(
             "The output stores the weights in another way than the run's optimizer."
         )
-    run = mdl.Run(saved["sections"], saved["order"])
+    sections, optimizer = saved["sections"], saved["sections"]["optimizer"]
+    if changes_decay(settings, release):
+        groups = param_groups.regrouped(saved["names"], optimizer["param_groups"], release)
+        if groups is None:
+            raise cannot_keep_training(
+                f"{release} puts the RMS norms into another of the optimizer's groups than the run "
+                "did, and the run does not record which parameters its groups have."
+            )
+        sections = sections | {"optimizer": optimizer | {"param_groups": groups}}
+    run = mdl.Run(sections, saved["order"])
     return run, upgrading.upgraded(saved["params"], written, release)
