@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from weightferry.errors import show, some
+
 Slot = Literal["master", "exp_avg", "exp_avg_sq"]
 # What Adam keeps for each parameter: its value in float32, and the two moments.
 SLOTS: tuple[Slot, ...] = "master", "exp_avg", "exp_avg_sq"
@@ -34,5 +36,18 @@ class TrainingSettings(Struct, frozen=True, kw_only=True):
     consumed_samples: int | None = None
     total_steps: int | None = None
     schedule: Schedule | None = None
+    peak_lr: float | None = None  # if the source records that, but not the rest of its schedule
+    embedding_lr: float | None = None  # at present, if the embedding and the head have their own
+    # What else changes how training goes on, such as dropout, under the framework's own names.
+    other_settings: dict[str, Any] | None = None
     # By dialect, all that the source records of its run, for a target of the same dialect.
     native: dict[str, dict[str, Any]] = {}
+
+
+def not_carried(values: dict[str, Any]) -> str:
+    """The report's words for settings of the source that the run that continues is not given."""
+    listed = some((f"{name} = {show(value)}" for name, value in values.items()), 50)
+    return (
+        f"These settings of the run are not carried, and may change how it goes on: {listed}. "
+        "Set those that you need as the run had them."
+    )

@@ -22,6 +22,9 @@ def for_bridge(model: Model) -> Values:
         "_target_": provider(a),
         **written(a, model.dtype, BRIDGE_TABLE),
         "vocab_size": padding.true_size(model),  # Bridge skips the stored rows beyond it
+        # Bridge's training fails to load a checkpoint without these, whatever its own layout is.
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
     }
     if a.has_single_blocks:
         config["is_hybrid_model"] = True

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from weightferry.dialects.megatron import padding
+from weightferry.dialects.megatron import bridge_run, padding, run_arguments
 from weightferry.dialects.megatron.command_line import Paths
 from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.parallel import Layout
@@ -13,24 +13,19 @@ from weightferry.errors import show, some
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Values
 from weightferry.model import Model
-from weightferry.model.training import Schedule, TrainingSettings
+from weightferry.model.training import Schedule, TrainingSettings, not_carried
 from weightferry.state_dict import Training, cannot_keep_training
 from weightferry.units import round_up
 
 SHARDING = "fully_reshardable"  # the one kind of optimizer state that loads at any layout
 
 _STYLES = "constant", "linear", "cosine"  # those that all frameworks compute alike
-# The arguments of a Megatron run that shape its updates and are no part of the architecture.
-_OF_THE_RUN = """
-    lr min_lr lr_decay_style lr_warmup_init lr_warmup_fraction lr_wsd_decay_style decoupled_lr
-    decoupled_min_lr weight_decay weight_decay_incr_style apply_wd_to_qk_layernorm clip_grad
-    adam_beta1 adam_beta2 adam_eps global_batch_size rampup_batch_size seq_length seed
-    hidden_dropout attention_dropout calculate_per_token_loss moe_router_load_balancing_type
-    moe_aux_loss_coeff moe_z_loss_coeff moe_input_jitter_eps moe_router_bias_update_rate
-    mtp_loss_scaling_factor
-""".split()  # noqa: SIM905
+_DROPOUTS = "hidden_dropout", "attention_dropout"
+_DECAYS = "start_weight_decay", "end_weight_decay"
 _IN_ITERATIONS = "train_iters", "lr_decay_iters", "lr_warmup_iters", "lr_wsd_decay_iters"
 _IN_SAMPLES = "train_samples", "lr_decay_samples", "lr_warmup_samples", "lr_wsd_decay_samples"
+# The keys of a Hugging Face config that act only in training.
+_OF_HF_TRAINING = re.compile(r".*(dropout|pdrop|loss_coef|loss_alpha|jitter_noise)")
 
 
 def _native(settings: TrainingSettings, part: str) -> Any:
@@ -38,13 +33,39 @@ def _native(settings: TrainingSettings, part: str) -> Any:
 
 
 def _schedule(settings: TrainingSettings) -> Schedule:
-    return settings.schedule or Schedule(style="constant", peak_lr=settings.lr)
+    return settings.schedule or Schedule(style="constant", peak_lr=settings.peak_lr or settings.lr)
 
 
 def arguments(settings: TrainingSettings) -> Values:
     """Megatron compares the schedule in these with the checkpoint's, and stops if they differ."""
+    args = _native(settings, "args") or {}
+    if not args and _schedule(settings).style not in _STYLES:
+        raise cannot_keep_training(
+            f"The run's learning rate follows the schedule {show(_schedule(settings).style)}, "
+            "which Megatron does not have."
+        )
+    values = _common_arguments(settings) | run_arguments.carried(args)
+    if args.get("train_iters") or args.get("train_samples"):
+        # A run that counts samples has worked out its iterations too, and may be given only one.
+        unit = _IN_SAMPLES if args.get("train_samples") else _IN_ITERATIONS
+        for name in (*_IN_ITERATIONS, *_IN_SAMPLES):
+            values[name] = (name in unit and args.get(name)) or None
+    if values.get("weight_decay_incr_style", "constant") == "constant":
+        # Bridge's scheduler has a decay of its own, which overrides the optimizer's.
+        values["weight_decay"] = values.get("start_weight_decay", values["weight_decay"])
+        values |= dict.fromkeys(_DECAYS)
+    for name, value in values.items():
+        if not all(map(_is_plain, value if isinstance(value, list) else [value])):
+            raise cannot_keep_training(
+                f"The run records {name} = {show(value)}, which is no value of that flag."
+            )
+    return values | {"use_distributed_optimizer": True, "no_load_rng": True}
+
+
+def _common_arguments(settings: TrainingSettings) -> Values:
+    """Those that a run of any framework has."""
     schedule, (beta1, beta2) = _schedule(settings), settings.betas
-    values: Values = {
+    return {
         "global_batch_size": settings.batch_size,
         "lr": schedule.peak_lr,
         "min_lr": schedule.min_lr,
@@ -54,44 +75,46 @@ def arguments(settings: TrainingSettings) -> Values:
         "adam_eps": settings.eps,
         "weight_decay": settings.weight_decay,
         "clip_grad": settings.clip_grad,
-    }
-    length: Values = {
         "train_iters": settings.total_steps or schedule.decay_steps,
         "lr_decay_iters": schedule.decay_steps,
         "lr_warmup_iters": schedule.warmup_steps or None,
     }
-    args = _native(settings, "args") or {}
-    if args.get("train_iters") or args.get("train_samples"):
-        # A run that counts samples has worked out its iterations too, and may be given only one.
-        unit = _IN_SAMPLES if args.get("train_samples") else _IN_ITERATIONS
-        length = {name: args.get(name) or None for name in unit}
-    values |= {name: args[name] for name in _OF_THE_RUN if args.get(name) is not None}
-    if values.get("weight_decay_incr_style", "constant") != "constant":
-        values |= {name: args.get(name) for name in ("start_weight_decay", "end_weight_decay")}
-    if not args and schedule.style not in _STYLES:
-        raise cannot_keep_training(
-            f"The run's learning rate follows the schedule {show(schedule.style)}, which Megatron "
-            "does not have."
-        )
-    values |= length
-    for name, value in values.items():
-        if not all(map(_is_plain, value if isinstance(value, list) else [value])):
-            raise cannot_keep_training(
-                f"The run records {name} = {show(value)}, which is no value of that flag."
-            )
-    return values | {"use_distributed_optimizer": True, "no_load_rng": True}
+
+
+def _unknown(settings: TrainingSettings, values: Values) -> list[str]:
+    """The arguments that the source does not record, and that the user must bring."""
+    names = [name for name in ("global_batch_size", "clip_grad") if values[name] is None]
+    if not (values["train_iters"] or values.get("train_samples")):
+        names.append("train_iters")
+    if not (settings.schedule or _native(settings, "args")):
+        names += "lr_decay_style", "lr_warmup_iters", "min_lr"
+    return names
+
+
+def _overrides(settings: TrainingSettings, values: Values) -> Values:
+    """With these, Megatron works out its place in the schedule from what the user brings."""
+    unknown = set(_unknown(settings, values)) - {"clip_grad"}
+    return {
+        "override_opt_param_scheduler": bool(unknown),
+        "override_ckpt_iteration": None if _counts_samples(settings) else settings.iteration,
+    }
+
+
+def _counts_samples(settings: TrainingSettings) -> bool:
+    return bool(settings.consumed_samples or settings.batch_size)
 
 
 def _is_plain(value: object) -> bool:
     """A text from the checkpoint must not become a flag of the printed command."""
-    is_word = isinstance(value, str) and re.fullmatch(r"\w[\w.-]*", value)
+    is_word = isinstance(value, str) and re.fullmatch(r"\w[\w.:, -]*", value)
     return value is None or isinstance(value, int | float) or bool(is_word)
 
 
 def saved_arguments(settings: TrainingSettings) -> Values:
     progress = {"consumed_train_samples": _samples(settings), "consumed_valid_samples": 0}
     args = _native(settings, "args") or {}
-    progress |= {name: args[name] for name in (*progress, "skipped_train_samples") if name in args}
+    kept = *progress, "skipped_train_samples", "micro_batch_size"
+    progress |= {name: args[name] for name in kept if isinstance(args.get(name), int)}
     return arguments(settings) | progress | {"no_save_optim": False, "no_save_rng": True}
 
 
@@ -118,13 +141,9 @@ def common_state(settings: TrainingSettings, *, experts_apart: bool) -> dict[str
     }
 
 
-def for_bridge(run_config: Values, settings: TrainingSettings | None = None) -> Values:
-    """With the keys by which Megatron-Bridge decides to load the optimizer, at any layout."""
-    model = dict(run_config["model"])
-    sizes = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
-    model |= {"transformer": model["transformer"] | sizes} if "transformer" in model else sizes
-    saved = {"save_optim": True, "save_rng": False, "fully_parallel_save": True}
-    return run_config | {"model": model, "checkpoint": saved}
+def for_bridge(run_config: Values, settings: TrainingSettings) -> Values:
+    values = saved_arguments(settings)
+    return bridge_run.config(run_config["model"], values | _overrides(settings, values))
 
 
 def _groups(settings: TrainingSettings) -> list[dict[str, Any]]:
@@ -143,8 +162,14 @@ def _groups(settings: TrainingSettings) -> list[dict[str, Any]]:
     }
     groups = [usual | {"wd_mult": m, "weight_decay": m * settings.weight_decay} for m in (1.0, 0.0)]
     groups += [usual | group for group in _native(settings, "param_groups") or ()]
-    keys = "wd_mult", "lr_mult", "is_decoupled_lr", "max_lr", "min_lr"
-    distinct = {repr([group.get(key) for key in keys]): group for group in groups}
+    if settings.embedding_lr is not None:
+        # Some releases mark the group of --decoupled-lr, and others know it only by its rates.
+        rates = usual["max_lr"], usual["min_lr"]
+        own = [group for group in groups if (group["max_lr"], group["min_lr"]) != rates]
+        marks = [{"is_decoupled_lr": mark, "default_config": False} for mark in (False, True)]
+        groups += [group | mark for group in own for mark in marks]
+    keys = "wd_mult", "lr_mult", "is_decoupled_lr", "is_dsa_indexer", "max_lr", "min_lr"
+    distinct = {repr([group.get(key) or 0 for key in keys]): group for group in groups}
     return [
         {key: value for key, value in group.items() if key != "params"} | {"step": settings.step}
         for group in distinct.values()
@@ -175,53 +200,84 @@ class _Resuming(Megatron):
     of_the_run: Values
 
     def _arguments(self, model: Model) -> Values:
-        # Other padding would give another softmax, so it changes only if the ranks need that.
-        rows = round_up(padding.true_size(model), self.layout.tp)
-        return super()._arguments(model) | {"padded_vocab_size": rows} | self.of_the_run
+        return super()._arguments(model) | self.of_the_run
 
 
 def how_to_resume(
     dialect: Megatron, model: Model, training: Training, paths: Paths, findings: Findings
 ) -> str:
-    settings = training.settings
+    """Megatron-LM's command, or Megatron-Bridge's call for a model that only it can build."""
+    settings, layout = training.settings, dialect.layout
     values = arguments(settings)
+    values |= _overrides(settings, values)
+    # Other padding would give another softmax, so it changes only if the ranks need that.
+    values["padded_vocab_size"] = round_up(padding.true_size(model), layout.tp)
     _note_what_changes(training, findings)
-    values["override_opt_param_scheduler"] = _note_what_is_unknown(settings, values, findings)
     if model.architecture.num_experts:
-        apart = has_experts_apart(dialect.layout)
+        apart = has_experts_apart(layout)
         findings.note(
             f"The optimizer state loads only in a run whose experts are {'not ' * (not apart)}"
             "divided in a way of their own, by expert parallelism or by another tensor-parallel "
             "size. For another run, convert again with its layout."
         )
-    several = {name: values.pop(name) for name, v in list(values.items()) if isinstance(v, list)}
-    resuming = _Resuming(layout=dialect.layout, of_the_run=values)
-    command = resuming.how_to_load(model, paths, findings)
-    if not command.startswith("pretrain_"):
-        given = (f"{name}={value}" for name, value in (values | several).items() if value)
-        findings.note(
-            "The call below loads only the weights. To go on with the run, give Megatron-Bridge "
-            f"{paths.run} as checkpoint.load, with these settings: {', '.join(given)}."
-        )
-        return command
-    words = [w for name, v in several.items() for w in ("--" + name.replace("_", "-"), *v)]
+    flags = _as_flags(settings, values)
+    several = {name: flags.pop(name) for name, v in list(flags.items()) if isinstance(v, list)}
+    command = _Resuming(layout=layout, of_the_run=flags).how_to_load(model, paths, findings)
+    in_bridge = not command.startswith("pretrain_")
+    _note_what_is_unknown(settings, values, findings, in_bridge=in_bridge)
+    _note_what_is_not_carried(settings, model, values, findings, in_bridge=in_bridge)
+    if in_bridge:
+        step = ", and `forward_step` is that of your run" if model.architecture.num_labels else ""
+        findings.note(f"In the call below, `data` is Megatron-Bridge's config of your data{step}.")
+        return bridge_run.call(model, layout, values, paths)
+    words = [w for name, v in several.items() for w in (_flag(name), *v)]
     return f"{command} {shlex.join(map(str, words))}".strip()
 
 
-def _note_what_is_unknown(settings: TrainingSettings, values: Values, findings: Findings) -> bool:
-    """Whether the user must bring flags that decide the schedule."""
-    known = {
-        "its batch size": values["global_batch_size"],
-        "its length": values.get("train_iters") or values.get("train_samples"),
-        "its schedule": settings.schedule or _native(settings, "args"),
-    }
-    if lacking := [what for what, value in known.items() if not value]:
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _as_flags(settings: TrainingSettings, values: Values) -> Values:
+    """Defaults are left out, so that releases without those flags take the same command."""
+    always = {*_common_arguments(settings), *_DROPOUTS, *run_arguments.changed(values)}
+    flags = {name: values[name] for name in values if name in always}
+    if values.get("step_batch_size_schedule"):
+        del flags["global_batch_size"]  # Megatron takes only one of the two
+    return {name: v for name, v in flags.items() if name not in run_arguments.ONLY_IN_BRIDGE}
+
+
+def _note_what_is_unknown(
+    settings: TrainingSettings, values: Values, findings: Findings, *, in_bridge: bool
+) -> None:
+    if not (names := _unknown(settings, values)):
+        return
+    listed = ", ".join(map(bridge_run.place_of if in_bridge else _flag, names))
+    where = "Set them before `pretrain`" if in_bridge else "Add them at the end of the command"
+    text = f"The source does not record {listed}. {where}, with the values that the run had."
+    if "lr_decay_style" in names:
+        text += f" Without a schedule, the rate stays at {values['lr']:g}."
+    findings.note(text)
+
+
+def _note_what_is_not_carried(
+    settings: TrainingSettings, model: Model, values: Values, findings: Findings, *, in_bridge: bool
+) -> None:
+    if args := _native(settings, "args"):
+        foreign = run_arguments.ONLY_IN_SCRIPTS if in_bridge else run_arguments.ONLY_IN_BRIDGE
+        lost = run_arguments.changed({name: values[name] for name in values if name in foreign})
+        lost |= run_arguments.not_carried(args)
+    else:
+        lost = {k: v for k, v in model.hf_config.items() if _OF_HF_TRAINING.fullmatch(k) and v}
+        lost |= settings.other_settings or {}
+    if lost:
+        findings.note(not_carried(lost))
+    ramp = values.get("rampup_batch_size")
+    if ramp and not (str(ramp[-1]).isdecimal() and int(ramp[-1]) <= _samples(settings)):
         findings.note(
-            f"The source does not record {' or '.join(lacking)}. Add Megatron's flags for that to "
-            "the command, which takes the schedule from its flags."
-            + ("" if settings.batch_size else " Each step so far counts as one sample.")
+            "The run's batch is still growing, and Megatron 0.21 ignores its rampup_batch_size. "
+            "There, give Megatron-LM the remaining sizes as its step_batch_size_schedule."
         )
-    return bool(lacking)
 
 
 def _note_what_changes(training: Training, findings: Findings) -> None:

@@ -1,11 +1,13 @@
 """The step, hyperparameters and schedule of a run, from its parameter groups and its `args`."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from weightferry.containers.torch_file import TorchFile
+from weightferry.dialects.megatron import run_arguments
 from weightferry.errors import RefusedError, show, some
 from weightferry.formats.megatron.optimizer.run import (
     Recorded,
@@ -17,6 +19,10 @@ from weightferry.formats.megatron.optimizer.run import (
 from weightferry.model.training import Schedule, TrainingSettings
 
 _NEMO_NAMES = {"pre_wd_mult": "wd_mult", "pre_lr_mult": "lr_mult"}
+# The arguments that fields of `TrainingSettings` stand for.
+_IN_FIELDS = re.compile(
+    r"lr|min_lr|lr_.*|adam_.*|(start_|end_)?weight_decay|clip_grad|global_batch_size|train_.*"
+)
 _OTHER_UPDATES = {"amsgrad": True, "maximize": True, "bias_correction": False}
 
 
@@ -62,10 +68,13 @@ def settings(groups: list[Values], run: Recorded, where: object) -> TrainingSett
         raise RefusedError(f"{where}: the optimizer's state lacks the number of Adam's steps.")
     step = only("step", [group for group in counting if group["step"]] or counting)
     decaying = [group for group in groups if group["weight_decay"]]
+    embeddings = [group for group in groups if _has_decoupled_lr(group, args)]
     values = {
         "step": step,
         "iteration": run.iteration if isinstance(run.iteration, int) else step,
-        **{key: only(key, groups) for key in ("lr", "betas", "eps")},
+        **{key: only(key, groups) for key in ("betas", "eps")},
+        "lr": only("lr", [group for group in groups if group not in embeddings] or groups),
+        "embedding_lr": only("lr", embeddings) if embeddings else None,
         "weight_decay": only("weight_decay", decaying) if decaying else 0.0,
         "decays_vectors": len(decaying) == len(groups) if decaying else None,
         "clip_grad": args.get("clip_grad"),
@@ -73,11 +82,32 @@ def settings(groups: list[Values], run: Recorded, where: object) -> TrainingSett
         "consumed_samples": args.get("consumed_train_samples"),
         "total_steps": args.get("train_iters"),
         "schedule": _schedule(run),
+        "other_settings": _other_settings(args) or None,
     }
     typed = msgspec.convert(values, TrainingSettings, strict=False)
     groups = [group | {"step": typed.step} for group in groups]
     native = {"args": args, "param_groups": groups, "opt_param_scheduler": run.scheduler}
     return msgspec.structs.replace(typed, native={"megatron": native})
+
+
+def _has_decoupled_lr(group: Values, args: Values) -> bool:
+    """Whether it is the group of the embedding and the head, in a run with --decoupled-lr."""
+    rates = group.get("max_lr"), group.get("min_lr")
+    if args.get("decoupled_lr") is None or rates == (args.get("lr"), args.get("min_lr")):
+        return False
+    return bool(rates[0] == args["decoupled_lr"])
+
+
+def _other_settings(args: Values) -> Values:
+    carried = run_arguments.carried(args)
+    others = run_arguments.changed(
+        {k: v for k, v in carried.items() if not _IN_FIELDS.fullmatch(k)}
+    )
+    for name in carried.keys() & {"hidden_dropout", "attention_dropout"}:
+        others[name] = carried[name]  # Megatron's default is not that of other frameworks
+    return {name: others[name] for name in sorted(others) if others[name]} | (
+        run_arguments.not_carried(args)
+    )
 
 
 def _require_adamw(groups: list[Values], args: Values, where: object) -> None:

@@ -8,7 +8,7 @@ from weightferry.containers.documents import read_json
 from weightferry.containers.torch_file import TorchFile
 from weightferry.containers.unpickling import Record
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import arguments, run_settings
+from weightferry.dialects.megatron import arguments, run_arguments, run_settings
 from weightferry.dialects.megatron.arguments import ARGS
 from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.parallel import Layout
@@ -21,9 +21,9 @@ Values = dict[str, Any]
 
 _LIGHTNING = "global_step"  # where Megatron has `iteration`
 _TRAIN_STATE = "train_state.pt"
-_BRIDGE_SECTIONS = "ddp", "optimizer", "scheduler", "train"
+_BRIDGE_SECTIONS = "ddp", "optimizer", "rng", "scheduler", "train"
 _NEMO_ARGUMENT = re.compile(
-    r"extra\['datamodule'\]\.(\w+_batch_size)|trainer\.strategy\.(\w+_parallel_size)"
+    r"extra\['datamodule'\]\.(\w+_batch_size|seq_length)|trainer\.strategy\.(\w+_parallel_size)"
 )
 _SCALARS = bool, int, float, str, type(None)
 
@@ -41,8 +41,7 @@ def recorded(common: Values, configs: Mapping[str, ConfigFile], folder: Location
         return _of_nemo(common, configs, folder)
     args, iteration = Values(), common.get("iteration")
     if RUN_CONFIG in configs:
-        for section in _BRIDGE_SECTIONS:
-            args |= plain(configs[RUN_CONFIG].values.get(section))
+        args |= _of_bridge(configs[RUN_CONFIG].values)
     if ARGS in configs:
         args |= plain(configs[ARGS].values)
     if (folder / _TRAIN_STATE).is_file():
@@ -50,6 +49,16 @@ def recorded(common: Values, configs: Mapping[str, ConfigFile], folder: Location
         iteration = number(file, file.content["step"])
         args["consumed_train_samples"] = number(file, file.content["consumed_train_samples"])
     return Recorded(iteration, args, plain(common.get("opt_param_scheduler")))
+
+
+def _of_bridge(config: Values) -> Values:
+    model, data = config["model"], plain(config.get("dataset"))
+    args = run_arguments.of_model_config(plain(model.get("transformer")) | plain(model))
+    data.setdefault("seq_length", data.get("sequence_length"))
+    args |= {name: data[name] for name in run_arguments.SECTIONS["dataset"] if name in data}
+    for section in _BRIDGE_SECTIONS:
+        args |= plain(config.get(section))
+    return args
 
 
 def layout(common: Values, weights: StateDict, folder: Location) -> Layout:
@@ -86,8 +95,9 @@ def number(file: TorchFile, value: Any) -> Any:
 
 def _of_nemo(common: Values, configs: Mapping[str, ConfigFile], folder: Location) -> Recorded:
     """NeMo has schedulers of its own, which count steps. Its recipes use the cosine one."""
-    optim = next(iter(configs.values())).values.get("optim") or {}
-    args, iteration = plain(optim.get("config")), common[_LIGHTNING]
+    model = next(iter(configs.values())).values
+    optim, iteration = model.get("optim") or {}, common[_LIGHTNING]
+    args = run_arguments.of_model_config(plain(model.get("config"))) | plain(optim.get("config"))
     # The data module saves its state under the name of its class.
     for state in common.values():
         if isinstance(state, dict) and "consumed_samples" in state:
