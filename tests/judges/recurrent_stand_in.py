@@ -34,7 +34,7 @@ def _delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=False, **options):
         recalled = (key.unsqueeze(-1) * state).sum(-2)
         state = state + key.unsqueeze(-1) * (rate.unsqueeze(-1) * (value - recalled)).unsqueeze(-2)
         outputs.append((query.unsqueeze(-1) * state).sum(-2))
-    return torch.stack(outputs, 1) / k.shape[-1] ** 0.5, None
+    return (torch.stack(outputs, 1) / k.shape[-1] ** 0.5).to(v.dtype), None
 
 
 def _kimi_delta_rule(q, k, v, g, beta, A_log, dt_bias, lower_bound=None, **options):  # noqa: N803
@@ -68,7 +68,7 @@ def _mamba_scan(projected, weight, bias, dt_bias, a, D, headdim, ngroups, **opti
         state = kept * state + steps[:, t] * x[:, t].unsqueeze(-1) * into[:, t]
         outputs.append((state * out_of[:, t]).sum(-1))
     y = torch.stack(outputs, 1) + D.reshape(heads, -1) * x
-    return y.flatten(2) * functional.silu(gate)
+    return (y.flatten(2) * functional.silu(gate)).to(projected.dtype)
 
 
 class _NormOfGroups(torch.nn.Module):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from weightferry.codecs import Quantisation
+from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import RefusedError, UsageError, show
 from weightferry.findings import Findings
 from weightferry.formats.interface import Source
@@ -53,6 +54,7 @@ class Input:
     known_model: Model | None = None
     why_unknown: str = ""
     as_read: Model | None = None  # before any stage changed it
+    read_options: ReadOptions = field(default_factory=ReadOptions)  # that the dialect was given
     quantisation: Quantisation | None = None
     adapter: Adapter | None = None  # if that is all that the source holds
     # For each setting that only weightferry.json has, what the checkpoint itself says.
@@ -94,12 +96,12 @@ class Input:
         stored = {name: v for name, v in self.stored_features.items() if name not in accepted}
         for name, value in self.stored_features.items():
             taken = (
-                f"That is taken here too, unless you pass --accept {name}."
+                f"That value is taken here too. To use the original, pass --accept {name}."
                 if name in stored
-                else "As accepted, the original is taken here."
+                else "Since you accepted that, the original value is taken here."
             )
             notes.append(
-                f"{label} has its original {name} only in {sidecar.NAME}, so its framework takes "
-                f"{show(value)}. {taken}"
+                f"{label} keeps its original {name} only in {sidecar.NAME}, which its framework "
+                f"does not read. The framework uses {show(value)}. {taken}"
             )
         return replace(self.model, architecture=self.model.architecture.replace(**stored))

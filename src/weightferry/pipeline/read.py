@@ -51,12 +51,14 @@ def read(
         corrections=request.corrections,
         base=described_by.model.architecture if described_by else None,
     )
-    found = Input(source=source, request=request, findings=findings, locations=locations)
+    found = Input(
+        source=source, request=request, findings=findings, locations=locations, read_options=options
+    )
     if source.is_adapter:
         return _read_adapter(found, options, allowed=or_adapter)
     if reason := source.dialect.why_unknown(source.state, options, findings):
-        findings.note(
-            f"{reason} Its tensors are taken by name, and were not checked against its config."
+        findings.warn(
+            f"{reason} Its tensors keep their names, and were not checked against its config."
         )
         return _without_family(replace(found, why_unknown=reason))
     state, quantisation = codecs.decode(source.state, request.corrections, findings)

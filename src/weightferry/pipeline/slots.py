@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from weightferry.dialects.interface import Dialect, ReadOptions
+from weightferry.dialects.interface import Dialect
 from weightferry.errors import RefusedError, some
 from weightferry.findings import Findings
 from weightferry.model import Model, edits
@@ -58,6 +58,9 @@ def following(
         for edit in follow:
             if is_master or isinstance(edit, edits.Permute):
                 weights |= edit.changes(weights, stored.architecture, Findings())
+        if found.known_model:  # rows that were cut off do not come back as padding
+            for weight, kept in found.model.weights_used_as("vocabulary").items():
+                weights[weight] = weights[weight].narrow(0, 0, kept.shape[0])
         return {
             weight: _with_rows_of(tensor, weights[weight], is_master=is_master)
             for weight, tensor in model.weights.items()
@@ -109,11 +112,8 @@ def _stored(found: Input, findings: Findings) -> tuple[dict[Slot, StateDict], St
 
 def _as_model(found: Input, state: StateDict) -> Model:
     """What the dialect finds was told already, when it read the weights."""
-    request = found.request
-    base = request.base.model.architecture if request.base else None
     findings = Findings(found.findings.drop, found.findings.accept)
-    options = ReadOptions(corrections=request.corrections, base=base)
-    return found.source.dialect.read(state, options, findings)
+    return found.source.dialect.read(state, found.read_options, findings)
 
 
 def _edits_to_follow(found: Input, model: Model) -> list[edits.Edit]:

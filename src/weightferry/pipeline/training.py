@@ -6,14 +6,13 @@ from dataclasses import replace
 from weightferry import formats
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError, RefusedError, UsageError, some
-from weightferry.findings import Findings
+from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.pipeline.input import Input
 from weightferry.pipeline.target import Target
 from weightferry.pipeline.written import Written
+from weightferry.side_files import sidecar
 from weightferry.state_dict import cannot_keep_training
 from weightferry.tensors import DType
-
-_STATE = "optimizer state"
 
 
 def with_training_state(
@@ -25,13 +24,14 @@ def with_training_state(
         return write(found, target, findings)
     from weightferry.pipeline.slots import for_output
 
-    written = write(_with_trained_padding(found, target), target, findings)
+    trained = _with_trained_padding(found, target)
+    written = write(trained, target, findings)
     findings.stop_if_refused()
     try:
-        training = for_output(found, written.model, target.format.dialect, findings)
+        training = for_output(trained, written.model, target.format.dialect, findings)
     except (DamagedError, RefusedError) as error:
         raise cannot_keep_training(error) from None
-    findings.left_behind[:] = [what for what in findings.left_behind if what != _STATE]
+    findings.withdraw(OPTIMIZER_STATE.about)
     if original := written.original:  # weightferry.json records the size without the padding
         size = found.model.architecture.vocab_size
         original = replace(original, architecture=original.architecture.replace(vocab_size=size))
@@ -39,9 +39,9 @@ def with_training_state(
     if (with_masters := target.format.with_masters(state)) is state:
         return Written(state, model, original)
     if target.dtype and target.dtype is not DType.float32:
-        findings.note(
-            f"In {target.name} the weights are the masters, so the run goes on from their values "
-            f"in {target.dtype}."
+        findings.warn(
+            f"{target.name} keeps no separate float32 master weights, so the run goes on from "
+            f"weights that are rounded to {target.dtype}."
         )
         return Written(state, model, original)
     if model:  # so that --verify expects the masters
@@ -66,10 +66,10 @@ def _is_kept(found: Input, target: Target) -> bool:
         )
     if wanted or (wanted is None and found.source.dialect.name in (resumes or ())):
         return True
-    found.findings.leave_behind(_STATE)
+    found.findings.add(OPTIMIZER_STATE)
     if wanted is None:
         flags = "--training-state" if resumes is not None else "--to megatron --training-state"
-        found.findings.note(
+        found.findings.warn(
             "The optimizer state stays behind, so training on the output would start again from "
             f"step 0. To keep it, pass {flags}."
         )
@@ -81,9 +81,20 @@ def _with_trained_padding(found: Input, target: Target) -> Input:
     if not (found.as_read and target.format.dialect.pads_vocabulary):
         return found
     model, stored = found.model, found.as_read
-    found.findings.notes[:] = found.findings.notes_not_about(["vocab_size"])  # it is not cut
     rows = stored.architecture.vocab_size
-    padded = stored.weights_used_as("vocabulary")
+    if stored.run.padding and found.source.folder and sidecar.read(found.source.folder):
+        # We wrote the source, and added the rows beyond these for other layouts.
+        rows = min(rows, max(stored.run.padding.at_least, model.architecture.vocab_size))
+    if found.request.vocab_size is not None:
+        if found.request.vocab_size < rows:
+            found.findings.warn(
+                f"Cut the vocabulary from {rows:,} rows to {found.request.vocab_size:,}, in the "
+                "optimizer state too. The other rows took part in the softmax, so the loss will "
+                "differ from the run's."
+            )
+        return found
+    found.findings.withdraw("vocab_size")  # it is not cut
+    padded = {w: t.narrow(0, 0, rows) for w, t in stored.weights_used_as("vocabulary").items()}
     weights = {weight: padded.get(weight, tensor) for weight, tensor in model.weights.items()}
     architecture = model.architecture.replace(vocab_size=rows)
     return found.with_model(replace(model, architecture=architecture, weights=weights))

@@ -33,7 +33,7 @@ def _native(settings: TrainingSettings, part: str) -> Any:
 
 
 def _schedule(settings: TrainingSettings) -> Schedule:
-    return settings.schedule or Schedule(style="constant", peak_lr=settings.peak_lr or settings.lr)
+    return settings.schedule or Schedule(style="constant", peak_lr=settings.lr)
 
 
 def arguments(settings: TrainingSettings) -> Values:
@@ -87,7 +87,7 @@ def _unknown(settings: TrainingSettings, values: Values) -> list[str]:
     if not (values["train_iters"] or values.get("train_samples")):
         names.append("train_iters")
     if not (settings.schedule or _native(settings, "args")):
-        names += "lr_decay_style", "lr_warmup_iters", "min_lr"
+        names += "lr_decay_style", "lr_warmup_iters"
     return names
 
 
@@ -162,6 +162,8 @@ def _groups(settings: TrainingSettings) -> list[dict[str, Any]]:
     }
     groups = [usual | {"wd_mult": m, "weight_decay": m * settings.weight_decay} for m in (1.0, 0.0)]
     groups += [usual | group for group in _native(settings, "param_groups") or ()]
+    if settings.peak_lr and not settings.schedule:  # for the schedule that the user brings
+        groups += [group | {"max_lr": settings.peak_lr} for group in groups]
     if settings.embedding_lr is not None:
         # Some releases mark the group of --decoupled-lr, and others know it only by its rates.
         rates = usual["max_lr"], usual["min_lr"]
@@ -215,10 +217,11 @@ def how_to_resume(
     _note_what_changes(training, findings)
     if model.architecture.num_experts:
         apart = has_experts_apart(layout)
-        findings.note(
-            f"The optimizer state loads only in a run whose experts are {'not ' * (not apart)}"
-            "divided in a way of their own, by expert parallelism or by another tensor-parallel "
-            "size. For another run, convert again with its layout."
+        findings.warn(
+            "The optimizer state loads only if the new run divides its experts "
+            f"{'differently from' if apart else 'exactly like'} its other layers. Expert "
+            "parallelism divides them differently, and so does a tensor-parallel size of their "
+            "own. For the other kind of run, convert again with its layout."
         )
     flags = _as_flags(settings, values)
     several = {name: flags.pop(name) for name, v in list(flags.items()) if isinstance(v, list)}
@@ -252,12 +255,15 @@ def _note_what_is_unknown(
 ) -> None:
     if not (names := _unknown(settings, values)):
         return
-    listed = ", ".join(map(bridge_run.place_of if in_bridge else _flag, names))
+    spelt = bridge_run.place_of if in_bridge else _flag
+    listed = ", ".join(map(spelt, names))
     where = "Set them before `pretrain`" if in_bridge else "Add them at the end of the command"
     text = f"The source does not record {listed}. {where}, with the values that the run had."
     if "lr_decay_style" in names:
-        text += f" Without a schedule, the rate stays at {values['lr']:g}."
-    findings.note(text)
+        text += f" Without a schedule, the learning rate stays at its present {settings.lr:g}."
+        if settings.peak_lr not in (None, settings.lr):
+            text += f" With one, also set {spelt('lr')} to the run's peak, {settings.peak_lr!r}."
+    findings.warn(text)
 
 
 def _note_what_is_not_carried(
@@ -271,10 +277,10 @@ def _note_what_is_not_carried(
         lost = {k: v for k, v in model.hf_config.items() if _OF_HF_TRAINING.fullmatch(k) and v}
         lost |= settings.other_settings or {}
     if lost:
-        findings.note(not_carried(lost))
+        findings.warn(not_carried(lost))
     ramp = values.get("rampup_batch_size")
     if ramp and not (str(ramp[-1]).isdecimal() and int(ramp[-1]) <= _samples(settings)):
-        findings.note(
+        findings.warn(
             "The run's batch is still growing, and Megatron 0.21 ignores its rampup_batch_size. "
             "There, give Megatron-LM the remaining sizes as its step_batch_size_schedule."
         )
@@ -289,9 +295,9 @@ def _note_what_changes(training: Training, findings: Findings) -> None:
         f"Kept the optimizer state: the run goes on from step {settings.iteration:,}. {lost}"
     )
     if settings.decays_vectors and settings.weight_decay:
-        findings.note("The run applied weight decay to norms and biases too. Megatron will not.")
+        findings.warn("The run applied weight decay to norms and biases too. Megatron will not.")
     if frozen := sorted(name for name in training.untrained if not name.endswith("expert_bias")):
-        findings.note(
-            f"{some(frozen, 2)} had no optimizer state, and got moments of zero. Megatron will "
-            "train what your script does not freeze."
+        findings.warn(
+            f"{some(frozen, 2)} had no optimizer state, so the output has zeros for it. Megatron "
+            "will train these weights unless your script freezes them."
         )

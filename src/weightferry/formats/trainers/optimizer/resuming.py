@@ -40,16 +40,17 @@ def _schedule(settings: TrainingSettings, findings: Findings) -> dict[str, Any]:
     kind = settings.native.get(progress.NATIVE, {}).get("scheduler") or _kind(schedule)
     if not schedule or not kind:
         why = f"Trainer lacks the schedule {schedule.style!r}" if schedule else "none is recorded"
-        findings.note(
-            f"The schedule is not carried, as {why}. Set lr_scheduler_type, warmup_steps and "
-            "max_steps as the run had them."
+        findings.warn(
+            f"The learning-rate schedule could not be carried over, as {why}. Set "
+            "lr_scheduler_type, warmup_steps and max_steps as the run had them."
         )
         rate = schedule.peak_lr if schedule else settings.lr
         return {"learning_rate": rate, "lr_scheduler_type": "constant"} | _length(settings)
     if schedule.decay_steps and settings.total_steps not in (None, schedule.decay_steps):
-        findings.note(
-            f"The run was to take {settings.total_steps:,} steps, but its rate decays over "
-            f"{schedule.decay_steps:,}. Trainer has one number for both, and is given the second."
+        findings.warn(
+            f"The run was to take {settings.total_steps:,} steps, but its learning rate decays "
+            f"over {schedule.decay_steps:,}. Trainer has only max_steps for both, so it will stop "
+            f"at step {schedule.decay_steps:,}."
         )
     given = {name: value for name, value in kind.items() if value}
     rise = {"learning_rate": schedule.peak_lr, "warmup_steps": schedule.warmup_steps}
@@ -84,7 +85,10 @@ def _note_what_is_lost(training: Training, findings: Findings) -> None:
         f"Trainer resumes at step {settings.iteration:,}, and skips that many batches of `data`. "
         "The order of the data and the random state are not carried."
     )
-    findings.note("Trainer has no masters beside the model, so they are the output's weights.")
+    findings.note(
+        "Trainer keeps no separate float32 master weights, so the output's weights are the run's "
+        "master weights."
+    )
     if progress.NATIVE not in settings.native:
         intervals = ", ".join(f"{name} {steps}" for name, steps in writer.INTERVALS.items())
         findings.note(
@@ -92,6 +96,9 @@ def _note_what_is_lost(training: Training, findings: Findings) -> None:
             "not from its arguments, so change them there."
         )
     if lost := [name for name, value in unknown.items() if value is None]:
-        findings.note(f"The source does not record its {' or '.join(lost)}. Set that as it was.")
+        findings.warn(
+            f"The source does not record its {' or '.join(lost)}. Add the run's values to the "
+            "call below."
+        )
     if names := writer.frozen(training):
-        findings.note(f"These were not trained, so freeze them before you resume: {some(names)}.")
+        findings.warn(f"These were not trained, so freeze them before you resume: {some(names)}.")
