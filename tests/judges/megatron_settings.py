@@ -8,6 +8,7 @@ import dataclasses
 
 from megatron.bridge.models.gpt_provider import GPTModelProvider
 from megatron.bridge.models.mla_provider import MLAModelProvider
+from megatron.bridge.training import config
 from megatron.core.transformer import MLATransformerConfig
 from megatron.training import arguments
 from megatron.training.models.gpt import GPTModelConfig
@@ -27,5 +28,25 @@ def field_defaults():
     return {f.name: _plain(f.default) for cls in classes for f in dataclasses.fields(cls)}
 
 
+def flags():
+    parser = arguments.add_megatron_arguments(argparse.ArgumentParser())
+    return [flag for action in parser._actions for flag in action.option_strings]
+
+
+def section_defaults():
+    """Of the sections of Bridge's config that describe a run."""
+    sections = {
+        "train": config.TrainingConfig,
+        "optimizer": config.OptimizerConfig,
+        "scheduler": config.SchedulerConfig,
+        "rng": config.RNGConfig,
+        "ddp": config.DistributedDataParallelConfig,
+    }
+    return {
+        name: {f.name: _plain(f.default) for f in dataclasses.fields(cls) if f.name[0] != "_"}
+        for name, cls in sections.items()
+    }
+
+
 if __name__ == "__main__":
-    serving.serve(argument_defaults, field_defaults)
+    serving.serve(argument_defaults, field_defaults, flags, section_defaults)
