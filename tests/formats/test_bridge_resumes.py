@@ -45,8 +45,8 @@ def bridge():
 @pytest.mark.parametrize(
     ("name", "settings", "layout", "tolerance"),
     [
-        ("qwen3_5_moe_text_ep2", "config.model.moe_aux_loss_coeff = 0.5", {}, EXACT),
-        ("qwen3_5_text_tp2", "", {"pp": 2}, NOISE),
+        ("qwen4_exp_text", "config.model.moe_aux_loss_coeff = 0.5", {}, EXACT),
+        ("qwen3_5", "", {"pp": 2}, NOISE),
         ("gemma3_text", "config.optimizer.decoupled_lr = 0.01", {"tp": 2}, NOISE),
         ("qwen3_vl", "config.model.freeze_vision_model = True", {}, EXACT),
     ],
@@ -55,7 +55,8 @@ def test_a_moved_run_has_the_losses_of_one_that_stayed(
     name, settings, layout, tolerance, bridge, tmp_path, out
 ):
     sample, start, run = family_samples.by_name()[name], tmp_path / "start", tmp_path / "run"
-    image = sample / "logits.safetensors" if name.endswith("_vl") else None
+    has_tower = "vision_config" in (sample / "expected_hf/config.json").read_text()
+    image = sample / "logits.safetensors" if has_tower else None
     convert(sample / "expected_hf", start, "megatron", dtype="bfloat16")
     script = START.format(start=start, run=run, settings=settings, step="vlm" if image else "gpt")
     stayed = bridge("train", call=script, last_step=8, image=image)
@@ -72,7 +73,9 @@ def test_a_moved_run_has_the_losses_of_one_that_stayed(
 def test_with_the_settings_that_the_report_asks_for_the_schedule_goes_on(bridge, tmp_path, out):
     sample, start, run = family_samples.by_name()["gemma3_text"], tmp_path / "s", tmp_path / "run"
     convert(sample / "expected_hf", start, "megatron", dtype="bfloat16")
-    script = START.format(start=start, run=run, settings="config.optimizer.min_lr = 0.0", step="gpt")
+    script = START.format(
+        start=start, run=run, settings="config.optimizer.min_lr = 0.0", step="gpt"
+    )
     stayed = bridge("train", call=script, last_step=5)
     # Trainer's sharded form has no place for the batch size or for the kind of schedule.
     convert(run, tmp_path / "fsdp", "fsdp", iteration=3, training_state=True)

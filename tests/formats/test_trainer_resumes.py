@@ -4,10 +4,10 @@ import pytest
 import torch
 from judges import Judge
 from safetensors.torch import load_file
-from support import models, samples
+from support import family_samples, samples
 
 import weightferry
-from weightferry.formats.trainers.optimizer import parameters
+from weightferry.model.training import Schedule
 
 TARGETS = [("hf", 1), ("fsdp", 2)]
 
@@ -47,11 +47,14 @@ def test_trainer_loads_megatrons_state_exactly(name, to, ranks, trainer, tmp_pat
 
 @pytest.fixture(scope="module")
 def never_moved(trainer, tmp_path_factory):
-    """A run of 8 steps, which saved its third, and its losses."""
-    folder = tmp_path_factory.mktemp("run")
     base = samples.folders("trainers")["trainer_fsdp2_tied"] / "expected_hf"
+    return trained(trainer, base, tmp_path_factory.mktemp("run"))
+
+
+def trained(trainer, base, folder):
+    """A run of 8 steps, which saved its third, and its losses."""
     call = f"""transformers.Trainer(
-        transformers.AutoModelForCausalLM.from_pretrained({str(base)!r}),
+        transformers.AutoModelForCausalLM.from_pretrained({str(base)!r}, dtype="float32"),
         transformers.TrainingArguments(
             {str(folder)!r}, max_steps=8, save_steps=3, per_device_train_batch_size=6,
             learning_rate=0.02, warmup_steps=2, lr_scheduler_type="cosine_with_min_lr",
@@ -71,17 +74,33 @@ def test_a_moved_run_has_the_losses_of_one_that_stayed(to, ranks, never_moved, t
     assert moved == pytest.approx(losses[3:], rel=1e-5)
 
 
-@pytest.mark.parametrize("model_type", parameters.ORDERS)
-def test_parameters_have_the_order_and_the_groups_of_transformers(model_type, tmp_path):
-    from transformers import Trainer
+@pytest.mark.parametrize("name", ["nemotron_h_latent_moe", "gemma4_text_per_layer", "ernie4_5_moe"])
+def test_so_has_a_run_of_a_class_with_names_of_its_own(name, trainer, tmp_path, out):
+    base = family_samples.by_name()[name] / "expected_hf"
+    run, losses = trained(trainer, base, tmp_path / "run")
+    weightferry.convert(run, tmp_path / "megatron", "megatron", iteration=3, training_state=True)
+    report = weightferry.convert(tmp_path / "megatron", out, training_state=True, verify=True)
+    moved = trainer("run", call=report.how_to_load, last_step=8)["losses"]
+    assert moved == pytest.approx(losses[3:], rel=1e-5)
 
-    recipes = [name for name, (kind, _) in models.ALL_RECIPES.items() if kind == model_type]
-    assert recipes
-    for recipe in recipes:
-        model = models.build(model_type, **models.ALL_RECIPES[recipe][1])
-        model.save_pretrained(tmp_path / recipe)
-        names = set(map(parameters.name_in_memory, models.weights(tmp_path / recipe)))
-        order = parameters.in_order(names, model_type, recipe)
-        assert order == [name for name, _ in model.named_parameters()]
-        decayed = Trainer.get_decay_parameter_names(None, model)
-        assert parameters.in_groups(order)[0] == [name for name in order if name in decayed]
+
+@pytest.mark.parametrize("style", ["linear", "cosine"])
+def test_the_log_of_a_sharded_run_shows_its_schedule(style, trainer, tmp_path):
+    base = samples.folders("trainers")["trainer_fsdp2_tied"] / "expected_hf"
+    call = f"""transformers.Trainer(
+        transformers.AutoModelForCausalLM.from_pretrained({str(base)!r}),
+        transformers.TrainingArguments(
+            {str(tmp_path)!r}, max_steps=20, save_steps=2, learning_rate=0.02, warmup_steps=3,
+            lr_scheduler_type={style!r}, fsdp=True,
+            fsdp_config={{"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}},
+        ),
+        train_dataset=data,
+    ).train()"""
+    trainer("run", call=call, last_step=6, ranks=2)
+    assert not list(tmp_path.rglob("training_args.bin"))
+    warming, falling = (
+        weightferry.open(tmp_path, iteration=step, base=base).training_state.settings
+        for step in (2, 6)
+    )
+    assert (warming.schedule, warming.peak_lr) == (None, 0.02)
+    assert falling.schedule == Schedule(style=style, peak_lr=0.02, warmup_steps=3, decay_steps=20)

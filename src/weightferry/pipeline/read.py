@@ -1,6 +1,5 @@
 """The first stage: a format reads the files, a codec the scales, and a dialect the names."""
 
-import shlex
 from dataclasses import replace
 
 from weightferry import codecs, formats
@@ -124,10 +123,9 @@ def _read_adapter(found: Input, options: ReadOptions, *, allowed: bool) -> Input
     where, base, given = found.source.where, found.request.base, found.request.options
     foreign = [f"--{name.replace('_', '-')}" for name in _NOT_FOR_ADAPTERS if given.get(name)]
     if foreign or not allowed:
-        raise UsageError(
-            f"{where} holds only a LoRA adapter, and {some(foreign) or 'this command'} needs a "
-            f"whole model. Name its base model as the source, with --lora {shlex.quote(where)}."
-        )
+        raise adapters.needs_a_model(where, some(foreign) or "this command")
+    if not base and not found.source.dialect.adapters_record_base:
+        return found  # it can be described, but its tensors are known only by name
     adapter = adapters.read_for(base and base.model, found.source, options, found.findings)
     model = base.model if base else Model(adapter.architecture, {}, family=adapter.family)
     if base and base.from_config:

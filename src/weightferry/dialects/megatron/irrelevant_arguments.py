@@ -74,7 +74,7 @@ _SURROUNDINGS = """
     *ckpt* save save_* load no_save_* no_load_* finetune pretrained_checkpoint *checkpoint_args
     distrib_optim_* non_persistent_* replication* verify_integrity
     *eval_* *validation* skip_train test_mode exit_* adlr_* *log_* *logging* *logger* tensorboard_*
-    tensor_metrics wandb_* app_tag_* otel_* *profile* record_* nvtx_ranges barrier_with_L1_time
+    tensor_metrics timers wandb_* app_tag_* otel_* *profile* record_* nvtx_ranges barrier_with_L1_time
     dump_* moe_routing_trace_* flight_recorder_* *straggler* run_workload_inspector_server check_*
     gpu_sniff_test_interval inprocess_* *ft_package calc_ft_timeouts ft_* fault_injector_*
     error_injection_* rerun_mode result_rejected_tracker_filename spiky_loss_factor

@@ -15,6 +15,7 @@ from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.model.training import Schedule, TrainingSettings, not_carried
 from weightferry.state_dict import Training, cannot_keep_training
+from weightferry.tensors import DType
 from weightferry.units import round_up
 
 SHARDING = "fully_reshardable"  # the one kind of optimizer state that loads at any layout
@@ -214,7 +215,7 @@ def how_to_resume(
     values |= _overrides(settings, values)
     # Other padding would give another softmax, so it changes only if the ranks need that.
     values["padded_vocab_size"] = round_up(padding.true_size(model), layout.tp)
-    _note_what_changes(training, findings)
+    _note_what_changes(training, model.dtype, findings)
     if model.architecture.num_experts:
         apart = has_experts_apart(layout)
         findings.warn(
@@ -286,14 +287,15 @@ def _note_what_is_not_carried(
         )
 
 
-def _note_what_changes(training: Training, findings: Findings) -> None:
+def _note_what_changes(training: Training, dtype: DType, findings: Findings) -> None:
     settings = training.settings
-    lost = "The order of the data, the random state and dropout are not carried over."
-    if _native(settings, "args"):
-        lost = "The random state and the loss scale of fp16 start afresh."
-    findings.note(
-        f"Kept the optimizer state: the run goes on from step {settings.iteration:,}. {lost}"
-    )
+    findings.note(f"Kept the optimizer state: the run goes on from step {settings.iteration:,}.")
+    if not _native(settings, "args"):
+        findings.warn("The order of the data and the random state are not carried over.")
+    elif dtype is DType.float16:
+        findings.warn("The random state and the loss scale of fp16 start afresh.")
+    else:
+        findings.warn("The random state starts afresh.")
     if settings.decays_vectors and settings.weight_decay:
         findings.warn("The run applied weight decay to norms and biases too. Megatron will not.")
     if frozen := sorted(name for name in training.untrained if not name.endswith("expert_bias")):

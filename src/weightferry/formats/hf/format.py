@@ -135,7 +135,7 @@ class HuggingFaceFolder(Format):
             return call
         from weightferry.formats.trainers.optimizer import resuming
 
-        return resuming.call(call, state.training, destination, {}, findings)
+        return resuming.call(call, state, destination, {}, findings)
 
     def lay_out_adapter(
         self,

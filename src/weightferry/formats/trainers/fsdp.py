@@ -1,5 +1,6 @@
 """Trainer's sharded checkpoint as a target. It is read as any other DCP is."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -12,12 +13,16 @@ from weightferry.formats.hf.format import HUGGING_FACE, config_file
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source
 from weightferry.formats.trainers import FSDP_WEIGHTS
 from weightferry.formats.trainers.dcp import Dcp
-from weightferry.formats.trainers.optimizer import parameters, resuming, writer
+from weightferry.formats.trainers.optimizer import resuming, writer
+from weightferry.formats.trainers.optimizer.parameters import HEAD
 from weightferry.model import Model
 from weightferry.state_dict import StateDict, cannot_keep_training
 from weightferry.storage import Location
 
-_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
+_EMBEDDINGS = re.compile(
+    r"(model\.(language_model\.)?(embed_tokens|embeddings)|transformer\.wte)\.weight"
+)
+_WITH_HEAD = re.compile("CausalLM|LMHead|ConditionalGeneration")
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class _InMemory(HuggingFace):
 
     def write(self, model: Model, findings: Findings) -> StateDict:
         state = super().write(model, findings)
-        if not _has_known_names(state):
+        if not (parameters := writer.parameters_of(state)).are_known:
             return state
         return replace(state, tensors=parameters.fused(state.tensors))
 
@@ -62,15 +67,15 @@ class Fsdp(Dcp, Format):
         most, tensors = self.max_shard_size or SHARD_BYTES, state.tensors
         # The loader asks for a tied head under its own name.
         classes = str(state.configs[config.NAME].values.get("architectures"))
-        is_tied = parameters.HEAD not in tensors and ("CausalLM" in classes or "LMHead" in classes)
-        head = (f"model.{parameters.HEAD}",) if is_tied else ()
+        is_tied = HEAD not in tensors and _WITH_HEAD.search(classes)
+        head = (f"model.{HEAD}",) if is_tied else ()
         pieces = [
             dcp.Piece(
                 f"model.{name}",
                 tensor.shape,
                 (0,) * len(tensor.shape),
                 tensor,
-                head if name in _EMBEDDINGS else (),
+                head if _EMBEDDINGS.fullmatch(name) else (),
             )
             for name, tensor in tensors.items()
         ]
@@ -90,7 +95,7 @@ class Fsdp(Dcp, Format):
     def how_to_load(
         self, state: StateDict, model: Model | None, destination: str, findings: Findings
     ) -> str:
-        if not _has_known_names(state):
+        if not writer.parameters_of(state).are_known:
             findings.warn(
                 "The tensors have the names of Hugging Face's files. If transformers renames this "
                 "model's tensors as it loads them, FSDP will report missing keys."
@@ -104,12 +109,7 @@ class Fsdp(Dcp, Format):
         loader, _, arguments = call.partition(".from_pretrained")
         build = "from_config" if ".Auto" in loader else "_from_config"
         empty = f"{loader}.{build}(transformers.AutoConfig.from_pretrained{arguments})"
-        return resuming.call(empty, state.training, destination, resuming.FSDP, findings)
-
-
-def _has_known_names(state: StateDict) -> bool:
-    """Whether we know the names that the model's parameters have in memory."""
-    return str(state.configs[config.NAME].values.get("model_type")) in parameters.ORDERS
+        return resuming.call(empty, state, destination, resuming.FSDP, findings)
 
 
 def _has_stored_experts(state: StateDict) -> bool:

@@ -9,7 +9,8 @@ from weightferry.containers.torch_file import TorchFile
 from weightferry.containers.unpickling import Record
 from weightferry.errors import RefusedError, some
 from weightferry.findings import Findings
-from weightferry.formats.trainers.optimizer import parameters, progress
+from weightferry.formats.trainers.optimizer import progress
+from weightferry.formats.trainers.optimizer.parameters import Parameters
 from weightferry.mapping.wrappers import without_wrappers
 from weightferry.model import Model
 from weightferry.model.training import Slot, TrainingSettings
@@ -20,7 +21,10 @@ from weightferry.tensors import DType, Tensor
 from weightferry.tensors.arithmetic import cast
 
 MOMENTS: tuple[Slot, ...] = "exp_avg", "exp_avg_sq"
-GROUP_KEYS = "lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay"
+GROUP_KEYS = (
+    *("lr", "initial_lr", "betas", "eps", "weight_decay"),
+    *("amsgrad", "maximize", "decoupled_weight_decay"),
+)
 
 Slots = dict[Slot, dict[str, Tensor]]
 
@@ -79,7 +83,10 @@ class SavedAdam(SavedTraining):
                 "weight_decay": decay,
                 "decays_vectors": 0.0 not in decays if decay else None,
             }
-            return TrainingSettings(**fields | dict(recorded) | progress.read(where))
+            if peak := groups[0].get("initial_lr"):  # which torch's schedulers put there
+                fields["peak_lr"] = float(peak)
+            settings = TrainingSettings(**fields | dict(recorded) | progress.read(where))
+            return progress.with_checked_schedule(settings)
 
     def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
         self.settings()  # which refuses other optimizers by name
@@ -90,7 +97,7 @@ class SavedAdam(SavedTraining):
         for slot, tensors in saved.items():
             names = without_wrappers(tensors, where, known_family=False)
             plain = {name: tensors[key] for name, key in names.items()}
-            slots[slot] = parameters.as_stored(plain, weights, where)
+            slots[slot] = Parameters(self.weights.config).as_stored(plain, weights, where)
         for name, master in slots.get("master", {}).items():
             if master.shape == (weight := weights[name]).shape:
                 complaint = f"{where}: the master of {name} does not round to its weight."

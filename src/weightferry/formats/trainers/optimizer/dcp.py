@@ -8,7 +8,7 @@ from typing import Any
 
 from weightferry.containers.dcp import INDEX, DistributedCheckpoint
 from weightferry.findings import Findings
-from weightferry.formats.trainers.optimizer import adam
+from weightferry.formats.trainers.optimizer import adam, schedules
 from weightferry.formats.trainers.optimizer.adam import (
     MOMENTS,
     Opener,
@@ -23,6 +23,7 @@ TRAINERS_FOLDER = "optimizer_0"
 # By the name of the weights' folder, that of the optimizer's beside it.
 _FOLDERS = {"pytorch_model_fsdp_0": TRAINERS_FOLDER, "model": "optim"}
 _KEY = re.compile(r"(?:app\.|state\.)?optim(?:izer)?\.(state|param_groups)\.(.+)\.(\w+)")
+_SCHEDULER = re.compile(r"(?:app\.|state\.)?(?:sched|lr_scheduler)\.(\w+)")
 
 
 def find(folder: Location, own: DistributedCheckpoint | None = None) -> Opener | None:
@@ -63,7 +64,13 @@ class DcpAdam(SavedAdam):
             for k, _, kind in state
             if kind == "step"
         }
-        return Summary(list(groups.values()), set(map(int, steps)), {kind for *_, kind in state})
+        scheduler = {
+            match[1]: checkpoint.object(match[0])
+            for match in map(_SCHEDULER.fullmatch, checkpoint.keys)
+            if match and not checkpoint.is_tensor(match[0])
+        }
+        kinds, progress = {kind for *_, kind in state}, schedules.in_state(scheduler)
+        return Summary(list(groups.values()), set(map(int, steps)), kinds, progress)
 
     def tensors(self, findings: Findings) -> Slots:
         state = self._keys("state")

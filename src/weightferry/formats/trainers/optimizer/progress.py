@@ -3,22 +3,28 @@
 import math
 from typing import Any
 
+from msgspec import structs
+
 from weightferry.containers.documents import Document, parsing, read_json
 from weightferry.containers.torch_file import TorchFile
 from weightferry.containers.unpickling import Record
 from weightferry.formats import runs
-from weightferry.model.training import Schedule
+from weightferry.formats.trainers import FSDP_WEIGHTS
+from weightferry.formats.trainers.optimizer import schedules
+from weightferry.model.training import Schedule, TrainingSettings
 from weightferry.storage import Location
 
-STATE, ARGUMENTS = "trainer_state.json", "training_args.bin"
+STATE, ARGUMENTS, SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
 NATIVE = "hf"  # the key in `TrainingSettings.native`
+# Further arguments that change how training goes on, with their defaults.
+_OTHER_ARGUMENTS = {"seed": 42, "data_seed": None, "label_smoothing_factor": 0.0}
+_OTHER_ARGUMENTS |= {"neftune_noise_alpha": None, "optim_args": None}
 
 
 def read(folder: Location) -> dict[str, Any]:
     """Fields of `TrainingSettings`. `folder` is a step of Trainer, or the weights' folder in it."""
-    if not (folder / STATE).is_file() and not runs.is_step(folder.parent):
-        return {}
-    step = folder if (folder / STATE).is_file() else folder.parent
+    is_in_step = folder.name == FSDP_WEIGHTS or runs.is_step(folder.parent)
+    step = folder.parent if is_in_step and not (folder / STATE).is_file() else folder
     if not (step / STATE).is_file():
         return {}
     state = read_json(step / STATE)
@@ -36,9 +42,39 @@ def read(folder: Location) -> dict[str, Any]:
                 "clip_grad": float(arguments.get("max_grad_norm") or 0),
                 "batch_size": batch,
                 "consumed_samples": batch and batch * int(state["global_step"]),
+                "other_settings": _other_settings(arguments) or None,
                 "native": {NATIVE: native},
             }
+    if (step / SCHEDULER).is_file():
+        with parsing(step / SCHEDULER, "state of a scheduler"):
+            fields = schedules.in_state(TorchFile.open(step / SCHEDULER).content) | fields
     return fields | {"native": {NATIVE: native}}
+
+
+def with_checked_schedule(settings: TrainingSettings) -> TrainingSettings:
+    """A schedule must give the present rate, since a script may have replaced Trainer's own.
+
+    Where none is recorded, the rates in Trainer's log may show it.
+    """
+    schedule, steps = settings.schedule, {settings.step, settings.iteration}
+    if schedule and not any(schedules.gives(schedule, step, settings.lr) for step in steps):
+        schedule = None
+    state = settings.native.get(NATIVE, {}).get("state")
+    if not schedule and state and settings.peak_lr and settings.total_steps:
+        entries = (entry for entry in state.get("log_history") or () if "learning_rate" in entry)
+        log = {int(entry["step"]): float(entry["learning_rate"]) for entry in entries}
+        peak, end = settings.peak_lr, settings.total_steps
+        schedule = schedules.fitted(peak, end, settings.iteration, settings.lr, log)
+    if schedule != settings.schedule and state:  # the arguments chose another kind
+        settings = structs.replace(settings, native={NATIVE: {"state": state}})
+    peak_lr = None if schedule else settings.peak_lr
+    return structs.replace(settings, schedule=schedule, peak_lr=peak_lr)
+
+
+def _other_settings(arguments: Document) -> Document:
+    given = {name: arguments.get(name, usual) for name, usual in _OTHER_ARGUMENTS.items()}
+    plain = {name: v for name, v in given.items() if isinstance(v, int | float | str)}
+    return {name: value for name, value in plain.items() if value != _OTHER_ARGUMENTS[name]}
 
 
 def _batch_size(arguments: Document, state: Document) -> int | None:

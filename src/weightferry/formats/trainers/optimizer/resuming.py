@@ -5,17 +5,18 @@ from typing import Any
 from weightferry.errors import some
 from weightferry.findings import Findings
 from weightferry.formats.trainers.optimizer import progress, writer
-from weightferry.model.training import Schedule, TrainingSettings
-from weightferry.state_dict import Training
+from weightferry.model.training import Schedule, TrainingSettings, not_carried
+from weightferry.state_dict import StateDict
 
 FSDP = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
 
 
 def call(
-    model: str, training: Training, destination: str, more: dict[str, Any], findings: Findings
+    model: str, state: StateDict, destination: str, more: dict[str, Any], findings: Findings
 ) -> str:
     """`model` is the call that builds the model, and `more` has further TrainingArguments."""
-    settings = training.settings
+    assert state.training
+    settings = state.training.settings
     values = {
         **_schedule(settings, findings),
         "adam_beta1": settings.betas[0],
@@ -28,7 +29,9 @@ def call(
     arguments = [f"{name}={value!r}" for name, value in values.items() if value is not None]
     if settings.batch_size:
         arguments.append(f"per_device_train_batch_size={settings.batch_size} // ranks")
-    _note_what_is_lost(training, findings)
+    _note_what_is_lost(settings, findings)
+    if names := writer.frozen(state):
+        findings.warn(f"These were not trained, so freeze them before you resume: {some(names)}.")
     return (
         f"transformers.Trainer({model}, transformers.TrainingArguments({', '.join(arguments)}), "
         f"train_dataset=data).train(resume_from_checkpoint={destination!r})"
@@ -40,11 +43,12 @@ def _schedule(settings: TrainingSettings, findings: Findings) -> dict[str, Any]:
     kind = settings.native.get(progress.NATIVE, {}).get("scheduler") or _kind(schedule)
     if not schedule or not kind:
         why = f"Trainer lacks the schedule {schedule.style!r}" if schedule else "none is recorded"
+        rate = writer.peak_lr(settings)
         findings.warn(
             f"The learning-rate schedule could not be carried over, as {why}. Set "
-            "lr_scheduler_type, warmup_steps and max_steps as the run had them."
+            "lr_scheduler_type, warmup_steps and max_steps as the run had them. Without them, "
+            f"the learning rate stays at its peak of {rate:g}."
         )
-        rate = schedule.peak_lr if schedule else settings.lr
         return {"learning_rate": rate, "lr_scheduler_type": "constant"} | _length(settings)
     if schedule.decay_steps and settings.total_steps not in (None, schedule.decay_steps):
         findings.warn(
@@ -78,8 +82,7 @@ def _kind(schedule: Schedule | None) -> dict[str, Any] | None:
     return {"lr_scheduler_type": kind, "lr_scheduler_kwargs": {key: schedule.min_lr}}
 
 
-def _note_what_is_lost(training: Training, findings: Findings) -> None:
-    settings = training.settings
+def _note_what_is_lost(settings: TrainingSettings, findings: Findings) -> None:
     unknown = {"batch size": settings.batch_size, "gradient clipping": settings.clip_grad}
     findings.note(
         f"Trainer resumes at step {settings.iteration:,}, and skips that many batches of `data`. "
@@ -100,5 +103,5 @@ def _note_what_is_lost(training: Training, findings: Findings) -> None:
             f"The source does not record its {' or '.join(lost)}. Add the run's values to the "
             "call below."
         )
-    if names := writer.frozen(training):
-        findings.warn(f"These were not trained, so freeze them before you resume: {some(names)}.")
+    if settings.other_settings:
+        findings.warn(not_carried(settings.other_settings))

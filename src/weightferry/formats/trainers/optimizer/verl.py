@@ -11,7 +11,7 @@ from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.formats.trainers import mesh
 from weightferry.formats.trainers.mesh import Ranks
-from weightferry.formats.trainers.optimizer import adam, parameters
+from weightferry.formats.trainers.optimizer import adam, parameters, schedules
 from weightferry.formats.trainers.optimizer.adam import MOMENTS, SavedAdam, Slots, Summary, Weights
 from weightferry.formats.trainers.rank_files import RankFiles
 from weightferry.storage import Location
@@ -20,8 +20,8 @@ from weightferry.tensors import Tensor, concat
 _LAYER = re.compile(r".*?\.(layers|h)\.\d+\.")
 
 
-def file_beside(model_file: Location) -> Location:
-    return model_file.parent / model_file.name.replace("model_", "optim_", 1)
+def file_beside(model_file: Location, kind: str = "optim") -> Location:
+    return model_file.parent / model_file.name.replace("model_", f"{kind}_", 1)
 
 
 class VerlAdam(SavedAdam):
@@ -34,7 +34,11 @@ class VerlAdam(SavedAdam):
         return TorchFile.open(file_beside(self._model.files[0]))
 
     def summary(self) -> Summary:
-        return adam.summary_of(self._first, self._first.content)
+        """A step of verl's scheduler can span several of Adam's, one for each mini-batch."""
+        extra = file_beside(self._model.files[0], "extra_state")
+        scheduler = TorchFile.open(extra).content.get("lr_scheduler") if extra.is_file() else None
+        summary = adam.summary_of(self._first, self._first.content)
+        return summary._replace(progress=schedules.in_state(scheduler or {}))
 
     def tensors(self, findings: Findings) -> Slots:
         ranks = RankFiles([file_beside(file) for file in self._model.files], _moments)

@@ -6,8 +6,9 @@ from functools import cached_property
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
-from weightferry.formats.trainers.optimizer import adam, parameters
+from weightferry.formats.trainers.optimizer import adam
 from weightferry.formats.trainers.optimizer.adam import MOMENTS, SavedAdam, Slots, Summary, Weights
+from weightferry.formats.trainers.optimizer.parameters import HEAD, Parameters
 from weightferry.storage import Location
 from weightferry.tensors import DType, Shape, Tensor
 
@@ -44,10 +45,12 @@ class WholeAdam(SavedAdam):
             pairs = (zip(group["params"], group["param_names"], strict=True) for group in groups)
             return {number: str(name) for pair in pairs for number, name in pair}
 
+        parameters = Parameters(config)
         weights = parameters.fused(self.weights.tensors)
         if config.get("tie_word_embeddings"):
-            weights.pop(parameters.HEAD, None)
-        order = parameters.in_order(weights, config.get("model_type"), self._location)
+            weights.pop(HEAD, None)
+        built = (name for name in weights if not parameters.is_of_prediction_layer(name))
+        order = parameters.in_order(built, self._location)
         candidates = [order] if len(groups) == 1 else list(parameters.in_groups(order))
         if len(groups) != len(candidates):
             raise RefusedError(

@@ -7,12 +7,13 @@ from weightferry.containers import dcp, torch_file
 from weightferry.containers.documents import json_bytes
 from weightferry.dialects.hf import config
 from weightferry.errors import RefusedError, some
-from weightferry.formats.trainers.optimizer import parameters, progress
+from weightferry.formats.trainers.optimizer import progress
 from weightferry.formats.trainers.optimizer.adam import MOMENTS
 from weightferry.formats.trainers.optimizer.dcp import TRAINERS_FOLDER
+from weightferry.formats.trainers.optimizer.parameters import Parameters
 from weightferry.model.training import TrainingSettings
 from weightferry.plan import OutputFile
-from weightferry.state_dict import StateDict, Training, cannot_keep_training
+from weightferry.state_dict import StateDict, cannot_keep_training
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.generated import Constant
 
@@ -24,6 +25,10 @@ _SWITCHES = {
 }
 # A resumed Trainer takes these from its state, whatever its arguments say.
 INTERVALS = {"logging_steps": 1, "save_steps": 500, "eval_steps": 500}
+
+
+def parameters_of(state: StateDict) -> Parameters:
+    return Parameters(state.configs[config.NAME].values)
 
 
 def with_masters(state: StateDict) -> StateDict:
@@ -38,14 +43,15 @@ def with_masters(state: StateDict) -> StateDict:
 def whole(state: StateDict) -> list[OutputFile]:
     """For a run on one device or with DDP. Its optimizer takes the parameters by their places."""
     assert state.training
-    entries, model_type = _entries(state), state.configs[config.NAME].values["model_type"]
+    entries, parameters = _entries(state), parameters_of(state)
+    listed = set(map(parameters.name_of, state.tensors)) - set(frozen(state))
     try:
-        groups = parameters.in_groups(parameters.in_order(entries, model_type, "The output"))
+        groups = parameters.in_groups(parameters.in_order(listed, "The output"))
     except RefusedError as error:
         raise RefusedError(f"{error} Trainer's sharded form has names: choose --to fsdp.") from None
     numbers = {name: number for number, name in enumerate((*groups[0], *groups[1]))}
     content = {
-        "state": {number: entries[name] for name, number in numbers.items()},
+        "state": {number: entries[name] for name, number in numbers.items() if name in entries},
         "param_groups": [
             group | {"params": [numbers[name] for name in names], "param_names": names}
             for group, names in zip(_groups(state.training.settings), groups, strict=True)
@@ -63,7 +69,7 @@ def sharded(state: StateDict, most_file_bytes: int) -> list[OutputFile]:
         for name, entry in entries.items()
         for kind, tensor in entry.items()
     ]
-    groups = zip(_groups(training.settings), parameters.in_groups(entries), strict=True)
+    groups = zip(_groups(training.settings), parameters_of(state).in_groups(entries), strict=True)
     objects = {
         f"optimizer.param_groups.{number}.{key}": value
         for number, (group, names) in enumerate(groups)
@@ -73,39 +79,44 @@ def sharded(state: StateDict, most_file_bytes: int) -> list[OutputFile]:
     return [*files, *_progress(training.settings)]
 
 
-def frozen(training: Training) -> list[str]:
+def frozen(state: StateDict) -> list[str]:
     """The parameters that have no state, under their names in memory."""
-    names = map(parameters.name_in_memory, sorted(training.untrained))
-    return list(filter(parameters.is_parameter, dict.fromkeys(names)))
+    assert state.training
+    parameters = parameters_of(state)
+    names = map(parameters.name_of, sorted(state.training.untrained))
+    return list(filter(parameters.is_trained, dict.fromkeys(names)))
 
 
 def _entries(state: StateDict) -> dict[str, dict[str, Tensor]]:
     assert state.training
-    training, layers = state.training, state.configs[config.NAME].values.get("num_hidden_layers")
-    if extra := [
-        name for name in state.tensors if name.startswith((f"model.layers.{layers}.", "mtp."))
-    ]:
+    training, parameters = state.training, parameters_of(state)
+    if training.settings.embedding_lr is not None:
+        raise cannot_keep_training(
+            "The run gives the embedding and the head a learning rate of their own (decoupled_lr), "
+            "and Trainer has one rate for all parameters."
+        )
+    if extra := list(filter(parameters.is_of_prediction_layer, state.tensors)):
         raise cannot_keep_training(
             f"transformers does not train the prediction layers ({some(extra, 1)}), so the run "
             "would not go on as it was."
         )
     moments = {slot: parameters.fused(training.slots[slot]) for slot in MOMENTS}
-    left_out = set(frozen(training))
+    left_out = set(frozen(state))
     # Each parameter needs a step of its own, because Adam counts it up in place.
     return {
         name: {"step": Constant((), DType.float32, training.settings.step)}
         | {slot: moments[slot][name] for slot in MOMENTS}
         for name in moments["exp_avg"]
-        if parameters.is_parameter(name) and name not in left_out
+        if parameters.is_trained(name) and name not in left_out
     }
 
 
-def _peak_lr(settings: TrainingSettings) -> float:
-    return settings.schedule.peak_lr if settings.schedule else settings.lr
+def peak_lr(settings: TrainingSettings) -> float:
+    return settings.schedule.peak_lr if settings.schedule else settings.peak_lr or settings.lr
 
 
 def _groups(settings: TrainingSettings) -> list[dict[str, Any]]:
-    shared = {"lr": settings.lr, "initial_lr": _peak_lr(settings), "eps": settings.eps}
+    shared = {"lr": settings.lr, "initial_lr": peak_lr(settings), "eps": settings.eps}
     decays = settings.weight_decay, settings.weight_decay if settings.decays_vectors else 0.0
     return [
         shared | _SWITCHES | {"betas": tuple(settings.betas), "weight_decay": decay}
@@ -115,7 +126,7 @@ def _groups(settings: TrainingSettings) -> list[dict[str, Any]]:
 
 def _progress(settings: TrainingSettings) -> list[OutputFile]:
     scheduler = {
-        "base_lrs": [_peak_lr(settings)] * 2,
+        "base_lrs": [peak_lr(settings)] * 2,
         "last_epoch": settings.iteration,
         "_step_count": settings.iteration + 1,
         "_last_lr": [settings.lr] * 2,
@@ -129,6 +140,6 @@ def _progress(settings: TrainingSettings) -> list[OutputFile]:
         "stateful_callbacks": {"TrainerControl": {}},
     }
     return [
-        OutputFile("scheduler.pt", torch_file.without_tensors(scheduler)),
+        OutputFile(progress.SCHEDULER, torch_file.without_tensors(scheduler)),
         OutputFile(progress.STATE, json_bytes(state)),
     ]
