@@ -112,7 +112,8 @@ def train(call, last_step, settings="", image=None):
     try:
         exec(call, {"data": data})
     except SystemExit as stop:  # which is how Bridge leaves at `exit_interval`
-        assert not stop.code
+        if stop.code:
+            raise
     return found
 
 

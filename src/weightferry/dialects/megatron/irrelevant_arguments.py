@@ -44,8 +44,8 @@ _KERNELS = """
     batch_invariant_* bf16 fp16 *bucket* cache_mla_latents checkpoint_activations
     clone_scatter_output_in_embedding create_separate_param_all_gather_groups
     defer_embedding_wgrad_compute delay_* deprecated_use_mcore_models deterministic_mode
-    disable_bf16_reduced_precision_matmul disable_symmetric_registration distribute_saved_activations
-    distributed_* empty_unused_memory_level enable_experimental external_gpu_device_mapping
+    disable_bf16_reduced_precision_matmul disable_symmetric_registration distributed_*
+    distribute_saved_activations empty_unused_memory_level enable_experimental external_gpu_device_mapping
     fake_process_group flash_* fp16_lm_cross_entropy gdn_conv_pad_alignment *gloo_process_groups
     grad_reduce_in_bf16 high_priority_* lazy_mpu_init logit_dtype manual_gc* mlp_chunks_* *deepep*
     moe_*_bwd_dtype moe_*_fwd_dtype moe_*dispatcher_* moe_ep_invariant_combine moe_hybridep_*
@@ -74,10 +74,10 @@ _SURROUNDINGS = """
     *ckpt* save save_* load no_save_* no_load_* finetune pretrained_checkpoint *checkpoint_args
     distrib_optim_* non_persistent_* replication* verify_integrity
     *eval_* *validation* skip_train test_mode exit_* adlr_* *log_* *logging* *logger* tensorboard_*
-    tensor_metrics timers wandb_* app_tag_* otel_* *profile* record_* nvtx_ranges barrier_with_L1_time
+    tensor_metrics wandb_* app_tag_* otel_* *profile* record_* nvtx_ranges barrier_with_L1_time
     dump_* moe_routing_trace_* flight_recorder_* *straggler* run_workload_inspector_server check_*
     gpu_sniff_test_interval inprocess_* *ft_package calc_ft_timeouts ft_* fault_injector_*
-    error_injection_* rerun_mode result_rejected_tracker_filename spiky_loss_factor
+    error_injection_* rerun_mode result_rejected_tracker_filename spiky_loss_factor timers
 """
 # These act only in other programs, or with a switch that is itself refused or named.
 _DETAILS = """

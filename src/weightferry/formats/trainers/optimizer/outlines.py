@@ -75,7 +75,8 @@ _GPT2 = "transformer(wte wpe h(ln_1 attn(c_attn c_proj) ln_2 mlp(c_fc c_proj)) l
 
 _SIGLIP = """vision_tower(embeddings(patch_embedding position_embedding)
     encoder(layers(layer_norm1 self_attn(k_proj v_proj q_proj out_proj) layer_norm2 mlp(fc1 fc2)))
-    post_layernorm head(probe attention(in_proj_weight in_proj_bias out_proj) layernorm mlp(fc1 fc2)))
+    post_layernorm
+    head(probe attention(in_proj_weight in_proj_bias out_proj) layernorm mlp(fc1 fc2)))
     multi_modal_projector(mm_input_projection_weight mm_soft_emb_norm)"""
 _PIXTRAL = f"""vision_tower(patch_conv ln_pre transformer(layers(attention_norm feed_forward({_MLP})
     attention(k_proj v_proj q_proj o_proj) ffn_norm)))
