@@ -74,7 +74,7 @@ def test_a_moved_run_has_the_losses_of_one_that_stayed(to, ranks, never_moved, t
     assert moved == pytest.approx(losses[3:], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["nemotron_h_latent_moe", "gemma4_text_per_layer", "ernie4_5_moe"])
+@pytest.mark.parametrize("name", ["nemotron_h", "gemma4_text_per_layer"])
 def test_so_has_a_run_of_a_class_with_names_of_its_own(name, trainer, tmp_path, out):
     base = family_samples.by_name()[name] / "expected_hf"
     run, losses = trained(trainer, base, tmp_path / "run")

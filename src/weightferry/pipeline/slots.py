@@ -62,7 +62,7 @@ def following(
             for weight, kept in found.model.weights_used_as("vocabulary").items():
                 weights[weight] = weights[weight].narrow(0, 0, kept.shape[0])
         return {
-            weight: _with_rows_of(tensor, weights[weight], is_master=is_master)
+            weight: _with_rows_of(tensor, weights.get(weight), is_master=is_master)
             for weight, tensor in model.weights.items()
         }
 
@@ -137,8 +137,10 @@ def _edits_to_follow(found: Input, model: Model) -> list[edits.Edit]:
     return [edit for edit in needed.values() if not isinstance(edit, edits.Pad)]
 
 
-def _with_rows_of(weight: Tensor, slot: Tensor, *, is_master: bool) -> Tensor:
+def _with_rows_of(weight: Tensor, slot: Tensor | None, *, is_master: bool) -> Tensor:
     """Cuts the vocabulary's padding off, or adds it as a parameter that has not been trained."""
+    if slot is None:  # a weight that the target stores and the model does not use
+        return cast(weight, DType.float32) if is_master else Zeros(weight.shape, DType.float32)
     if slot.shape == weight.shape:
         return slot
     rows, wanted = slot.shape[0], weight.shape[0]

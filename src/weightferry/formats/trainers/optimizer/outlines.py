@@ -44,6 +44,7 @@ def _vision(tower: str, decoder: str, after: str = "") -> str:
 
 
 _USUAL, _MIXTRAL = _decoder(_EXPERTS_FIRST), _decoder(_ROUTER_FIRST)
+_ERNIE = _decoder(f"{_MLP} gate(moe_statics(e_score_correction_bias)) {_EXPERTS} {_SHARED}")
 _DELTA_NET = """linear_attn(dt_bias A_log conv1d in_proj_qkvz in_proj_ba norm out_proj
     in_proj_qkv in_proj_z in_proj_b in_proj_a)"""
 _QWEN3_5 = _decoder(_ROUTER_FIRST, f"{_DELTA_NET} self_attn({_ATTENTION})")
@@ -156,7 +157,7 @@ OUTLINES = {
     ),
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), Outline(_text(_QWEN3_5))),
     "deepseek_v4": Outline(_text(_DEEPSEEK_V4), _DEEPSEEK_V4_NAMES),
-    "ernie4_5_moe": Outline(_text(_MIXTRAL), {r"\.mlp\.moe_statics\.": ".mlp.gate.moe_statics."}),
+    "ernie4_5_moe": Outline(_text(_ERNIE), {r"\.mlp\.moe_statics\.": ".mlp.gate.moe_statics."}),
     "gemma4_text": Outline(_text(_GEMMA4)),
     "gpt2": Outline(_GPT2, layer_norms=("ln_1", "ln_2", "ln_f")),
     "hy_v3": Outline(_text(_MIXTRAL), _HUNYUAN_NAMES),
