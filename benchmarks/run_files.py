@@ -52,10 +52,8 @@ def flat_buffers(state, shards_by_name):
 
 
 def write(layers, folder):
-    start = folder.with_name("start")
-    synthetic.write(
-        MODELS["llama"] | {"num_hidden_layers": layers, "vocab_size": 2304 * layers}, start
-    )
+    start, tokens = folder.with_name("start"), 4096 * round(layers * 4 / 7)  # which need no padding
+    synthetic.write(MODELS["llama"] | {"num_hidden_layers": layers, "vocab_size": tokens}, start)
     source = HUGGING_FACE.read(locate(start), ReadOptions(), Findings())
     model = source.dialect.read(source.state, ReadOptions(), Findings())
     layout = Layout(tp=TP, etp=TP)

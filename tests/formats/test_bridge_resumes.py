@@ -45,10 +45,14 @@ def bridge():
 @pytest.mark.parametrize(
     ("name", "settings", "layout", "tolerance"),
     [
-        ("qwen4_exp_text", "config.model.moe_aux_loss_coeff = 0.5", {}, EXACT),
-        ("qwen3_5", "", {"pp": 2}, NOISE),
+        ("qwen3_5", "", {"tp": 2}, NOISE),
         ("gemma3_text", "config.optimizer.decoupled_lr = 0.01", {"tp": 2}, NOISE),
-        ("qwen3_vl", "config.model.freeze_vision_model = True", {}, EXACT),
+        (
+            "qwen3_vl_moe_tp2",
+            "config.model.freeze_vision_model = True; config.model.moe_aux_loss_coeff = 0.5",
+            {},
+            EXACT,
+        ),
     ],
 )
 def test_a_moved_run_has_the_losses_of_one_that_stayed(

@@ -9,7 +9,6 @@ from weightferry.containers.documents import Document, parsing, read_json
 from weightferry.containers.torch_file import TorchFile
 from weightferry.containers.unpickling import Record
 from weightferry.formats import runs
-from weightferry.formats.trainers import FSDP_WEIGHTS
 from weightferry.formats.trainers.optimizer import schedules
 from weightferry.model.training import Schedule, TrainingSettings
 from weightferry.storage import Location
@@ -23,7 +22,7 @@ _OTHER_ARGUMENTS |= {"neftune_noise_alpha": None, "optim_args": None}
 
 def read(folder: Location) -> dict[str, Any]:
     """Fields of `TrainingSettings`. `folder` is a step of Trainer, or the weights' folder in it."""
-    is_in_step = folder.name == FSDP_WEIGHTS or runs.is_step(folder.parent)
+    is_in_step = folder.name.startswith("pytorch_model_fsdp") or runs.is_step(folder.parent)
     step = folder.parent if is_in_step and not (folder / STATE).is_file() else folder
     if not (step / STATE).is_file():
         return {}

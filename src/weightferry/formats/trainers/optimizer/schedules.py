@@ -1,13 +1,14 @@
 """What can be known of a learning-rate schedule when the run's arguments were not saved."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from weightferry.model.training import Schedule
 
+_Curve = Callable[[float], float]
 # For each style: the share of the fall that is left after a share of its steps, and the inverse.
-_FALLS = {
+_FALLS: dict[str, tuple[_Curve, _Curve]] = {
     "linear": (lambda done: 1 - done, lambda left: 1 - left),
     "cosine": (
         lambda done: (1 + math.cos(math.pi * done)) / 2,
