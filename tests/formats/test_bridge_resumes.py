@@ -6,7 +6,7 @@ import pytest
 from judges import Judge
 from support import family_samples
 
-from weightferry import convert
+from weightferry import RefusedError, convert
 
 # A user's own script, which knows nothing of the config that weightferry writes for a run.
 START = """
@@ -66,6 +66,9 @@ def test_a_moved_run_has_the_losses_of_one_that_stayed(
     stayed = bridge("train", call=script, last_step=8, image=image)
 
     report = convert(run, out, "megatron", iteration=3, **layout)
+    if name == "qwen3_5":
+        with pytest.raises(RefusedError, match="prediction layers and a tied head"):
+            convert(run, tmp_path / "staged", "megatron", pp=2)
     assert "not carried" not in "".join(report.notes)
     ranks = max(layout.values(), default=1)
     moved = bridge("train", call=report.how_to_load, last_step=8, image=image, ranks=ranks)

@@ -45,8 +45,9 @@ _KERNELS = """
     clone_scatter_output_in_embedding create_separate_param_all_gather_groups
     defer_embedding_wgrad_compute delay_* deprecated_use_mcore_models deterministic_mode
     disable_bf16_reduced_precision_matmul disable_symmetric_registration distributed_*
-    distribute_saved_activations empty_unused_memory_level enable_experimental external_gpu_device_mapping
-    fake_process_group flash_* fp16_lm_cross_entropy gdn_conv_pad_alignment *gloo_process_groups
+    distribute_saved_activations empty_unused_memory_level enable_experimental
+    external_gpu_device_mapping fake_process_group flash_* fp16_lm_cross_entropy
+    gdn_conv_pad_alignment *gloo_process_groups
     grad_reduce_in_bf16 high_priority_* lazy_mpu_init logit_dtype manual_gc* mlp_chunks_* *deepep*
     moe_*_bwd_dtype moe_*_fwd_dtype moe_*dispatcher_* moe_ep_invariant_combine moe_hybridep_*
     moe_megakernel_backend_config moe_*_interleave_size moe_paged_stash* moe_router_dtype

@@ -211,12 +211,19 @@ def how_to_resume(
 ) -> str:
     """Megatron-LM's command, or Megatron-Bridge's call for a model that only it can build."""
     settings, layout = training.settings, dialect.layout
+    a = model.architecture
+    if layout.pp > 1 and a.tie_word_embeddings and a.num_nextn_predict_layers:
+        # Its last stage then has an unused head, which is in the optimizer but in no checkpoint.
+        raise cannot_keep_training(
+            "With several pipeline stages, Megatron cannot load the optimizer state of a model "
+            "that has both prediction layers and a tied head. Choose a layout with one stage."
+        )
     values = arguments(settings)
     values |= _overrides(settings, values)
     # Other padding would give another softmax, so it changes only if the ranks need that.
     values["padded_vocab_size"] = round_up(padding.true_size(model), layout.tp)
     _note_what_changes(training, model.dtype, findings)
-    if model.architecture.num_experts:
+    if a.num_experts:
         apart = has_experts_apart(layout)
         findings.warn(
             "The optimizer state loads only if the new run divides its experts "
@@ -231,7 +238,7 @@ def how_to_resume(
     _note_what_is_unknown(settings, values, findings, in_bridge=in_bridge)
     _note_what_is_not_carried(settings, model, values, findings, in_bridge=in_bridge)
     if in_bridge:
-        step = ", and `forward_step` is that of your run" if model.architecture.num_labels else ""
+        step = ", and `forward_step` is that of your run" if a.num_labels else ""
         findings.note(f"In the call below, `data` is Megatron-Bridge's config of your data{step}.")
         return bridge_run.call(model, layout, values, paths)
     words = [w for name, v in several.items() for w in (_flag(name), *v)]
