@@ -21,7 +21,7 @@ from weightferry.findings import Findings
 from weightferry.formats.hf.format import HUGGING_FACE
 from weightferry.formats.megatron import engine_names, global_keys, iterations
 from weightferry.formats.megatron.optimizer import order
-from weightferry.model.training import Schedule, TrainingSettings
+from weightferry.model.training import TrainingSettings
 from weightferry.plan import OutputFile, Plan
 from weightferry.storage import locate
 from weightferry.storage.folder import FolderTarget
@@ -30,9 +30,7 @@ from weightferry.tensors.arithmetic import cast
 
 TP = 2
 SETTINGS = TrainingSettings(
-    **{"step": 9, "iteration": 9, "batch_size": 8, "total_steps": 100, "clip_grad": 1.0},
-    **{"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1},
-    schedule=Schedule(style="constant", peak_lr=1e-4),
+    step=9, iteration=9, batch_size=8, lr=1e-4, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1
 )
 
 

@@ -52,7 +52,9 @@ _STREAMS = "hc_norm input_mix_weight_down input_mix_weight_up block_inject_weigh
 _QWEN4 = f"""embed_tokens layers({_DELTA_NET}
     self_attn(q_proj k_proj v_proj o_proj q_norm k_norm
         indexer(index_qk_proj q_layernorm k_layernorm))
-    mlp({_ROUTER_FIRST}) attn_hyper_connection({_STREAMS}) mlp_hyper_connection({_STREAMS}))
+    mlp({_ROUTER_FIRST})
+    ple(ple_embedding(ngram_embedding) key_proj value_proj norm_key norm_query norm_conv conv1d)
+    attn_hyper_connection({_STREAMS}) mlp_hyper_connection({_STREAMS}))
     hyper_connection_mixer({_STREAMS})"""
 _GEMMA4 = f"""embed_tokens layers(self_attn(q_proj q_norm k_norm k_proj v_proj o_proj) mlp({_MLP})
     {_NORMS} per_layer_input_gate per_layer_projection post_per_layer_input_norm

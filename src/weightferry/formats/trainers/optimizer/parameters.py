@@ -4,7 +4,7 @@ They differ from the stored tensors: some have other names, some are fused, and 
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,9 +24,11 @@ _FUSED = {
     **dict.fromkeys(("down_proj", "w2"), ("down_proj", 0)),
 }
 _CONVOLUTION = re.compile(r"(.+\.self_attn)\.([qkv])_conv1d\.weight")
+_TABLE_SHARD = re.compile(r"(.+\.ngram_embedding)\.shard_(\d+)\.weight")
 _STACKED = re.compile(r"(.+\.mlp\.experts\.)(gate_up|down)_proj")
 _BUFFER = re.compile(
-    r"\.(e_score_correction_bias|tid2eid|layer_scalar|std_(bias|scale)|(in|out)put_(min|max))$"
+    r"\.(e_score_correction_bias|tid2eid|layer_scalar|std_(bias|scale)|(in|out)put_(min|max)|"
+    r"layer_multipliers|ngram_heads_\w+)$"
 )
 _LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\.(.+)")
 _PREDICTION = re.compile(r"(model\.)?mtp[._]")
@@ -43,7 +45,7 @@ class _Place(NamedTuple):
 
     name: str
     expert: int | None = None
-    part: int = 0  # among tensors of one size that are joined along their rows
+    part: int | None = None  # its number among tensors that are joined along their rows
 
 
 class Parameters:
@@ -64,7 +66,7 @@ class Parameters:
         parts: dict[str, dict[Any, dict[int, Tensor]]] = defaultdict(lambda: defaultdict(dict))
         for key, tensor in stored.items():
             name, expert, part = self._place_of(key)
-            parts[name][expert][part] = (
+            parts[name][expert][part or 0] = (
                 tensor.permute(0, 2, 1) if self._is_transposed(key, stored) else tensor
             )
         tensors = {}
@@ -77,9 +79,10 @@ class Parameters:
         self, tensors: Mapping[str, Tensor], weights: Mapping[str, Tensor], where: object
     ) -> dict[str, Tensor]:
         """An optimizer's tensors under the names of the stored weights."""
-        found, used = {}, set()
-        for key, weight in weights.items():
-            name, expert, part = _Place(key) if key in tensors else self._place_of(key)
+        places = {key: _Place(key) if key in tensors else self._place_of(key) for key in weights}
+        found, ends = {}, Counter[tuple[str, int | None]]()
+        for key in sorted(weights, key=lambda key: places[key].part or 0):
+            name, expert, part = places[key]
             if (tensor := tensors.get(name)) is None:
                 continue
             misfit = RefusedError(f"{where}: the optimizer's {name} does not hold {key}.")
@@ -87,16 +90,16 @@ class Parameters:
                 if len(tensor.shape) != 3 or expert >= tensor.shape[0]:
                     raise misfit
                 tensor = tensor.narrow(0, expert, 1).reshape(tensor.shape[1:])
-            if name != key and (expert is not None or _CONVOLUTION.fullmatch(key)):
-                if (part + 1) * (rows := weight.shape[0]) > tensor.shape[0]:
+            if part is not None:
+                start, rows = ends[name, expert], weights[key].shape[0]
+                if start + rows > tensor.shape[0]:
                     raise misfit
-                tensor = tensor.narrow(0, part * rows, rows)
+                tensor, ends[name, expert] = tensor.narrow(0, start, rows), start + rows
             # transformers 4 had the experts in memory as they are stored.
             if self._is_transposed(key, weights) and not self._is_transposed(key, tensors):
                 tensor = tensor.permute(0, 2, 1)
             found[key] = tensor
-            used.add(name)
-        if unknown := tensors.keys() - used:
+        if unknown := tensors.keys() - {place.name for place in places.values()}:
             raise RefusedError(
                 f"{where}: the optimizer has state for {min(unknown)}, but no weight."
             )
@@ -177,6 +180,8 @@ class Parameters:
             return _Place(f"{match[1]}.{name}", int(match[3]), part)
         if match := _CONVOLUTION.fullmatch(key):
             return _Place(f"{match[1]}.conv1d.weight", None, "qkv".index(match[2]))
+        if match := _TABLE_SHARD.fullmatch(key):
+            return _Place(f"{match[1]}.weight", None, int(match[2]))
         return _Place(key)
 
     def _is_transposed(self, key: str, among: Mapping[str, Tensor]) -> bool:
