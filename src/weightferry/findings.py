@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     about: str = ""  # a setting or a part of the source, by which a later stage can withdraw it
 
 
+_NOTES = Kind.WARNING, Kind.NOTE
 ACCEPTED = "--accept"  # what the warnings on accepted settings are about
 OPTIMIZER_STATE = Entry(Kind.LOSS, "optimizer state", about="optimizer")
 
@@ -38,13 +39,11 @@ class Findings:
 
     drop: Collection[str] = ()  # the globs of `--drop`
     accept: Collection[str] = ()  # the settings of `--accept`
-    notes: list[str] = field(default_factory=list)
-    left_behind: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     objected_to: dict[str, str] = field(default_factory=dict)  # the reason, by setting
     left_out: set[str] = field(default_factory=set)  # stored tensors that the model does not use
-    _entries: dict[str, Entry] = field(default_factory=dict)  # by their texts
+    _entries: list[Entry] = field(default_factory=list)
     _used_drops: set[str] = field(default_factory=set)
 
     def copy(self) -> "Findings":
@@ -52,10 +51,8 @@ class Findings:
         return Findings(*(copy(getattr(self, each.name)) for each in fields(self)))
 
     def add(self, entry: Entry) -> None:
-        texts = self.notes if entry.kind in (Kind.WARNING, Kind.NOTE) else self.left_behind
-        if entry.text not in texts:
-            texts.append(entry.text)
-            self._entries[entry.text] = entry
+        if entry not in self._entries:
+            self._entries.append(entry)
 
     def warn(self, text: str, *, about: str = "") -> None:
         """Say what the user must know or act on. The report puts it first."""
@@ -67,7 +64,7 @@ class Findings:
 
     def leave_behind(self, what: str, *, about: str = "") -> None:
         """Name a part of the source that the output lacks, and that the user may miss."""
-        self.add(OPTIMIZER_STATE if what == OPTIMIZER_STATE.text else Entry(Kind.LOSS, what, about))
+        self.add(Entry(Kind.LOSS, what, about))
 
     def skip(self, what: str, *, about: str = "") -> None:
         """Name a framework's bookkeeping, which the output does not need."""
@@ -75,25 +72,34 @@ class Findings:
 
     def withdraw(self, about: str) -> None:
         """Take back the entries about something, since a later stage has made them untrue."""
-        for texts in (self.notes, self.left_behind):
-            texts[:] = [text for text in texts if self._entries[text].about != about]
+        self._entries = [entry for entry in self._entries if entry.about != about]
 
-    def mentions(self, about: str) -> bool:
-        return any(self._entries[t].about == about for t in (*self.notes, *self.left_behind))
+    def about(self, subject: str) -> list[str]:
+        return [entry.text for entry in self._entries if entry.about == subject]
+
+    def notes_not_about(self, settings: Collection[str]) -> list[str]:
+        return [e.text for e in self._entries if e.kind in _NOTES and e.about not in settings]
+
+    @property
+    def notes(self) -> list[str]:
+        """With the warnings."""
+        return self._texts(*_NOTES)
 
     @property
     def warnings(self) -> list[str]:
-        return [text for text in self.notes if self._entries[text].kind is Kind.WARNING]
+        return self._texts(Kind.WARNING)
+
+    @property
+    def left_behind(self) -> list[str]:
+        """With the bookkeeping."""
+        return self._texts(Kind.LOSS, Kind.BOOKKEEPING)
 
     @property
     def losses(self) -> list[str]:
-        return [text for text in self.left_behind if self._entries[text].kind is Kind.LOSS]
+        return self._texts(Kind.LOSS)
 
-    def notes_about(self, about: str) -> list[str]:
-        return [text for text in self.notes if self._entries[text].about == about]
-
-    def notes_not_about(self, settings: Collection[str]) -> list[str]:
-        return [text for text in self.notes if self._entries[text].about not in settings]
+    def _texts(self, *kinds: Kind) -> list[str]:
+        return [entry.text for entry in self._entries if entry.kind in kinds]
 
     def drops(self, name: str) -> bool:
         globs = [glob for glob in self.drop if name == glob or fnmatchcase(name, glob)]

@@ -211,7 +211,7 @@ def test_an_adapter_and_a_model_are_not_mistaken_for_each_other(saved, lora, out
     with pytest.raises(UsageError, match="only to a PEFT folder"):
         weightferry.convert(lora, out, "megatron", base=saved("llama"))
     with pytest.raises(UsageError, match="only a LoRA adapter"):
-        weightferry.open(lora)
+        weightferry.diff(lora, lora)
     with pytest.raises(RefusedError, match="no LoRA matrices"):
         weightferry.convert(saved("gpt2"), out, lora=lora)
 

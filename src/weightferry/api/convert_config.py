@@ -76,7 +76,7 @@ def convert_config(
         format=target.name,
         name=writer.config_name,
         text=content.decode(),
-        notes=findings.notes_about(ACCEPTED) + _caveats(blank, fitted),
+        notes=findings.about(ACCEPTED) + _caveats(blank, fitted),
         left_behind=findings.left_behind,
     )
 

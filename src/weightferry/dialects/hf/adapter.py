@@ -1,13 +1,12 @@
 """Reads a PEFT adapter. Its names are those of the family's rules, with peft's endings."""
 
-import shlex
 from dataclasses import replace
 
 from weightferry.dialects.hf import adapter_config, config
 from weightferry.dialects.hf.adapter_config import AdapterConfig
 from weightferry.dialects.hf.experts import DeclaredTranspose
 from weightferry.dialects.hf.family import Family
-from weightferry.errors import DamagedError, RefusedError, UsageError
+from weightferry.errors import DamagedError, RefusedError
 from weightferry.findings import Findings
 from weightferry.mapping.adapters import take_factors, take_replaced, unfuse
 from weightferry.mapping.inventory import Inventory
@@ -33,11 +32,7 @@ SWAPPED_SINCE = (0, 19, 1)
 
 def read(state: StateDict, base: Model | None, findings: Findings) -> Adapter:
     folder = state.where
-    if base is None:
-        raise UsageError(
-            f"{folder} is a PEFT adapter already. To merge it, convert its base model with "
-            f"--lora {shlex.quote(str(folder))}."
-        )
+    assert base  # PEFT records too little of its base to be read without it
     settings = AdapterConfig(*state.configs[adapter_config.NAME], findings)
     family, architecture = as_trained(base, None)
     tensors, stored_names = _tidy(state.tensors, family, findings)

@@ -49,7 +49,7 @@ def why_unknown(
     if family.text_type and other:
         return f"weightferry has no family for a {model_type} of the class {other[0]}."
     if "auto_map" not in findings.accept and (own_code := unread.own_code(cfg, family)):
-        return f"{own_code} To take it for that all the same, pass --accept auto_map."
+        return f"{own_code} To convert it as that class anyway, pass --accept auto_map."
     return None
 
 

@@ -90,8 +90,8 @@ class HuggingFace(Dialect):
         if is_new and a.norm_eps != self._usual_epsilon(model):
             findings.object_to(
                 "norm_eps",
-                f"The model's latent norms have the epsilon {a.norm_eps:g}. The config would say "
-                f"so, but transformers gives them {LATENT_NORM_EPS:g}, and so other logits.",
+                f"The model's latent norms have the epsilon {a.norm_eps:g}. transformers ignores "
+                f"the config there and uses {LATENT_NORM_EPS:g}, so it would compute other logits.",
             )
         length = config.length_for_yarn(model)
         if length and length < a.max_position_embeddings:

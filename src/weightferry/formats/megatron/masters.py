@@ -16,7 +16,7 @@ def if_wanted(state: StateDict, options: ReadOptions, findings: Findings) -> Sta
     if not options.wants_masters:
         return state
     if state.saved_training is None:
-        if findings.mentions(OPTIMIZER_STATE.about):
+        if findings.about(OPTIMIZER_STATE.about):
             findings.warn(
                 f"{NOT_TAKEN} weightferry cannot read the float32 master weights in this kind of "
                 "optimizer state."
