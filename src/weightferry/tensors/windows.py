@@ -4,7 +4,7 @@ A slab of a transposed matrix needs a few columns of every source row, and so do
 tensor-parallel shard. Its neighbours need the other columns. The first slab to ask opens a window
 on the whole rows, the threads that want it load it together, and it closes when used up.
 Where no neighbour came, as with experts stacked on an inner axis, that array's next windows are
-only as wide as the part that was used.
+only as wide as the part that was used, until a slab asks for the columns beside one.
 """
 
 import threading
@@ -49,6 +49,10 @@ class Rows(NamedTuple):
 
     def has_columns_of(self, other: "Rows") -> bool:
         return self[:3] == other[:3] and self.left <= other.left and other.right <= self.right
+
+    def goes_on_in(self, other: "Rows") -> bool:
+        """Whether `other` has the next columns of the same rows."""
+        return self[:4] == other[:4] and self.left <= other.left <= self.right < other.right
 
 
 ReadRows = Callable[[Rows, Bits], None]
@@ -149,6 +153,8 @@ class Windows:
     def _try_to_open(self, wanted: Rows, turn: int) -> Window | None:
         oldest = min(self._active, default=turn)
         idle = sorted((w for w in self._open if not w.borrowers), key=lambda w: w.last_turn)
+        if any(window.last_turn == turn and window.rows.goes_on_in(wanted) for window in idle):
+            self._used_widths.pop(wanted[:3], None)
         for window in list(idle):
             if window.untaken <= 0 or window.last_turn < oldest - 1:
                 idle.remove(window)
