@@ -16,9 +16,8 @@ from weightferry.containers.unpickling import MOST_PICKLE_BYTES, is_record, unpi
 from weightferry.errors import DamagedError
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
-from weightferry.tensors import DType, Reader, Region, Shape, Tensor
-from weightferry.tensors.dtypes import Bits
-from weightferry.tensors.tensor import Runs
+from weightferry.tensors import DType, Region, Shape, Tensor
+from weightferry.tensors.tensor import Runs, Unopened
 from weightferry.tensors.tiling import Chunk, CoverageError, assemble
 
 INDEX = ".metadata"
@@ -104,7 +103,7 @@ def _sizes(values: Any) -> Shape:
     return tuple(values)
 
 
-class _Chunk(Tensor):
+class _Chunk(Unopened):
     """Its archive is opened only when it is read, so that planning 100,000 chunks stays quick."""
 
     __slots__ = ("_data_starts", "_key", "_region", "_tensor")
@@ -116,12 +115,9 @@ class _Chunk(Tensor):
         self._region, self._key, self._data_starts = region, key, data_starts
         self._tensor: Tensor | None = None
 
-    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
-        self._opened().fill(start, out, reader)
-
     def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
         if not guess:
-            yield from self._opened().stored_runs(first, count)
+            yield from self.opened().stored_runs(first, count)
         elif (start := self._likely_data_start()) is not None:
             file, width = self._region.file, self.dtype.itemsize
             yield first, Region(file, self._region.offset + start + first * width, count * width)
@@ -132,12 +128,12 @@ class _Chunk(Tensor):
         if kind not in self._data_starts:
             self._data_starts[kind] = None
             with suppress(DamagedError):  # which is reported if the chunk is ever read
-                run = next(self._opened().stored_runs(0, self.size), None)
+                run = next(self.opened().stored_runs(0, self.size), None)
                 if run and run[1].size == self.nbytes:
                     self._data_starts[kind] = run[1].offset - self._region.offset
         return self._data_starts[kind]
 
-    def _opened(self) -> Tensor:
+    def opened(self) -> Tensor:
         if self._tensor is None:
             archive = TorchFile(self._region)
             tensor = archive.tensor(archive.content, self._key)

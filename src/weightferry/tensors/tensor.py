@@ -127,8 +127,24 @@ class Zeros(Tensor):
         out[...] = 0
 
 
-class Deferred(Tensor):
+class Unopened(Tensor):
     """A tensor whose place is costly to look up, so that planning 100,000 of them stays quick."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def opened(self) -> Tensor:
+        """The same tensor, with its place looked up."""
+
+    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
+        self.opened().fill(start, out, reader)
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        return _FlatUnopened(self) if len(shape) == 1 else super()._reshape(shape)
+
+
+class Deferred(Unopened):
+    """A tensor that a function finds when it is first read."""
 
     __slots__ = ("_find", "_found")
 
@@ -137,10 +153,10 @@ class Deferred(Tensor):
         self._find = find
         self._found: Tensor | None = None
 
-    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
+    def opened(self) -> Tensor:
         if self._found is None:
             self._found = self._find()
-        self._found.fill(start, out, reader)
+        return self._found
 
 
 class Narrowed(Tensor):
@@ -163,6 +179,12 @@ class Narrowed(Tensor):
             own = turn * period + within + skipped
             for start, region in self._base.stored_runs(own, length, guess=guess):
                 yield start - skipped, region
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        if len(shape) == 1 and self._axis == 0:
+            skipped = self._start * prod(self.shape[1:])
+            return self._base.flatten().narrow(0, skipped, self.size)
+        return super()._reshape(shape)
 
 
 class Permuted(Tensor):
@@ -203,6 +225,19 @@ class Merged(Tensor):
 
     def _reshape(self, shape: Shape) -> Tensor:
         return self._base.reshape(shape)
+
+
+class _FlatUnopened(Merged):
+    """Reads a range at once where it is stored so. `Merged` would cut it where rows begin."""
+
+    __slots__ = ()
+    _base: Unopened
+
+    def __init__(self, base: Unopened) -> None:
+        super().__init__(base, 0, len(base.shape))
+
+    def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
+        self._base.opened().flatten().fill(start, out, reader)
 
 
 def _boxes(shape: Shape, start: int, length: int) -> Iterator[tuple[Shape, Shape]]:
