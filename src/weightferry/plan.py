@@ -24,6 +24,11 @@ class Extent(NamedTuple):
     label: str = ""
     crc_at: tuple[int, ...] = ()  # later offsets of the file that receive this extent's CRC-32
 
+    def moved(self, distance: int) -> "Extent":
+        offset, size, content, label, crc_at = self
+        crc_at = crc_at and tuple(place + distance for place in crc_at)
+        return Extent(offset + distance, size, content, label, crc_at)
+
 
 class OutputFile:
     """Extents in order of offset, with zeros between them."""
@@ -36,13 +41,11 @@ class OutputFile:
         self.size = 0
         self.append(content, name)
 
-    def append(
-        self, content: bytes | Tensor, label: str = "", crc_at: tuple[int, ...] = ()
-    ) -> None:
+    def append(self, content: bytes | Tensor, label: str = "") -> None:
         if isinstance(content, Tensor):
             assert self.size % content.dtype.itemsize == 0, "a slab may not split an element"
         if size := len(content) if isinstance(content, bytes) else content.nbytes:
-            self.extents.append(Extent(self.size, size, content, label, crc_at))
+            self.extents.append(Extent(self.size, size, content, label))
             self.size += size
 
     def extents_in(self, start: int, stop: int) -> Iterator[tuple[Extent, int, int]]:

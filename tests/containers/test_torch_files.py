@@ -58,12 +58,12 @@ def test_a_file_saved_without_crcs_is_read(tmp_path):
 
 def fill_in(outline, contents):
     """The archive, as the engine would complete it."""
-    data = bytearray()
-    for before, start, content in zip(outline.between, outline.starts, contents, strict=False):
-        data = (data + before).ljust(start, b"\0") + content
-    data += outline.between[-1]
-    for content, places in zip(contents, outline.crc_at, strict=True):
-        for place in places:
+    data = bytearray(outline.between[-1].offset + outline.between[-1].size)
+    for offset, size, content, *_ in outline.between:
+        data[offset : offset + size] = content
+    for content, room in zip(contents, outline.rooms, strict=True):
+        data[room.offset : room.offset + room.size] = content
+        for place in room.crc_at:
             data[place : place + 4] = zlib.crc32(content).to_bytes(4, "little")
     return bytes(data)
 

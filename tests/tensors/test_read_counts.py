@@ -43,3 +43,21 @@ def test_threads_share_out_the_reads_for_the_mean_row(tmp_path):
         rows = list(pool.map(lambda _: padding.read(), range(2)))
     assert all((row.view(np.float32) == 3.5).all() for row in rows)
     assert len(file.reads) <= 9  # the last block may be read by both
+
+
+def test_one_half_used_window_does_not_make_all_later_ones_narrow(tmp_path):
+    values = np.zeros((3, 200, 16384), np.float32)
+    file, reader = CountedFile(tmp_path / "file", values), Reader()
+
+    def take_columns(expert, lefts):
+        with reader.windows.turn() as reader.turn:
+            for left in lefts:
+                file.matrix.fill((expert, 0, left), np.empty((1, 200, 256), np.uint32), reader)
+
+    take_columns(0, [0])
+    for _ in range(3):  # no neighbour comes
+        take_columns(0, [])
+    take_columns(1, [0])
+    file.reads.clear()
+    take_columns(2, range(0, 16384, 256))
+    assert len(file.reads) < 3 * 200

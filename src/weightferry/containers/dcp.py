@@ -185,7 +185,7 @@ def lay_out(
             files.append(OutputFile(f"{folder}__{len(files)}_0.distcp"))
         files[-1].align(zips.ALIGNMENT)
         outline = torch_file.outline_of_one(tensor.shape, tensor.dtype)
-        files[-1].align_with_source(tensor, header=outline.starts[0])
+        files[-1].align_with_source(tensor, header=outline.rooms[0].offset)
         start = files[-1].size
         outline.append_to(files[-1], [(key, tensor)])
         for name in (key, *also):

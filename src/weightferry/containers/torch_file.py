@@ -187,7 +187,9 @@ def outline_of_one(shape: Shape, dtype: DType) -> zips.Outline:
 
 
 def without_tensors(content: Any) -> bytes:
-    return _outline(dumps(content), []).between[0]
+    (whole,) = _outline(dumps(content), []).between
+    assert isinstance(whole.content, bytes)
+    return whole.content
 
 
 def lay_out(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from weightferry.errors import DamagedError
-from weightferry.plan import OutputFile
+from weightferry.plan import Extent, OutputFile
 from weightferry.tensors import Region, Tensor
 from weightferry.units import BLOCK, KIB, MIB
 
@@ -128,22 +128,21 @@ def _widen(extra: bytes, *values: int) -> list[int]:
 
 
 class Outline(NamedTuple):
-    """An archive but for the tensors in it: the bytes around them, and where their CRCs go."""
+    """An archive but for the tensors in it: the bytes around them, and where they will lie."""
 
-    between: list[bytes]  # one more than there are tensors
-    starts: list[int]  # of the tensors. Zeros fill the gap before each.
-    crc_at: list[tuple[int, int]]
+    between: list[Extent]  # one more than there are tensors
+    rooms: list[Extent]  # without their content. Zeros fill the gap before each.
 
     def append_to(self, file: OutputFile, tensors: Sequence[tuple[str, Tensor]]) -> None:
         """Add the archive, with these labelled tensors, at the file's end, which is aligned."""
-        base = file.size
-        for before, start, (label, tensor), places in zip(
-            self.between, self.starts, tensors, self.crc_at, strict=False
-        ):
-            file.append(before)
-            file.size = base + start
-            file.append(tensor, label, (base + places[0], base + places[1]))
-        file.append(self.between[-1])
+        extents = [self.between[0]]
+        for room, (label, tensor), after in zip(self.rooms, tensors, self.between[1:], strict=True):
+            if room.size:
+                extents.append(Extent(room.offset, room.size, tensor, label, room.crc_at))
+            extents.append(after)
+        # The files of many ranks begin with the same archive, and so share its extents in memory.
+        file.extents += [extent.moved(file.size) for extent in extents] if file.size else extents
+        file.size += extents[-1].offset + extents[-1].size
 
 
 class Room(NamedTuple):
@@ -154,7 +153,7 @@ class Room(NamedTuple):
 
 
 def outline(members: Sequence[tuple[str, bytes | Room]]) -> Outline:
-    between, starts, crc_at = [], [], []
+    between, rooms = [], []
     pending, directory, position = b"", bytearray(), 0  # `pending` starts at `position`
     for text, content in members:
         name, header = text.encode(), position + len(pending)
@@ -171,10 +170,9 @@ def outline(members: Sequence[tuple[str, bytes | Room]]) -> Outline:
         if isinstance(content, bytes):
             pending += bytes(padding) + content
         else:
-            between.append(pending)
-            starts.append(unpadded + padding)
-            pending, position = b"", starts[-1] + size
-            crc_at.append((position + 4, len(directory) + 16))
+            between.append(Extent(position, len(pending), pending))
+            rooms.append((unpadded + padding, size, len(directory)))
+            pending, position = b"", unpadded + padding + size
         pending += struct.pack("<4sIQQ" if wide else "<4sIII", b"PK\7\x08", crc, size, size)
 
         extra = struct.pack("<HHQQQ", 1, 24, size, size, header) if wide else b""
@@ -188,5 +186,10 @@ def outline(members: Sequence[tuple[str, bytes | Room]]) -> Outline:
     end = _END64.pack(b"PK\6\6", 44, _VERSION, _VERSION, 0, 0, count, count, size, start)
     end += _LOCATOR64.pack(b"PK\6\7", 0, start + size, 1)
     end += _END.pack(b"PK\5\6", 0, 0, *[min(count, 0xFFFF)] * 2, size, min(start, _FULL), 0)
-    between.append(pending + directory + end)
-    return Outline(between, starts, [(descriptor, start + entry) for descriptor, entry in crc_at])
+    pending += directory + end
+    between.append(Extent(position, len(pending), pending))
+    # A member's CRC is in the descriptor that follows its data, and in its entry of the directory.
+    return Outline(
+        between,
+        [Extent(at, n, b"", crc_at=(at + n + 4, start + entry + 16)) for at, n, entry in rooms],
+    )
