@@ -28,7 +28,7 @@ FLAT = {
         "weight_decay_rate": 0.1,
         "learning_rate": [
             {"scheduler": "Linear", "initial_learning_rate": 0, "end_learning_rate": 1, "steps": 5},
-            {"scheduler": "CosineDecay", "learning_rate": 1, "decay_steps": 9},
+            {"scheduler": "CosineDecay", "learning_rate": 1, "decay_steps": 9, "alpha": 0.1},
         ],
     },
     "runconfig": {"save_losses": True, "keep_checkpoint_max": 3, "use_cs_grad_accum": False},

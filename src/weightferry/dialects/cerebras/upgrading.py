@@ -130,6 +130,7 @@ def _to_2_1(optimizer: dict[str, Any], run: dict[str, Any]) -> None:
 
 def _upgrade_scheduler(scheduler: dict[str, Any]) -> None:
     kind = str(scheduler.get("scheduler")).lower().removesuffix("lr")
+    scheduler.pop("alpha", None)  # no scheduler reads it, and from 2.4 on they reject it
     for old, new in _SCHEDULER_KEYS.items():
         if not (old == "decay_steps" and kind == "inverseexponentialtimedecay"):
             _rename(scheduler, old, new)
