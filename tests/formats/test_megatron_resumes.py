@@ -1,11 +1,13 @@
 """Megatron-LM goes on with a run that weightferry has moved, by the flags in the report."""
 
+import re
+
 import pytest
 from judges import Judge
 from support import samples
 from support.training import flags_of
 
-from weightferry import convert, diff
+from weightferry import RefusedError, convert, diff
 
 RUN = """
     --train-iters 10 --global-batch-size 4 --lr 0.003 --min-lr 0.0003 --lr-decay-style cosine
@@ -67,6 +69,9 @@ def test_a_run_goes_on_at_another_layout(
     megatron("train", flags=again, steps=0, ranks=new_ranks)
     found = diff(run, tmp_path / "again", training_state=True)
     assert found.same, found
+    if "--decoupled-lr" in more:
+        with pytest.raises(RefusedError, match="decoupled_lr"):
+            convert(run, tmp_path / "trainer", "hf", training_state=True)
 
     moved = megatron("train", flags=flags_of(report), steps=5, ranks=new_ranks)
     assert (moved["start"], moved["samples"]) == (3, 12)
@@ -108,3 +113,20 @@ def test_it_goes_on_with_another_trainers_run(name, layout, megatron, tmp_path, 
     ours = diff(out, tmp_path / "again", training_state=True)
     assert not ours.weights, ours
     assert len(megatron("train", flags=flags, steps=1, ranks=2)["losses"]) == 1
+
+
+def test_with_the_flags_that_the_report_asks_for_the_schedule_goes_on(
+    megatron, saved, tmp_path, out
+):
+    run, flags = trained(megatron, saved("llama"), tmp_path, 1, f"{DISTRIBUTED} --min-lr 0")
+    unmoved = megatron("train", flags=f"{flags} --load {run}", steps=3)
+    # Trainer's sharded form has no place for the batch size or for the kind of schedule.
+    convert(run, tmp_path / "fsdp", "fsdp", training_state=True)
+    report = convert(tmp_path / "fsdp", out, "megatron", training_state=True, dtype="bfloat16")
+    given = """--global-batch-size 4 --clip-grad 0.5 --lr-decay-style cosine --lr-warmup-iters 2
+        --lr 0.003"""
+    (note,) = (note for note in report.notes if "does not record" in note)
+    assert re.findall(r"--[\w-]+", note) == given.split()[::2]
+    moved = megatron("train", flags=f"{flags_of(report)} {given}", steps=3)
+    assert (moved["start"], moved["samples"]) == (3, 12)
+    assert moved["rates"] == unmoved["rates"]

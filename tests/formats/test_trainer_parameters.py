@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import family_samples, models
+from support import edited_samples, family_samples, models
 
 import weightferry
+from weightferry.containers.dcp import DistributedCheckpoint
 from weightferry.dialects.hf.families import by_model_type
 from weightferry.dialects.interface import ReadOptions
 from weightferry.findings import Findings
@@ -38,12 +39,19 @@ def assert_order_and_groups(model):
 def test_every_family_that_transformers_has_is_known_and_tested():
     families = {name for name in by_model_type() if name in transformers.CONFIG_MAPPING}
     assert families == OUTLINES.keys()
-    assert families <= set(TYPES.values())
+    assert families <= {*TYPES.values(), "qwen4_exp"}
 
 
 @pytest.mark.parametrize("name", [n for n, kind in TYPES.items() if kind in OUTLINES])
 def test_the_stored_tensors_become_the_parameters(name, saved, out):
-    source = SAMPLES.get(name.removeprefix("sample-")) if "-" in name else saved(name)
+    assert_parameters(SAMPLES[name.removeprefix("sample-")] if "-" in name else saved(name), out)
+
+
+def test_so_do_the_shards_of_a_table_of_ngrams(tmp_path, out):
+    assert_parameters(edited_samples.save_whole_qwen4(tmp_path / "qwen4"), out)
+
+
+def assert_parameters(source, out):
     weightferry.convert(source, out, dtype="float32")
     config = json.loads((out / "config.json").read_text())
     model = getattr(transformers, config["architectures"][0]).from_pretrained(out)
@@ -60,6 +68,11 @@ def test_the_stored_tensors_become_the_parameters(name, saved, out):
         assert np.array_equal(values, parameter.detach()), key
     for key, tensor in parameters.as_stored(fused, stored, "the test").items():
         assert np.array_equal(tensor.read(), stored[key].read()), key
+
+    # FSDP loads straight into the model, and so asks for every name that the model has.
+    weightferry.convert(source, out / "fsdp", "fsdp", verify=True)
+    keys = DistributedCheckpoint(locate(out / "fsdp/pytorch_model_fsdp_0")).keys
+    assert not {f"model.{name}" for name in model.state_dict()} - set(keys)
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,7 @@ OUTLINES = {
     "glm5_next": Outline(_vision(_GLM_TOWER, _GLM5_NEXT), _CONNECTION_NAMES | _FORGET_GATE),
     "llama4": Outline(_LLAMA4),
     "mistral3": Outline(_vision(_PIXTRAL, _USUAL), _INTO_MODEL),
+    "qwen4_exp": Outline(_vision(_QWEN_TOWER, _QWEN4), {}, _QWEN_NORMS),
     "qwen2_5_vl": Outline(_vision(_QWEN_TOWER, _USUAL), _INTO_MODEL),
     **dict.fromkeys(
         ("qwen3_vl", "qwen3_vl_moe"), Outline(_vision(_QWEN_TOWER, _USUAL), {}, _QWEN_NORMS)
