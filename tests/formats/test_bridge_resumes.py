@@ -43,20 +43,21 @@ def bridge():
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "layout", "tolerance"),
+    ("name", "settings", "layout", "ranks", "tolerance"),
     [
-        ("qwen3_5", "", {"tp": 2}, NOISE),
-        ("gemma3_text", "config.optimizer.decoupled_lr = 0.01", {"tp": 2}, NOISE),
+        ("qwen3_5", "", {}, 2, NOISE),
+        ("gemma3_text", "config.optimizer.decoupled_lr = 0.01", {"tp": 2}, 2, NOISE),
         (
             "qwen3_vl_moe_tp2",
             "config.model.freeze_vision_model = True; config.model.moe_aux_loss_coeff = 0.5",
             {},
+            1,
             EXACT,
         ),
     ],
 )
 def test_a_moved_run_has_the_losses_of_one_that_stayed(
-    name, settings, layout, tolerance, bridge, tmp_path, out
+    name, settings, layout, ranks, tolerance, bridge, tmp_path, out
 ):
     sample, start, run = family_samples.by_name()[name], tmp_path / "start", tmp_path / "run"
     has_tower = "vision_config" in (sample / "expected_hf/config.json").read_text()
@@ -70,7 +71,6 @@ def test_a_moved_run_has_the_losses_of_one_that_stayed(
         with pytest.raises(RefusedError, match="prediction layers and a tied head"):
             convert(run, tmp_path / "staged", "megatron", pp=2)
     assert "not carried" not in "".join(report.notes)
-    ranks = max(layout.values(), default=1)
     moved = bridge("train", call=report.how_to_load, last_step=8, image=image, ranks=ranks)
     assert (moved["start"], moved["samples"]) == (3, 6)
     assert moved["rates"] == stayed["rates"][3:]
@@ -86,7 +86,9 @@ def test_with_the_settings_that_the_report_asks_for_the_schedule_goes_on(bridge,
     stayed = bridge("train", call=script, last_step=5)
     # Trainer's sharded form has no place for the batch size or for the kind of schedule.
     convert(run, tmp_path / "fsdp", "fsdp", iteration=3, training_state=True)
-    report = convert(tmp_path / "fsdp", out, "megatron", training_state=True, dtype="bfloat16")
+    options = {"training_state": True, "dtype": "bfloat16", "tokenizer": sample / "expected_hf"}
+    report = convert(tmp_path / "fsdp", out, "megatron", **options)
+    assert "HuggingFaceTokenizer" in report.how_to_load
     settings = {
         "config.train.global_batch_size": 2,
         "config.optimizer.clip_grad": 0.5,
