@@ -1,4 +1,4 @@
-"""`python -m benchmarks.proof`: diff and open against reading once, and the memory of check."""
+"""`python -m benchmarks.proof`: diff and open against reading once, and the time of check."""
 
 import argparse
 import json
@@ -51,18 +51,31 @@ def reading_rows(names, folder, runs):
             yield from against_cat("`open().stream()`, megatron", stream, [b], runs)
 
 
-def time_check(folder, tokens):
+def time_check(folder, tokens, against):
     measure(sys.executable, "-m", "benchmarks.synthetic", "Llama 3 70B, 2 layers", folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     tokenizer["pre_tokenizer"] = {"type": "Whitespace"}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (text := folder / "text.txt").write_text(" ".join(f"w{n}" for n in range(tokens)))
-    run = measure(*WEIGHTFERRY, "check", folder, "--text", text, status=1)  # its weights are noise
     size = size_of(folder)
-    print(
-        f"\ncheck, {tokens} tokens on the layers of a 70B model: {run.seconds:.0f} s, "
-        f"{run.peak_mib / 1024:.1f} GiB, {run.bytes_read / size:.2f} x its {size / 1e9:.1f} GB read"
+    print(f"\ncheck, {tokens} tokens on two layers of a 70B model ({size / 1e9:.1f} GB):")
+    versions = {"this version": ()} | (
+        {against: ("env", f"PYTHONPATH={against}")} if against else {}
     )
+    for title, prefix in versions.items():
+        prepare(folder, folder.with_name("nothing"), cold=False)
+        before = _cpu_seconds_of_children()
+        # It fails, since its weights are noise.
+        run = measure(*prefix, *WEIGHTFERRY, "check", folder, "--text", text, status=1)
+        print(
+            f"  {title}: {run.seconds:.0f} s, {_cpu_seconds_of_children() - before:.0f} s of CPU, "
+            f"{run.peak_mib / 1024:.1f} GiB, {run.bytes_read / size:.2f} x its size read"
+        )
+
+
+def _cpu_seconds_of_children():
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def main():
@@ -70,6 +83,7 @@ def main():
     parser.add_argument("parts", nargs="*", help=", ".join([*PAIRS, "check"]))
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=1024, help="for check")
+    parser.add_argument("--against", metavar="SRC", help="also time the check in this src folder")
     parser.add_argument(
         "--folder", type=Path, default=Path(".bench"), help="on the disk to measure"
     )
@@ -81,7 +95,7 @@ def main():
             print_table(_TITLES, reading_rows(names, folder, arguments.runs))
             shutil.rmtree(folder)
         if "check" in parts:
-            time_check(folder / "large", arguments.tokens)
+            time_check(folder / "large", arguments.tokens, arguments.against)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
