@@ -64,18 +64,12 @@ def time_check(folder, tokens, against):
     )
     for title, prefix in versions.items():
         prepare(folder, folder.with_name("nothing"), cold=False)
-        before = _cpu_seconds_of_children()
         # It fails, since its weights are noise.
         run = measure(*prefix, *WEIGHTFERRY, "check", folder, "--text", text, status=1)
         print(
-            f"  {title}: {run.seconds:.0f} s, {_cpu_seconds_of_children() - before:.0f} s of CPU, "
+            f"  {title}: {run.seconds:.0f} s, {run.cpu_seconds:.0f} s of CPU, "
             f"{run.peak_mib / 1024:.1f} GiB, {run.bytes_read / size:.2f} x its size read"
         )
-
-
-def _cpu_seconds_of_children():
-    times = os.times()
-    return times.children_user + times.children_system
 
 
 def main():

@@ -144,6 +144,16 @@ def test_the_bases_tokenizer_saved_again_gives_the_bases_files(name, real, tmp_p
     assert ids_in_4(out) == ids_in_4(base)
 
 
+def test_diff_says_that_a_tokenizer_was_only_saved_again(real, tmp_path, out):
+    base = real / "smol"
+    run = run_with(transformers.AutoTokenizer.from_pretrained(base), base, tmp_path / "run")
+    weightferry.convert(run, out, base=base)
+    found = weightferry.diff(run, out)
+    assert found.tokenizer
+    assert "give diff the same --base" in "".join(found.notes)
+    assert weightferry.diff(run, out, base=base).same
+
+
 @pytest.mark.parametrize("with_base", [True, False])
 def test_a_runs_own_tokenizer_is_adapted(with_base, real, tmp_path, out, ids_in_4):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base := real / "smol")

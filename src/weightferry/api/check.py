@@ -95,8 +95,8 @@ def check(
 
     def run(variants: Sequence[Variant]) -> list[TokenLosses]:
         with transformers_model.consulting("run this model", "Upgrade it, or correct the config."):
-            skeleton = streamed.skeleton(model_class, settings)
-            return runner.losses(skeleton, tensors, ids, variants, vocab_size, progress or _ignore)
+            network = streamed.empty_model(model_class, settings)
+            return runner.losses(network, tensors, ids, variants, vocab_size, progress or _ignore)
 
     menders = suspects(runner.model) if slips else {}
     losses, undone = run_trials(run, runner.model, menders, len(ids), vocab_size)

@@ -46,7 +46,6 @@ def with_state_compared(
         same=of_weights.same and not (settings or differing),
         settings=[*of_weights.settings, *settings],
         weights=[*of_weights.weights, *differing.values()],
-        weights_compared=of_weights.weights_compared + len(both),
         largest_tolerated_error=max([of_weights.largest_tolerated_error, *tolerated]),
         notes=[*of_weights.notes, "The optimizer's masters and moments were compared too."],
     )

@@ -15,12 +15,14 @@ from weightferry.proof.undoings import count_of, moved, rank_axis
 from weightferry.tensors import Reader, Tensor
 from weightferry.tensors.arithmetic import Floats, to_floats
 
-_SPOTS = 16  # along the diagonal, so that every shard of rows or of columns has one
+# A spot is a short run of values that is sampled from a weight. The spots lie along the diagonal,
+# so that every shard of rows or of columns has one.
+_SPOTS = 16
 _SPOT_WIDTH = 32
 _RANK_COUNTS = (2, 3, 4, 6, 8, 16, 32)
 _CLOSE = 0.05  # a slip removes at least 95% of an error, and causes one of 5% of the values
-_PROOFS = 3  # weights of one role that a slip fits at every spot, before one spot is enough
-_PATIENCE = 8  # weights of one role that no slip explains, before the search gives up on it
+_ENOUGH_FITS = 3  # once a slip fits so many weights of one role at every spot, one spot will do
+_MOST_FAILURES = 8  # the search gives up on a role after so many weights that no slip explains
 
 
 class Explanation(NamedTuple):
@@ -30,15 +32,16 @@ class Explanation(NamedTuple):
 
 
 def explain(first: Model, second: Model, differing: Sequence[Weight]) -> list[Explanation]:
+    """The slips in `second` that account for some of the `differing` weights."""
     search = _Search(first, second)
     found: dict[Slip, list[Weight]] = defaultdict(list)
     failures: Counter[str] = Counter()
     unexplained = []
     proven: Counter[tuple[str, Slip]] = Counter()
     for weight in differing:
-        trusted = (slip for slip in found if proven[weight.role, slip] >= _PROOFS)
-        slip = next((slip for slip in trusted if search.fits_at_a_glance(weight, slip)), None)
-        if not slip and failures[weight.role] < _PATIENCE and search.is_far(weight):
+        trusted = (slip for slip in found if proven[weight.role, slip] >= _ENOUGH_FITS)
+        slip = next((slip for slip in trusted if search.fits_first_spot(weight, slip)), None)
+        if not slip and failures[weight.role] < _MOST_FAILURES and search.is_far(weight):
             slip = search.first_fit(weight, chain(found, slips.usual(), search.orders(weight)))
         if slip:
             found[slip].append(weight)
@@ -47,13 +50,14 @@ def explain(first: Model, second: Model, differing: Sequence[Weight]) -> list[Ex
             failures[weight.role] += 1
             unexplained.append(weight)
     for weight in unexplained if found else ():
-        likely = (slip for slip in found if search.fits_at_a_glance(weight, slip))
+        likely = (slip for slip in found if search.fits_first_spot(weight, slip))
         if slip := search.first_fit(weight, likely):
             found[slip].append(weight)
     return [_confined(slip, weights, second) for slip, weights in found.items()]
 
 
 def _confined(slip: Slip, weights: list[Weight], model: Model) -> Explanation:
+    """Limits the slip to the roles and layers of `weights`, if it would change others too."""
     mend, explained = slip.mender(model), set(weights)
     others = [weight for weight in model.weights if weight not in explained and mend(weight)]
     roles, layers = dict.fromkeys(w.role for w in weights), {w.layer for w in weights}
@@ -65,6 +69,8 @@ def _confined(slip: Slip, weights: list[Weight], model: Model) -> Explanation:
 
 
 class _Search:
+    """Tests whether undoing a slip in the second model gives the values of the first."""
+
     def __init__(self, first: Model, second: Model) -> None:
         self._ours, self._second = first.weights, second
         self._reader = Reader()
@@ -86,8 +92,8 @@ class _Search:
                     return slip
         return None
 
-    def fits_at_a_glance(self, weight: Weight, slip: Slip) -> bool:
-        """At the first spot that differs: a model can have 100,000 weights."""
+    def fits_first_spot(self, weight: Weight, slip: Slip) -> bool:
+        """Looks only at the first spot that differs, since a model can have 100,000 weights."""
         if mended := self._mender(slip)(weight):
             tensors = self._ours[weight], self._second.weights[weight], mended
             for ours, theirs, undone in zip(*map(self._spots, tensors), strict=True):
@@ -101,8 +107,8 @@ class _Search:
         for field in ("expert", "layer"):
             count = count_of(field, self._second.architecture)
             if getattr(weight, field) is not None:
-                fellows = (moved(weight, field, number) for number in range(count))
-                pairs = [(ours.get(fellow), theirs.get(fellow)) for fellow in fellows]
+                others = (moved(weight, field, number) for number in range(count))
+                pairs = [(ours.get(other), theirs.get(other)) for other in others]
                 yield from self._matched(f"{field}-order", pairs)
         if (axis := rank_axis(weight)) is not None:
             for count in _RANK_COUNTS:

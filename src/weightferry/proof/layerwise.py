@@ -31,12 +31,16 @@ def unchanged(weight: Weight) -> None:
 
 
 class Variant(NamedTuple):
+    """The model as it is, or with one slip undone."""
+
     mend: Mender  # of `Runner.model`
     tokens: int  # how many of the text's first tokens it is run on
     approximate: bool = False  # whether products may be taken in bfloat16
 
 
 class TokenLosses(NamedTuple):
+    """The loss at each token of the text."""
+
     of_model: NDArray[np.float64]  # with a softmax over the true vocabulary
     with_padding: NDArray[np.float64]  # with one over every row of the head
 
@@ -58,7 +62,7 @@ class Runner:
     @torch.inference_mode()
     def losses(
         self,
-        skeleton: Any,
+        network: Any,
         tensors: dict[str, Tensor],
         ids: Sequence[int],
         variants: Sequence[Variant],
@@ -69,19 +73,19 @@ class Runner:
 
         `tensors` are views of `switched`. The rows of the head beyond `vocab_size` are padding.
         """
-        decoder, layers, path = _decoder_of(skeleton)
-        sockets = defaultdict(list)
-        for name, socket in streamed.sockets(skeleton, tensors).items():
+        decoder, layers, path = _decoder_of(network)
+        parameters = defaultdict(list)
+        for name, parameter in streamed.parameters(network, tensors).items():
             if name.startswith(path):
-                sockets[int(name.removeprefix(path).partition(".")[0])].append(socket)
+                parameters[int(name.removeprefix(path).partition(".")[0])].append(parameter)
             else:
-                sockets[-1].append(socket)
+                parameters[-1].append(parameter)
 
         def switch(layer: int | None, variant: Variant) -> None:
             for weight, switched in self._switches[layer].items():
                 switched.current = variant.mend(weight) or self.model.weights[weight]
-            for socket in sockets[-1 if layer is None else layer]:
-                socket.plug(self._reader, variant.approximate)
+            for parameter in parameters[-1 if layer is None else layer]:
+                parameter.assign(self._reader, variant.approximate)
 
         text, found = torch.tensor([ids]), []
         for layer in layers:
@@ -113,31 +117,31 @@ class Runner:
             for variant, each, last in zip(variants, passes, steps, strict=True):
                 switch(None, variant)
                 seen = text[:, : variant.tokens]
-                found.append(_token_losses(skeleton, each.resume(last), seen, vocab_size))
+                found.append(_token_losses(network, each.resume(last), seen, vocab_size))
         progress(len(layers) + 1, len(layers) + 1)
         return found
 
 
-def _decoder_of(skeleton: Any) -> tuple[Any, Any, str]:
+def _decoder_of(network: Any) -> tuple[Any, Any, str]:
     """The module that holds the layers, the list of them, and the start of their tensors' names."""
     path, layers = next(
         (name, module)
-        for name, module in skeleton.named_modules()
+        for name, module in network.named_modules()
         if name.rpartition(".")[2] in ("layers", "h")  # the second is GPT-2's
     )
-    return skeleton.get_submodule(path.rpartition(".")[0]), layers, f"{path}."
+    return network.get_submodule(path.rpartition(".")[0]), layers, f"{path}."
 
 
-def _token_losses(skeleton: Any, decoded: Any, ids: torch.Tensor, vocab_size: int) -> TokenLosses:
+def _token_losses(network: Any, decoded: Any, ids: torch.Tensor, vocab_size: int) -> TokenLosses:
     """Runs the model with `decoded` in the place of its decoder: the head, and any cap."""
     state = decoded.last_hidden_state
-    _decoder_of(skeleton)[0].forward = lambda *_, **__: decoded
+    _decoder_of(network)[0].forward = lambda *_, **__: decoded
     own, padded = [], []
     loss = partial(torch.nn.functional.cross_entropy, reduction="none")
     for start in range(0, ids.shape[1] - 1, _TOKENS_AT_ONCE):
         targets = ids[:, start + 1 : start + 1 + _TOKENS_AT_ONCE]
         decoded.last_hidden_state = state[:, start : start + targets.shape[1]]
-        logits = skeleton(input_ids=torch.zeros_like(targets), use_cache=False).logits
+        logits = network(input_ids=torch.zeros_like(targets), use_cache=False).logits
         own.append(loss(logits[0, :, :vocab_size], targets[0]))
         padded.append(loss(logits[0], targets[0]) if logits.shape[2] > vocab_size else own[-1])
     return TokenLosses(torch.cat(own).double().numpy(), torch.cat(padded).double().numpy())

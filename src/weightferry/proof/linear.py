@@ -20,37 +20,42 @@ _LEAST_BLOCK = 1 << 20  # elements; with fewer, the time would go to Python
 
 def linear(inputs: torch.Tensor, matrix: Tensor, reader: Reader) -> torch.Tensor:
     """`inputs @ matrix.T`."""
-    widened, (rows, columns) = cast(matrix, DType.float32), matrix.shape
-    tokens = inputs.reshape(-1, columns)
-    # NumPy asks for huge pages, which are several times quicker to fill than torch's.
-    out = torch.from_numpy(np.empty((len(tokens), rows), np.float32))
-    if len(tokens):
-        step = min(rows, _rows_at_once(columns))
-        multiply = _multiplier(tokens, step)
-        buffer = np.empty((step, columns), DType.float32.bits)
-        for start in range(0, rows, step):
-            block = buffer[: rows - start]
-            widened.fill((start, 0), block, reader)
-            out[:, start : start + step] = multiply(as_torch(block, DType.float32)).T
-    return out.view(*inputs.shape[:-1], rows)
+    return _in_blocks(inputs, cast(matrix, DType.float32), reader)
 
 
 def approximate_linear(inputs: torch.Tensor, matrix: Tensor, reader: Reader) -> torch.Tensor:
-    """`linear` in bfloat16, if the CPU has it and the matrix is held so.
+    """`linear` in bfloat16, if the CPU has it and the matrix is stored so.
 
     On a few tokens, widening the matrix would take as long as the product.
     """
-    if (
+    if not (
         isinstance(matrix, Switched)
         and matrix.current.dtype is DType.bfloat16
         and torch.backends.mkldnn.is_available()
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        and (bits := matrix.held((0, 0), matrix.shape)) is not None
     ):
-        tokens = inputs.reshape(-1, matrix.shape[1]).bfloat16()
-        out = _multiplier(tokens, len(bits))(as_torch(bits, DType.bfloat16))
-        return out.T.float().contiguous().view(*inputs.shape[:-1], len(bits))
-    return linear(inputs, matrix, reader)
+        return linear(inputs, matrix, reader)
+    if (bits := matrix.held((0, 0), matrix.shape)) is None:
+        return _in_blocks(inputs.bfloat16(), matrix.current, reader)
+    multiply = _multiplier(inputs.bfloat16(), len(bits))
+    out = multiply(as_torch(bits, DType.bfloat16)).T.float().contiguous()
+    return out.view(*inputs.shape[:-1], len(bits))
+
+
+def _in_blocks(inputs: torch.Tensor, matrix: Tensor, reader: Reader) -> torch.Tensor:
+    """The product is taken in the type that both operands have, and given as float32."""
+    rows, columns = matrix.shape
+    # NumPy asks for huge pages, which are several times quicker to fill than torch's.
+    out = torch.from_numpy(np.empty((*inputs.shape[:-1], rows), np.float32))
+    if out.numel():
+        step = min(rows, _rows_at_once(columns))
+        multiply = _multiplier(inputs, step)
+        buffer = np.empty((step, columns), matrix.dtype.bits)
+        for start in range(0, rows, step):
+            block = buffer[: rows - start]
+            matrix.fill((start, 0), block, reader)
+            out.view(-1, rows)[:, start : start + step] = multiply(as_torch(block, matrix.dtype)).T
+    return out
 
 
 def _rows_at_once(columns: int) -> int:
@@ -58,13 +63,14 @@ def _rows_at_once(columns: int) -> int:
     return rows * max(1, _LEAST_BLOCK // (rows * columns))
 
 
-def _multiplier(tokens: torch.Tensor, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
+def _multiplier(inputs: torch.Tensor, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """A function that gives `block @ tokens.T` for blocks of about that many rows.
 
     torch's own product goes to MKL, which runs at half of oneDNN's speed on AMD's processors.
     oneDNN repacks the operand that it takes for the weight. So the tokens play that part: they are
     packed once, and each block is used as it is.
     """
+    tokens = inputs.reshape(-1, inputs.shape[-1])
     if not torch.backends.mkldnn.is_available():  # as on Apple's processors
         return lambda block: block @ tokens.T
     packed = torch.ops.mkldnn._reorder_linear_weight(tokens.contiguous(), rows)

@@ -69,7 +69,7 @@ class Streamed:
         return function(*arguments, **keywords or {})
 
 
-def skeleton(model_class: Any, config: Any) -> Any:
+def empty_model(model_class: Any, config: Any) -> Any:
     """The model without memory for its weights, but with its computed buffers, such as RoPE's."""
     with torch.device("meta"):
         model = model_class._from_config(
@@ -86,21 +86,21 @@ def skeleton(model_class: Any, config: Any) -> Any:
     return model.eval()
 
 
-class Socket:
-    """Where one stored tensor goes in a skeleton."""
+class Parameter:
+    """A parameter of an empty model, and the lazy tensor that gives its values."""
 
     def __init__(self, module: torch.nn.Module, attribute: str, tensor: Tensor) -> None:
         self._module, self._attribute, self._tensor = module, attribute, tensor
 
-    def plug(self, reader: Reader, approximate: bool) -> None:
+    def assign(self, reader: Reader, approximate: bool) -> None:
         streamed = Streamed(self._tensor, reader, approximate)
         # An entry in __dict__ hides the parameter, and need not be one.
         is_large = len(streamed.shape) > 1 and self._tensor.dtype in FLOATS
         vars(self._module)[self._attribute] = streamed if is_large else streamed.whole()
 
 
-def sockets(model: Any, in_files: Mapping[str, Tensor]) -> dict[str, Socket]:
-    """By their names in memory. `in_files` has the names that a checkpoint stores."""
+def parameters(model: Any, in_files: Mapping[str, Tensor]) -> dict[str, Parameter]:
+    """The parameters by their names in memory. `in_files` has the names in a checkpoint."""
     tensors = as_in_memory(model, in_files)
     entries = model.state_dict(keep_vars=True)
     # Tied parameters are one object under two names.
@@ -114,5 +114,5 @@ def sockets(model: Any, in_files: Mapping[str, Tensor]) -> dict[str, Socket]:
                 "Use weightferry.load_transformers, which needs memory for the whole model."
             )
         owner, _, attribute = name.rpartition(".")
-        found[name] = Socket(model.get_submodule(owner), attribute, tensor)
+        found[name] = Parameter(model.get_submodule(owner), attribute, tensor)
     return found

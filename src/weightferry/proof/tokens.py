@@ -15,8 +15,6 @@ from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.tensors import Tensor
 from weightferry.units import MIB
 
-__all__ = ["GENERATION", "differences", "first_difference"]
-
 FilesAndConfig = tuple[Mapping[str, Tensor], Document]
 
 _MATCHING = ("lstrip", "rstrip", "single_word")  # how an added token is found in a text
@@ -34,6 +32,8 @@ _COMPARED_BY_MEANING = (
 
 
 class _Side:
+    """The tokenizer and the generation config of A or of B."""
+
     def __init__(self, files: Mapping[str, Tensor], config: Document, label: str) -> None:
         self.label = label
         self.config = config
@@ -123,8 +123,15 @@ def _additions(processor: Document | None) -> list[Any]:
 
 
 def differences(first: FilesAndConfig, second: FilesAndConfig, notes: list[str]) -> list[str]:
+    """A sentence for each difference. What could not be compared is added to `notes`."""
     a, b = _Side(*first, "A"), _Side(*second, "B")
-    return [*_of_tokenizers(a, b, notes), *_of_special_ids(a, b, notes)]
+    found = list(_of_tokenizers(a, b, notes))
+    if found and not any(_of_tokenizers(a, b, [], saved_again=True)):
+        notes.append(
+            "A has B's tokenizer as transformers rebuilds it when a trainer saves it. "
+            "If B was exported with --base, give diff the same --base."
+        )
+    return [*found, *_of_special_ids(a, b, notes)]
 
 
 def first_difference(saved: Mapping[str, Tensor], original: Mapping[str, Tensor]) -> str | None:

@@ -13,14 +13,14 @@ import transformers
 
 from weightferry.containers.documents import Document, parsing
 from weightferry.errors import RefusedError, UsageError, WeightferryError
-from weightferry.proof.tokens import GENERATION
 from weightferry.side_files import of_tokenizer
+from weightferry.side_files.known import GENERATION
 from weightferry.tensors import Tensor
 
 
 @contextmanager
 def consulting(task: str, way_out: str) -> Iterator[None]:
-    """transformers and tokenizers reject input with errors of any class."""
+    """Turns any error into a refusal, since transformers rejects input with errors of any class."""
     try:
         yield
     except (WeightferryError, MemoryError):

@@ -12,28 +12,30 @@ from weightferry.tensors import Tensor, concat
 from weightferry.tensors.arithmetic import offset
 
 Numbers = tuple[int, ...]
-# A weight as it should be, or None where the slip leaves it alone.
+# Gives a weight as it should be, or None where the slip leaves it alone.
 Mender = Callable[[Weight], Tensor | None]
-Undoing = Callable[[Model, Numbers], Mender]
+Undoing = Callable[[Model, Numbers], Mender]  # takes the numbers after the colon in a slip's name
 
 
-def _fellows(model: Model, weight: Weight, parts: Sequence[str]) -> tuple[list[Tensor], int] | None:
+def _fused_parts(
+    model: Model, weight: Weight, parts: Sequence[str]
+) -> tuple[list[Tensor], int] | None:
     """The tensors that are stored fused with this weight, and its place among them."""
     fusion = model.architecture.param(weight).fusion
     if not fusion or not set(parts) <= set(fusion.parts):
         return None
-    fellows = [weight._replace(role=fusion.prefix + part) for part in parts]
-    if weight not in fellows:
+    members = [weight._replace(role=fusion.prefix + part) for part in parts]
+    if weight not in members:
         return None
-    tensors = [model.weights[fellow] for fellow in fellows]
+    tensors = [model.weights[member] for member in members]
     alike = len({(tensor.dtype, tensor.shape[1:]) for tensor in tensors}) == 1
-    return (tensors, fellows.index(weight)) if alike else None
+    return (tensors, members.index(weight)) if alike else None
 
 
 def swap(*roles: str) -> Undoing:
     def undoing(model: Model, numbers: Numbers) -> Mender:
         def mend(weight: Weight) -> Tensor | None:
-            found = _fellows(model, weight, roles)
+            found = _fused_parts(model, weight, roles)
             return found[0][1 - found[1]] if found else None
 
         return mend
@@ -49,7 +51,7 @@ def regroup(roles: Sequence[str], groups: Callable[[int, int], tuple[int, int]])
 
     def undoing(model: Model, numbers: Numbers) -> Mender:
         def mend(weight: Weight) -> Tensor | None:
-            if not (found := _fellows(model, weight, roles)):
+            if not (found := _fused_parts(model, weight, roles)):
                 return None
             tensors, place = found
             rows = [tensor.shape[0] for tensor in tensors]
