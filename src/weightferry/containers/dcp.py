@@ -3,14 +3,14 @@
 Each chunk is a whole torch.save archive. Megatron calls the format torch_dist.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 from weightferry.containers import torch_file, zips
 from weightferry.containers.documents import parsing
-from weightferry.containers.pickling import Call, Global, Instance, Shared, dumps
+from weightferry.containers.pickling import Call, Global, Instance, Items, Shared, dumps
 from weightferry.containers.torch_file import TorchFile
 from weightferry.containers.unpickling import MOST_PICKLE_BYTES, is_record, unpickle
 from weightferry.errors import DamagedError
@@ -162,24 +162,21 @@ def lay_out(
 ) -> list[OutputFile]:
     """The data files and then the index, all with names that start with `folder`."""
     files = [OutputFile(f"{folder}__0_0.distcp")]
-    entries: dict[str, Instance] = {}
-    places: dict[Instance, Instance | Shared] = {}
+    file_name = cache(lambda number: files[number - 1].name.removeprefix(folder))
 
-    def place_from(start: int) -> Instance:
-        name, length = files[-1].name.removeprefix(folder), files[-1].size - start
-        state = {"relative_path": name, "offset": start, "length": length}
-        return Instance(_STORAGE_INFO, state)
+    def place_from(start: int) -> _Place:
+        return _Place(file_name(len(files)), start, files[-1].size - start)
 
     stored: dict[int, Shared] = {}  # the keys of one object share its bytes
-    for key, value in objects.items():
+    for value in objects.values():
         if id(value) not in stored:
             start = files[-1].size
             files[-1].append(torch_file.without_tensors(value))
-            stored[id(value)] = Shared(place_from(start))
-        entries[key] = Instance(_class("BytesStorageMetadata"), {})
-        places[Instance(_class("MetadataIndex"), {"fqn": key, "index": None})] = stored[id(value)]
+            stored[id(value)] = Shared(place_from(start).record())
 
     size = cache(lambda shape: Shared(_size(shape)))
+    tensors: dict[str, _Chunks] = {}
+    places: list[tuple[str, int, _Place]] = []
     for key, whole, corner, tensor, also in pieces:
         if files[-1].size and files[-1].size + tensor.nbytes > most_file_bytes:
             files.append(OutputFile(f"{folder}__{len(files)}_0.distcp"))
@@ -189,16 +186,62 @@ def lay_out(
         start = files[-1].size
         outline.append_to(files[-1], [(key, tensor)])
         for name in (key, *also):
-            if name not in entries:
-                entries[name] = _tensor_entry(whole, tensor.dtype)
-            chunks, offsets = entries[name].state["chunks"], size(corner)
-            index = {"fqn": name, "index": len(chunks), "offset": offsets}
-            places[Instance(_class("MetadataIndex"), index)] = place_from(start)
-            chunk = {"offsets": offsets, "sizes": size(tensor.shape)}
-            chunks.append(Instance(_class("ChunkStorageMetadata"), chunk))
+            if name not in tensors:
+                tensors[name] = _Chunks(name, whole, tensor.dtype, [], [])
+            chunks = tensors[name]
+            places.append((chunks.key, len(chunks.offsets), place_from(start)))
+            chunks.offsets.append(size(corner))
+            chunks.sizes.append(size(tensor.shape))
 
-    state = {"state_dict_metadata": entries, "planner_data": None, "storage_data": places}
-    return [*files, OutputFile(folder + INDEX, dumps(Instance(_class("Metadata"), state)))]
+    shared = {key: stored[id(value)] for key, value in objects.items()}
+    return [*files, OutputFile(folder + INDEX, _index(shared, tensors, places))]
+
+
+class _Place(NamedTuple):
+    """Where a chunk or an object is stored, under torch's names."""
+
+    relative_path: str
+    offset: int
+    length: int
+
+    def record(self) -> Instance:
+        return Instance(_STORAGE_INFO, self._asdict())
+
+
+class _Chunks(NamedTuple):
+    """A whole tensor, and the corner and shape of each of its chunks."""
+
+    key: str
+    shape: Shape
+    dtype: DType
+    offsets: list[Shared]
+    sizes: list[Shared]
+
+
+def _index(
+    objects: Mapping[str, Shared],
+    tensors: Mapping[str, _Chunks],
+    places: Iterable[tuple[str, int, _Place]],
+) -> bytes:
+    """Each record is made as it is written. A large model has hundreds of thousands."""
+
+    def entries() -> Iterator[tuple[str, Instance]]:
+        yield from ((key, Instance(_class("BytesStorageMetadata"), {})) for key in objects)
+        yield from ((key, _tensor_entry(chunks)) for key, chunks in tensors.items())
+
+    def storage() -> Iterator[tuple[Instance, Instance | Shared]]:
+        for key, shared in objects.items():
+            yield Instance(_class("MetadataIndex"), {"fqn": key, "index": None}), shared
+        for key, number, place in places:
+            index = {"fqn": key, "index": number, "offset": tensors[key].offsets[number]}
+            yield Instance(_class("MetadataIndex"), index), place.record()
+
+    state = {
+        "state_dict_metadata": Items(entries()),
+        "planner_data": None,
+        "storage_data": Items(storage()),
+    }
+    return dumps(Instance(_class("Metadata"), state))
 
 
 @cache
@@ -210,13 +253,16 @@ def _size(shape: Shape) -> Call:
     return Call(Global("torch", "Size"), (shape,))
 
 
-def _tensor_entry(shape: Shape, dtype: DType) -> Instance:
+def _tensor_entry(chunks: _Chunks) -> Instance:
     strided = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Call(_class("_MEM_FORMAT_ENCODING"), (0,))
-    properties = (torch_file.dtype_global(dtype), strided, False, contiguous, False)
+    properties = (torch_file.dtype_global(chunks.dtype), strided, False, contiguous, False)
     state = {
         "properties": Instance(_class("TensorProperties"), properties),
-        "size": _size(shape),
-        "chunks": [],
+        "size": _size(chunks.shape),
+        "chunks": [
+            Instance(_class("ChunkStorageMetadata"), {"offsets": offsets, "sizes": sizes})
+            for offsets, sizes in zip(chunks.offsets, chunks.sizes, strict=True)
+        ],
     }
     return Instance(_class("TensorStorageMetadata"), state)

@@ -49,15 +49,22 @@ class Shared:
     value: Any
 
 
+@dataclass(slots=True, eq=False)
+class Items:
+    """A dict whose keys and values are made only as they are written, to save memory."""
+
+    pairs: Iterable[tuple[Any, Any]]
+
+
 def dumps(value: Any) -> bytes:
     writer = _Writer()
-    writer.write([value])
-    return pickle.PROTO + b"\x02" + writer.out + pickle.STOP
+    writer.write([value], then=pickle.STOP)
+    return bytes(writer.out)
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.out = bytearray()
+        self.out = bytearray(pickle.PROTO + b"\x02")
         self._recall: dict[str | Global | Shared, bytes] = {}
 
     def write(self, values: Iterable[Any], then: bytes = b"") -> None:
@@ -78,9 +85,10 @@ class _Writer:
             elif kind is Instance:
                 self.write((value.cls,), then=pickle.EMPTY_TUPLE + pickle.NEWOBJ)
                 self.write((value.state,), then=pickle.BUILD)
-            elif isinstance(value, dict):
+            elif kind is Items or isinstance(value, dict):
                 out += pickle.EMPTY_DICT + pickle.MARK
-                self.write(chain.from_iterable(value.items()), then=pickle.SETITEMS)
+                pairs = value.pairs if kind is Items else value.items()
+                self.write(chain.from_iterable(pairs), then=pickle.SETITEMS)
             elif kind is tuple:
                 out += pickle.MARK
                 self.write(value, then=pickle.TUPLE)

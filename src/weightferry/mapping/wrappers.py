@@ -14,7 +14,8 @@ _ALL = _PRIVATE | {"module"}  # DDP's, which a model of an unknown family may us
 
 
 def unwrapped(name: str, wrappers: Collection[str] = _ALL) -> str:
-    return ".".join(part for part in name.split(".") if part not in wrappers)
+    plain = ".".join(part for part in name.split(".") if part not in wrappers)
+    return name if plain == name else plain  # a copy of 300,000 names would take 30 MB
 
 
 def without_wrappers(

@@ -16,6 +16,12 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
+@lru_cache(maxsize=256)
+def _shared(shape: Shape) -> Shape:
+    """One tuple for all the tensors of a shape, of which a large model has 100,000."""
+    return shape
+
+
 class Stored(Tensor):
     """Views of it are only new offsets and strides, both in bytes."""
 
@@ -48,7 +54,8 @@ class Stored(Tensor):
                 region.file,
                 f"a tensor of shape {list(shape)} does not fit the {region.size:,} bytes it has",
             )
-        return cls(shape, dtype, region, region.offset + offset, region.offset + offset, strides)
+        origin = region.offset + offset if offset else region.offset  # one int, not two
+        return cls(_shared(shape), dtype, region, origin, origin, strides)
 
     @classmethod
     def bytes_of(cls, file: Location) -> "Stored":

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 
 from weightferry.containers import dcp, torch_file
 from weightferry.containers.documents import json_bytes, read_json
@@ -163,8 +164,10 @@ def lay_out(
 ) -> list[OutputFile]:
     """A torch_dist checkpoint. `more` is written after the weights."""
     pieces, objects = pieces_of(state, prefix)
+    pieces.reverse()  # each is let go once it is laid out, since there may be 100,000
+    in_order = chain((pieces.pop() for _ in range(len(pieces))), more)
     return [
-        *dcp.lay_out(folder, [*pieces, *more], objects, most_file_bytes),
+        *dcp.lay_out(folder, in_order, objects, most_file_bytes),
         # Not the newer `common_state` object: every release reads this file.
         OutputFile(folder + COMMON, torch_file.without_tensors(common)),
         OutputFile(folder + BACKENDS_FILE, json_bytes(_BACKENDS)),
