@@ -126,7 +126,7 @@ def test_a_refusal_offers_accept_only_where_it_helps_and_names_its_cost(saved, o
     with pytest.raises(RefusedError, match=r"first release that can is cs-2\.3") as error:
         convert(saved("llama"), out, "cs-2.0", accept=["rope_theta"])
     assert "--accept" not in str(error.value)
-    with pytest.raises(RefusedError, match=r"(?s)hf as qwen3 .*Leave --model out"):
+    with pytest.raises(RefusedError, match=r"(?s)hf as qwen3 .*leave --model out"):
         convert(saved("llama"), out, model="qwen3")
     with pytest.raises(RefusedError, match=r"--accept qk_norm.\n.*cannot restore: layers.0.q_norm"):
         convert(saved("qwen3"), out, "cerebras")

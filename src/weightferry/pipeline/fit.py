@@ -81,6 +81,8 @@ def _object_to_losses(model: Model, held: Architecture, target: Target, findings
 
     settings = [name for name in lost if name not in _WAYS_OUT]
     if obstacle := _obstacle(ours, held, settings, holder, findings):
+        if settings and findings.objected_to.keys() >= {*settings}:  # a dialect has better advice
+            raise RefusedError("\n".join(findings.objected_to[name] for name in settings))
         way_out = "leave --model out" if target.family else "choose another target"
         raise RefusedError(f"{obstacle}, so {way_out}.")
     own_way = next((text for name, text in _WAYS_OUT.items() if name in lost), None)
