@@ -1,17 +1,9 @@
 """The language model of Gemma 3."""
 
-from weightferry.dialects.hf.blocks import (
-    ATTENTION_BIAS,
-    HEAD_DIM,
-    POST_NORM_RULES,
-    SIZES,
-    layer_types,
-)
-from weightferry.dialects.hf.families.gemma import (
-    ATTENTION_SCALE,
-    HIDDEN_ACTIVATION,
-    SCALED_EMBEDDING,
-)
+from weightferry.dialects.hf import blocks
+from weightferry.dialects.hf.blocks import ATTENTION_BIAS, HEAD_DIM, SIZES, layer_types
+from weightferry.dialects.hf.families import gemma
+from weightferry.dialects.hf.families.gemma import ATTENTION_SCALE, SCALED_EMBEDDING
 from weightferry.dialects.hf.family import SEQUENCE, Family
 from weightferry.dialects.hf.rope import rope_by_layer_type
 from weightferry.mapping.settings import Carry, Derived, Fixed, Spelling, Values
@@ -25,9 +17,8 @@ def _write_pattern(a: Architecture) -> Values:
     """Releases of transformers before 4.53 know no `layer_types`."""
     full = a.full_attention_layers
     period = full[0] + 1 if full else a.num_hidden_layers + 1
-    return (
-        {_PATTERN: period} if full == tuple(range(period - 1, a.num_hidden_layers, period)) else {}
-    )
+    is_regular = full == tuple(range(period - 1, a.num_hidden_layers, period))
+    return {_PATTERN: period} if is_regular else {}
 
 
 GEMMA3_TEXT = Family(
@@ -50,7 +41,7 @@ GEMMA3_TEXT = Family(
         "tie_word_embeddings": True,
     },
     settings=[
-        *(SIZES, HEAD_DIM, Carry("intermediate_size"), HIDDEN_ACTIVATION),
+        *(SIZES, HEAD_DIM, Carry("intermediate_size"), gemma.HIDDEN_ACTIVATION),
         *(ATTENTION_BIAS, ATTENTION_SCALE, SCALED_EMBEDDING, Carry("final_logit_softcapping")),
         layer_types(lambda cfg, layer: (layer + 1) % cfg.get(_PATTERN, Size, 6) != 0),
         Derived(writer=_write_pattern),
@@ -58,7 +49,7 @@ GEMMA3_TEXT = Family(
         Carry("use_bidirectional_attention", spelling=Spelling(bool, {False: None, True: "all"})),
         Fixed(zero_centered_norms=True, post_norms=True, qk_norm=True),
     ],
-    rules=POST_NORM_RULES,
+    rules=blocks.POST_NORM_RULES,
     classifiers={SEQUENCE: "score"},
     classifier_stem="Gemma3Text",
     serving_keys=("rope_theta", "rope_scaling", "rope_local_base_freq"),

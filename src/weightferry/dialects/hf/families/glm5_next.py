@@ -6,7 +6,7 @@ from weightferry.dialects.hf.blocks import LAYER
 from weightferry.dialects.hf.deepseek_v4_config import HYPER_CONNECTIONS
 from weightferry.dialects.hf.experts import mlp_layer_types
 from weightferry.dialects.hf.families.deepseek_v4 import hyper_connection_rules
-from weightferry.dialects.hf.families.glm import GLM_MOE_DSA
+from weightferry.dialects.hf.families.glm5 import GLM_MOE_DSA
 from weightferry.dialects.hf.multimodal import EITHER_TIE, with_tower
 from weightferry.dialects.hf.spelling import PRIVATE
 from weightferry.mapping.rules import Fuse, Rule, Transpose, renamed_on_loading, under
