@@ -133,7 +133,8 @@ def _edit_for(name: str, old: Architecture, new: Architecture) -> Edit | None:
         case "vocab_size":
             return Pad(new.vocab_size) if new.vocab_size > old.vocab_size else None
         case "rope_interleaved":
-            return Permute()
+            can_reorder = all(block.can_reorder_rope for _, block in old.blocks)
+            return Permute() if can_reorder else None
         case "zero_centered_norms" | "zero_centered_gated_norm":
             return Shift(new)
     if name in BIASES:
@@ -231,7 +232,10 @@ _ORDER = Untie, Permute, Scale, Shift, AddBias, Pad  # padding is the mean of th
 def edit_weights(
     weights: Mapping[Weight, Tensor], old: Architecture, new: Architecture, findings: Findings
 ) -> Weights:
-    needed = list(edits(old, new).values())
+    needed: list[Edit] = []
+    for edit in edits(old, new).values():
+        if edit not in needed:  # one `Shift` makes up for the centring of every kind of norm
+            needed.append(edit)
     if new.vocab_size < old.vocab_size:
         needed.append(Pad(new.vocab_size))
     edited = dict(weights)

@@ -150,6 +150,10 @@ class Attention(AnyAttention, frozen=True, kw_only=True):
             idle.append("qk_norm_across_heads")
         return super().in_effect(length)._with_defaults(*idle)
 
+    @property
+    def can_reorder_rope(self) -> bool:
+        return not self.attention_k_eq_v  # the values would be reordered with the keys
+
     def _branch(self) -> Iterator[Param]:
         queries = self.num_attention_heads * self.head_dim
         keys = self.num_key_value_heads * self.head_dim

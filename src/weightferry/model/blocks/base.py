@@ -60,6 +60,11 @@ class Block(Struct, frozen=True, kw_only=True):
         """
         return self
 
+    @property
+    def can_reorder_rope(self) -> bool:
+        """Whether reordering the rows that `Param.rope` marks makes up for another RoPE layout."""
+        return True
+
     def multiplier(self, name: str) -> float:
         """The value of a field that a `Param` absorbs."""
         return float(getattr(self, name))

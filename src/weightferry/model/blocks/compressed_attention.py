@@ -49,6 +49,10 @@ class CompressedAttention(AnyAttention, frozen=True, kw_only=True):
     def rotary_dim(self) -> int:
         return self.qk_rope_head_dim
 
+    @property
+    def can_reorder_rope(self) -> bool:
+        return False  # the values would be reordered with the keys
+
     def _branch(self) -> Iterator[Param]:
         queries, rank = self.num_attention_heads * self.head_dim, self.q_lora_rank
         yield Param("q_down", (rank, self.hidden_size), "matrix")
