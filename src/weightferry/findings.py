@@ -46,8 +46,13 @@ class Findings:
     _entries: list[Entry] = field(default_factory=list)
     _used_drops: set[str] = field(default_factory=set)
 
+    @classmethod
+    def for_reading_back(cls) -> "Findings":
+        """For reading our own output. If that has custom code, the user has accepted it already."""
+        return cls(accept=["auto_map"])
+
     def copy(self) -> "Findings":
-        """For one of several conversions of a source that was read once."""
+        """A source that was read once can be converted several times, each with its own copy."""
         return Findings(*(copy(getattr(self, each.name)) for each in fields(self)))
 
     def add(self, entry: Entry) -> None:
@@ -82,7 +87,7 @@ class Findings:
 
     @property
     def notes(self) -> list[str]:
-        """With the warnings."""
+        """The notes and the warnings."""
         return self._texts(*_NOTES)
 
     @property
@@ -91,7 +96,7 @@ class Findings:
 
     @property
     def left_behind(self) -> list[str]:
-        """With the bookkeeping."""
+        """The losses and the bookkeeping."""
         return self._texts(Kind.LOSS, Kind.BOOKKEEPING)
 
     @property

@@ -155,7 +155,10 @@ def loaded(
     or_adapter: bool = False,
     dtype: DType | None = None,
 ) -> Input:
-    """Its refusals are not raised yet. A checkpoint that is open has options of its own."""
+    """Reads any kind of source, but leaves its refusals in the findings for the caller to raise.
+
+    A checkpoint that is already open keeps the options that it was opened with.
+    """
     reject_unknown(options, SourceOptions)
     if not isinstance(source, Checkpoint):
         return load(source, options, or_adapter=or_adapter, dtype=dtype)

@@ -14,7 +14,7 @@ from weightferry.pipeline.complete.base_model import departures
 
 # An adapter for other values of these is for another model, although its shapes may fit.
 _DEFINING = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts")
-# And a run may have changed these.
+# A run may have changed these, so a difference can be accepted.
 _TUNABLE = ("rope_theta", "rope_scaling", "norm_eps", "sliding_window", "num_experts_per_tok")
 
 
@@ -58,7 +58,7 @@ def read_for(
 
 
 def _without_prediction_layers(adapter: Adapter, findings: Findings) -> Adapter:
-    """transformers saves a model without them."""
+    """transformers saves a model without its prediction layers, so the base may lack them."""
     layers = adapter.architecture.prediction_layers
     if any(weight.layer in layers for weight in adapter.tensors()):
         findings.leave_behind(

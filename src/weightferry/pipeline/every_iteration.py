@@ -111,4 +111,5 @@ def convert_all(
 
 def _missing_for_all(reports: list[Report], destination: str) -> int:
     free = open_target(destination, overwrite=True, sources=()).free_space()
-    return 0 if free is None else max(0, sum(report.bytes for report in reports) - free)
+    needed = sum(report.bytes - report.shared_bytes for report in reports)
+    return 0 if free is None else max(0, needed - free)

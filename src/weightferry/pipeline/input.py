@@ -30,13 +30,13 @@ class Base(NamedTuple):
 class Request:
     """The user's options for the source, with their addresses looked up."""
 
-    options: SourceOptions
-    corrections: Corrections
-    vocab_size: int | None
-    config: Location | None
-    base: Base | None
-    tokenizer: Location | None
-    lora: Location | None
+    options: SourceOptions = field(default_factory=SourceOptions)
+    corrections: Corrections = field(default_factory=Corrections)
+    vocab_size: int | None = None
+    config: Location | None = None
+    base: Base | None = None
+    tokenizer: Location | None = None
+    lora: Location | None = None
     wants_masters: bool = False
     # A Hugging Face folder that `--base` names. If no family describes it, `base` is None.
     base_folder: Location | None = None

@@ -20,7 +20,9 @@ from weightferry.tensors import DType
 def load(
     source: object, options: SourceOptions, *, or_adapter: bool = False, dtype: DType | None = None
 ) -> Input:
-    """Refusals are left in the findings: `inspect` lists them where `convert` stops.
+    """Reads, completes and transforms a source.
+
+    Refusals are left in the findings, because `inspect` lists them where `convert` stops.
 
     `dtype` is that of the output. For float32, a trainer's master weights are taken.
     """

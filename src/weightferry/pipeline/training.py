@@ -46,7 +46,7 @@ def with_training_state(
         return Written(state, model, original)
     if model:  # so that --verify expects the masters
         stored = target.format.dialect.read(
-            with_masters, ReadOptions(), Findings(accept=["auto_map"])
+            with_masters, ReadOptions(), Findings.for_reading_back()
         )
         model = replace(model, weights=stored.weights)
     return Written(with_masters, model, original)

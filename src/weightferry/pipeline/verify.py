@@ -1,7 +1,7 @@
 """`convert --verify`: reads the output back, before it is put in place."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from weightferry import codecs
 from weightferry.containers import trees
@@ -9,7 +9,6 @@ from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import StorageError, WeightferryError, some
 from weightferry.findings import Findings
 from weightferry.formats.interface import Format, Source
-from weightferry.mapping.typed_config import Corrections
 from weightferry.model import Model
 from weightferry.model.compare import real_differences
 from weightferry.model.edits import with_architecture
@@ -50,7 +49,7 @@ def verify(
 
 
 def _wrong_files(plan: Plan, output: Location, reading: Pass) -> Iterator[object]:
-    """Of the files that hold no weights: configs, indexes, side files and weightferry.json."""
+    """Checks the files that hold no weights, such as configs, indexes and the tokenizer."""
     for file in (file for file in plan.files if [e.size for e in file.extents] == [file.size]):
         content, written = file.extents[0].content, output / file.name
         if isinstance(content, bytes):
@@ -65,8 +64,7 @@ def _wrong_files(plan: Plan, output: Location, reading: Pass) -> Iterator[object
 def _wrong_contents(
     written: Written, writer: Format, output: Location, reading: Pass
 ) -> Iterator[object]:
-    # If the source has code of its own, the user has accepted that, and the code travels.
-    options, findings = ReadOptions(), Findings(accept=["auto_map"])
+    options, findings = ReadOptions(), Findings.for_reading_back()
     source = writer.read_adapter(output, options, findings) or writer.read(
         output, options, findings
     )
@@ -97,10 +95,8 @@ def _wrong_training(
     """Takes the output's optimizer state through the same stages as the source's went."""
     if (ours := written.state.training) is None:
         return
-    nothing: dict[str, Any] = dict.fromkeys(("vocab_size", "config", "base", "tokenizer", "lora"))
-    request = Request(options={}, corrections=Corrections(), **nothing)
-    findings = Findings(accept=["auto_map"])
-    output = Input(source=source, request=request, findings=findings, locations=[], as_read=model)
+    findings = Findings.for_reading_back()
+    output = Input(source=source, request=Request(), findings=findings, locations=[], as_read=model)
     theirs = for_output(output, written.model, writer.dialect, findings)
     if ours.settings.step != theirs.settings.step:
         yield "the optimizer's step"

@@ -23,6 +23,7 @@ from weightferry.tensors import Zeros
 
 
 def complete(found: Input) -> Input:
+    """Restores the settings, then settles the context length, the tokenizer and the vocabulary."""
     request, findings, folder = found.request, found.findings, found.source.folder
     if (as_read := found.as_read) is None:
         return _with_tokenizer_files(found, request.tokenizer) if request.tokenizer else found
@@ -78,6 +79,7 @@ def _with_tokenizer_files(found: Input, place: Location) -> Input:
 def _restore(
     model: Model, record: Sidecar, where: Location, keep: Collection[str], findings: Findings
 ) -> Model:
+    """Gives each feature its recorded original value, except for the features in `keep`."""
     current = model.architecture
     original = record.original(current, where, keep={"vocab_size", *keep})
     for name in real_differences(current, original):
@@ -115,6 +117,7 @@ def _object_to_untrained_chunks(as_read: Model, restored: Model, findings: Findi
 def _with_length(
     model: Model, as_read: Model, base: Model | None, corrected: Collection[str], findings: Findings
 ) -> Model:
+    """A run may record only the length that it trained on. The base's context length then wins."""
     ours, uncertain = model.architecture, as_read.run.uncertain_length
     if base is None:
         if uncertain:

@@ -1,4 +1,4 @@
-"""How many of the stored embedding rows are real. A row that may be real is never cut."""
+"""Decides how many stored embedding rows are real. A row that may be real is never cut."""
 
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
@@ -17,7 +17,10 @@ def true_size(
     base: int | None,
     tokenizer_is_new: bool,
 ) -> int:
-    """`written` is the size that weightferry.json recorded, and `base` that of `--base`."""
+    """The size of the vocabulary without its padding.
+
+    `asked` comes from `--vocab-size`, `written` from weightferry.json, and `base` from `--base`.
+    """
     stored: int = model.architecture.vocab_size
     unpadded = padding is None or (padding.exact and padding.at_least == stored)
     settled = written or (stored if unpadded else None)

@@ -62,7 +62,7 @@ class Delivery:
         found: Input,
         verify: Callable[[Location], None] | None = None,
     ) -> Outcome:
-        """`verify` is given the whole output, still out of sight, and raises to reject it."""
+        """`verify` is given the finished output before it is put in place, and may raise."""
         given, dry_run = self._given, self._given.get("dry_run", False)
         sources = found.locations
         if found.source.folder is None and given.get("ray"):
@@ -81,9 +81,8 @@ class Delivery:
             )
         remote = target.remote or any(place.remote for place in sources)
         memory, budget = self._budget(plan, target, remote, verifies=verify is not None)
-        fingerprint = cache(
-            lambda: self._fingerprint(plan, found, stamps)
-        )  # a dry run rarely needs it
+        # The fingerprint is computed on demand, because a dry run rarely needs it.
+        fingerprint = cache(lambda: self._fingerprint(plan, found, stamps))
         names, resumed = {file.name for file in plan.files}, 0
         try:
             old = target.preview(names)
@@ -147,7 +146,10 @@ class Delivery:
         return memory, budget
 
     def _fingerprint(self, plan: Plan, found: Input, stamps: Mapping[str, object]) -> str:
-        """Changes with the program, an option, a source file or the layout of the output."""
+        """Identifies the job, so that a run resumes only the very same one.
+
+        It changes with our version, an option, a source file or the layout of the output.
+        """
         if found.source.folder is None:  # nothing shows whether memory has changed, so never resume
             return os.urandom(16).hex()
         options = [

@@ -1,4 +1,4 @@
-"""Whether a destination already holds exactly the output of a plan.
+"""Tells whether a destination already holds exactly the output of a plan.
 
 The output carries no mark of its origin, since the same input must give the same bytes. So the
 bytes are compared. The answer is kept in the user's cache until a file on either side changes.
