@@ -55,6 +55,11 @@ def torchtitan_with_the_config_of_llama_3_2(make):
     return Refused(make.convert(make.sample(_LLAMA), "--base", base))
 
 
+def torchtitan_with_a_config_without_scaling(make):
+    base = edit_json(make.sample(_LLAMA, "expected_hf"), rope_parameters={"rope_theta": 50000.0})
+    return Refused(make.convert(make.sample(_LLAMA), "--base", base))
+
+
 def torchtitan_with_a_config_that_routes_otherwise(make):
     base = edit_json(make.sample(_MOE, "expected_hf"), norm_topk_prob=False)
     return Refused(make.convert(make.sample(_MOE), "--base", base))

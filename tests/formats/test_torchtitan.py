@@ -102,6 +102,19 @@ def test_the_factor_of_llama_3_2_is_not_assumed(tmp_path, out):
     assert models.settings(out)["rope_parameters"] == rope
 
 
+def test_a_config_without_the_scaling_of_the_stock_llamas_has_two_readings(tmp_path):
+    scaled = models.config(native.sample(LLAMA) / "expected_hf")["rope_parameters"]
+    plain = {"rope_type": "default", "rope_theta": scaled["rope_theta"]}
+    base = native.base(LLAMA, tmp_path / "base", rope_parameters=plain)
+    run = native.sample(LLAMA) / "checkpoint"
+    with pytest.raises(RefusedError, match=r"--set rope_scaling_factor=8.*--accept rope_scaling"):
+        weightferry.convert(run, tmp_path / "refused", base=base)
+    weightferry.convert(run, tmp_path / "stock", base=base, set={"rope_scaling_factor": 8})
+    weightferry.convert(run, tmp_path / "own", base=base, accept=["rope_scaling"])
+    assert models.settings(tmp_path / "stock")["rope_parameters"] == scaled
+    assert models.settings(tmp_path / "own")["rope_parameters"] == plain
+
+
 def test_the_config_of_another_family_is_refused(tmp_path, out):
     base = native.base(LLAMA, tmp_path / "base", model_type="granite", logits_scaling=4.0)
     with pytest.raises(RefusedError, match="describes another model"):

@@ -76,10 +76,11 @@ def _with_trained_scaling(a: Architecture, cfg: TypedConfig) -> Architecture:
     if not isinstance(scaling, Llama3Scaling):
         if factor:
             return a.replace(rope_scaling=Llama3Scaling(factor, 1.0, 4.0, 8192))
-        cfg.findings.warn(
-            "The config has no llama3 RoPE scaling, so the output has none. If you trained one "
-            "of the stock Llamas of torchtitan 0.2 or later, which do have it, pass --set "
-            f"{_FACTOR}={_STOCK_FACTOR:g}."
+        cfg.findings.object_to(
+            "rope_scaling",
+            "The config has no llama3 RoPE scaling, but torchtitan's stock Llamas train with it, "
+            f"and {cfg.where} does not record which it had. For a stock flavor, pass --set "
+            f"{_FACTOR}={_STOCK_FACTOR:g}. Otherwise the output has the config's RoPE.",
         )
     elif factor:
         return a.replace(rope_scaling=replace_field(scaling, factor=factor))
