@@ -310,11 +310,24 @@ def test_base_does_not_give_chunks_to_a_run_that_trained_past_them(trained, save
 def test_a_latent_epsilon_that_transformers_would_ignore_stops_the_export(trained, tmp_path):
     source = models.save(tmp_path / "source", "deepseek_v3", rms_norm_eps=1e-5)
     run = trained(source=source)
-    with pytest.raises(RefusedError, match=r"epsilon 1e-05.*--accept norm_eps"):
-        weightferry.convert(run, tmp_path / "refused")
-    weightferry.convert(run, tmp_path / "accepted", accept=["norm_eps"])
+    weightferry.convert(run, tmp_path / "usual")  # Megatron's default, and harmless here
+    assert models.error(models.logits(tmp_path / "usual"), models.logits(source)) < 1e-5
     weightferry.convert(run, tmp_path / "based", base=source)
     assert models.settings(tmp_path / "based").items() >= models.settings(source).items()
+
+    edit_args(run, norm_epsilon=1e-4, layernorm_epsilon=1e-4)
+    with pytest.raises(RefusedError, match=r"epsilon 0.0001.*--accept norm_eps"):
+        weightferry.convert(run, tmp_path / "refused")
+    weightferry.convert(run, tmp_path / "accepted", accept=["norm_eps"])
+
+
+def test_the_usual_latent_epsilon_stops_the_export_of_small_weights(trained, tmp_path, out):
+    source = models.save(tmp_path / "source", "deepseek_v3")
+    name = "model.layers.0.self_attn.q_a_proj.weight"
+    models.edit_weights(source, {name: models.weights(source)[name] * 2**-8})
+    run = edit_args(trained(source=source), norm_epsilon=1e-5, layernorm_epsilon=1e-5)
+    with pytest.raises(RefusedError, match=r"layers\.0\.q_down.*--accept norm_eps"):
+        weightferry.convert(run, out)
 
 
 @pytest.mark.parametrize("all_dim", [1.0, 0.5])

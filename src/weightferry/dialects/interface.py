@@ -11,6 +11,10 @@ from weightferry.model.adapter import Adapter
 from weightferry.state_dict import StateDict
 from weightferry.storage import Location
 
+# Models with latent attention are released with epsilons up to this one. For those, the weights
+# decide whether two frameworks compute the same (pipeline/latent_norms.py).
+RELEASED_NORM_EPS = 1e-5
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:

@@ -9,7 +9,7 @@ from weightferry import side_files
 from weightferry.containers.documents import Document
 from weightferry.dialects.hf import config, spelling
 from weightferry.dialects.hf.family import VALUE_HEAD, Family
-from weightferry.dialects.interface import Dialect, ReadOptions
+from weightferry.dialects.interface import RELEASED_NORM_EPS, Dialect, ReadOptions
 from weightferry.errors import some
 from weightferry.findings import Findings
 from weightferry.mapping.inventory import Inventory
@@ -85,9 +85,8 @@ class HuggingFace(Dialect):
 
     def raise_objections(self, model: Model, findings: Findings) -> None:
         a = model.architecture
-        # A model that began as such a config, as some releases of Kimi K2 do, returns to it.
-        is_new = a.latent_attention and a.norm_eps != LATENT_NORM_EPS and not model.has_hf_config
-        if is_new and a.norm_eps != self._usual_epsilon(model):
+        # A model that began as such a config returns to it.
+        if a.latent_attention and a.norm_eps > RELEASED_NORM_EPS and not model.has_hf_config:
             findings.object_to(
                 "norm_eps",
                 f"The model's latent norms have the epsilon {a.norm_eps:g}. transformers ignores "
@@ -102,10 +101,6 @@ class HuggingFace(Dialect):
                 f"would compute another model. Pass --set max_position_embeddings={length} for a "
                 "config that every release reads alike.",
             )
-
-    def _usual_epsilon(self, model: Model) -> float | None:
-        """That of the family's releases, which are served with it in spite of the difference."""
-        return config.choose_family(model, self.family)[0].defaults.get("rms_norm_eps")
 
     def without_head(self, model: Model, findings: Findings) -> Model:
         a = model.architecture

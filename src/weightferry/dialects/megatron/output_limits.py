@@ -6,15 +6,13 @@ A command that we print must train the same model or be rejected. It must never 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from weightferry.dialects.interface import RELEASED_NORM_EPS
 from weightferry.dialects.megatron.rope import has_yarn_in_some_layers
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.model import Architecture, Model
 from weightferry.model.blocks.latent_attention import LATENT_NORM_EPS
 from weightferry.model.rope import LinearScaling, Llama3Scaling, YarnScaling
-
-# Up to this epsilon, which releases have, the weights decide (pipeline/latent_norms.py).
-_RELEASED_NORM_EPS = 1e-5
 
 
 class Obstacle(NamedTuple):
@@ -160,7 +158,7 @@ def object_to_latent_norms(model: Model, findings: Findings) -> None:
     0.21 takes --attention-latent-norm-epsilon, but its ordinary latent attention ignores it.
     """
     a = model.architecture
-    if a.latent_attention and a.norm_eps > _RELEASED_NORM_EPS and model.has_hf_config:
+    if a.latent_attention and a.norm_eps > RELEASED_NORM_EPS and model.has_hf_config:
         findings.object_to(
             "norm_eps",
             f"Megatron gives the latent norms the model's epsilon, {a.norm_eps:g}, where "
