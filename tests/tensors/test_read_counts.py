@@ -61,3 +61,23 @@ def test_one_half_used_window_does_not_make_all_later_ones_narrow(tmp_path):
     file.reads.clear()
     take_columns(2, range(0, 16384, 256))
     assert len(file.reads) < 3 * 200
+
+
+def test_an_array_whose_columns_were_all_used_keeps_whole_rows(tmp_path):
+    values = np.zeros((3, 200, 16384), np.float32)
+    file, reader = CountedFile(tmp_path / "file", values), Reader()
+
+    def take_columns(expert, left):
+        with reader.windows.turn() as reader.turn:
+            file.matrix.fill((expert, 0, left), np.empty((1, 200, 256), np.uint32), reader)
+
+    for expert, lefts in enumerate([range(0, 16384, 256), [0]]):
+        for left in lefts:
+            take_columns(expert, left)
+    for _ in range(3):  # no neighbour comes for the second
+        with reader.windows.turn():
+            pass
+    file.reads.clear()
+    for left in range(0, 16384, 256):
+        take_columns(2, left)
+    assert len(file.reads) < 10

@@ -4,7 +4,8 @@ A slab of a transposed matrix needs a few columns of every source row, and so do
 tensor-parallel shard. Its neighbours need the other columns. The first slab to ask opens a window
 on the whole rows, the threads that want it load it together, and it closes when used up.
 Where no neighbour came, as with experts stacked on an inner axis, that array's next windows are
-only as wide as the part that was used, until a slab asks for the columns beside one.
+only as wide as the part that was used, until a slab asks for the columns beside one. That never
+happens to an array of which one window was used across most of its rows' width.
 """
 
 import threading
@@ -106,7 +107,8 @@ class Windows:
         self._open: list[Window] = []
         self._spare: list[Bits] = []  # fresh memory costs as much to fault in as to fill
         self._most_needed = 0
-        self._used_widths: dict[tuple[object, ...], int] = {}  # both by array
+        self._used_widths: dict[tuple[object, ...], int] = {}  # all three by array
+        self._widely_used: set[tuple[object, ...]] = set()
         self._too_tall: dict[tuple[object, ...], int] = {}
         self._turns = count(1)
         self._active: set[int] = set()
@@ -187,7 +189,8 @@ class Windows:
         if too_tall := height * wanted.pitch > self._limit:
             self._too_tall[wanted[:3]] = height
         half = self._limit // 2 // height  # which lets the next stripe load meanwhile
-        if (used := self._used_widths.get(wanted[:3])) and not stripe(used).reads_across_gaps:
+        used = None if wanted[:3] in self._widely_used else self._used_widths.get(wanted[:3])
+        if used and not stripe(used).reads_across_gaps:
             return stripe(min(used, half))
         if not too_tall:
             return wanted._replace(stop=stop, left=0, right=wanted.pitch)
@@ -198,9 +201,10 @@ class Windows:
         return sum(len(window.buffer) for window in self._open)
 
     def _close(self, window: Window) -> None:
-        used = window.used_right - window.used_left
-        if 2 * used <= window.rows.width:
-            array = window.rows[:3]
+        array, used = window.rows[:3], window.used_right - window.used_left
+        if 2 * used > window.rows.pitch:
+            self._widely_used.add(array)
+        elif 2 * used <= window.rows.width:
             self._used_widths[array] = max(used, self._used_widths.get(array, 0))
         self._open.remove(window)
         self._spare.append(window.buffer)
