@@ -87,7 +87,7 @@ _TIMED = {
         | {"head_dim": 128, "num_experts": 96, "moe_intermediate_size": 768}
         | {"num_experts_per_tok": 8, "rope_parameters": _MROPE},
         "vision_config": {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}
-        | {"num_heads": 16, "out_hidden_size": 2048, "deepstack_visual_indexes": [8, 16, 24]},
+        | {"num_heads": 16, "out_hidden_size": 2048, "deepstack_visual_indexes": [8, 16]},
     },
     "gemma4": {"model_type": "gemma4_text", "vocab_size": 32000, "hidden_size": 2816}
     | {"intermediate_size": 2112, "num_hidden_layers": 6, "num_attention_heads": 16}

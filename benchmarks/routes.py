@@ -68,7 +68,16 @@ SOURCES = [
         [Route(name, f"--dtype {name}") for name in ("float16", "float32", "fp8")],
     ),
     Source("llama", "fp8", "--dtype fp8", [Route("bfloat16", "--dtype bfloat16")]),
-    Source("gpt-oss", "hf", "", [Route("mxfp4", "--dtype mxfp4")]),
+    Source(
+        "gpt-oss",
+        "hf",
+        "",
+        [
+            Route("megatron", FORMATS["megatron"], most_mib=512),
+            Route("mxfp4", "--dtype mxfp4", most_mib=512),
+        ],
+    ),
+    Source("gpt-oss", "megatron", FORMATS["megatron"], [Route("hf", "")]),
     Source(
         "gpt-oss",
         "mxfp4",
