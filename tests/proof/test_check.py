@@ -42,10 +42,13 @@ def test_blocks_and_a_layer_too_large_to_hold_change_nothing(saved, out, monkeyp
     assert loss == pytest.approx(loss_by_transformers(saved("mixtral")), abs=1e-5)
 
 
-def test_a_torch_without_onednn_gives_the_same_loss(saved, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    loss = check(saved("llama"), text=TEXT, slips=False).loss
-    assert loss == pytest.approx(loss_by_transformers(saved("llama")), abs=1e-5)
+@pytest.mark.parametrize("recipe", ["llama", "gpt2"])
+@pytest.mark.parametrize("onednn", [linear._HAS_ONEDNN, False])
+def test_each_way_to_multiply_gives_the_same_loss(saved, recipe, onednn, monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_ONEDNN", onednn)
+    monkeypatch.setattr(linear, "_rows_at_once", lambda columns: 11)
+    loss = check(saved(recipe), text=TEXT, slips=False).loss
+    assert loss == pytest.approx(loss_by_transformers(saved(recipe)), abs=1e-5)
 
 
 def test_a_trial_has_the_loss_of_the_model_with_that_slip_undone(saved, tmp_path):

@@ -1,5 +1,7 @@
 """Keeps the weights of one layer in memory, as they are stored, and gives them out as float32."""
 
+from typing import Any
+
 import numpy as np
 
 from weightferry.proof.arrays import as_torch
@@ -49,8 +51,9 @@ class Cached(Tensor):
     def held(self, start: Shape, shape: Shape) -> Bits | None:
         """A box of the tensor without a copy, unless the cache has no room for it."""
         bits = self._cache.get(self._base)
-        box = (slice(at, at + size) for at, size in zip(start, shape, strict=True))
-        return None if bits is None else bits[(*box, ...)]
+        box = [slice(at, at + size) for at, size in zip(start, shape, strict=True)]
+        index: tuple[Any, ...] = (*box, ...)  # the dots keep a scalar an array
+        return None if bits is None else bits[index]
 
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
         if (bits := self.held(start, out.shape)) is None:

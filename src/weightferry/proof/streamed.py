@@ -1,6 +1,6 @@
 """Stand-ins for a torch module's parameters, which read their values a block at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from weightferry.errors import RefusedError
 from weightferry.proof.arrays import as_torch
 from weightferry.proof.in_memory_names import as_in_memory
-from weightferry.proof.linear import approximate_linear, linear
+from weightferry.proof.linear import approximate_linear, linear, matmul
 from weightferry.tensors import Reader, Tensor
 from weightferry.tensors.dtypes import FLOATS
 
@@ -64,17 +64,28 @@ class Streamed:
                 distinct, places = ids.unique(return_inverse=True)
                 return torch.stack([table[row] for row in distinct])[places]
             case (inputs, Streamed() as experts) if function is torch.bmm:
-                return torch.stack([rows @ experts[i].whole() for i, rows in enumerate(inputs)])
+                pairs = zip(inputs, experts._tensor.unstack(), strict=True)
+                return torch.stack([matmul(rows, one, experts._reader) for rows, one in pairs])
+            case (bias, inputs, Streamed() as weight) if function is torch.addmm and not keywords:
+                return bias + matmul(inputs, weight._tensor, weight._reader)
+            case (inputs, Streamed() as weight) if function is torch.Tensor.matmul:
+                if inputs.ndim == len(weight.shape) == 2 and len(inputs):
+                    return matmul(inputs, weight._tensor, weight._reader)
         arguments, keywords = tree_map_only(Streamed, Streamed.whole, (arguments, keywords or {}))
         return function(*arguments, **keywords or {})
 
 
-def empty_model(model_class: Any, config: Any) -> Any:
-    """The model without memory for its weights, but with its computed buffers, such as RoPE's."""
+def empty_model(model_class: Any, config: Any, without: Iterable[str]) -> Any:
+    """The model without memory for its weights, but with its computed buffers, such as RoPE's.
+
+    `without` has the prefixes of towers that the class builds even for a language model.
+    """
     with torch.device("meta"):
         model = model_class._from_config(
             config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
+    for prefix in without:
+        delattr(model.base_model, prefix.removesuffix("."))
     stored = model.state_dict().keys()
     for name, buffer in list(model.named_buffers()):
         if name not in stored:
