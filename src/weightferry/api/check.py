@@ -10,8 +10,6 @@ from weightferry.api.checkpoint import AnySource, without_refusals
 from weightferry.errors import RefusedError, UsageError
 from weightferry.findings import Findings
 from weightferry.model import Model
-from weightferry.model.blocks.towers import OpaqueTower
-from weightferry.model.edits import missing_kinds
 from weightferry.model.params import EMBEDDING
 from weightferry.options import SourceOptions
 from weightferry.pipeline.fit import fit
@@ -64,12 +62,9 @@ def check(
 
     reading = Pass(found.locations)
     notes = found.findings.notes_not_about(found.stored_features)  # of which `as_run` says more
-    as_run = found.as_run("The checkpoint", found.findings.accept, notes)
+    whole = found.as_run("The checkpoint", found.findings.accept, notes)
+    as_run = without_tower(whole, Findings())  # a text never reaches it
     vocab_size = as_run.architecture.vocab_size
-    if as_run.architecture.has_tower:  # a text never reaches it, but some classes must have it
-        alone = without_tower(as_run, Findings())
-        if not missing_kinds(alone.architecture, config.choose_family(alone, None)[1]):
-            as_run = alone
     runner = Runner(_with_padding(as_run, found), reading)
     target, findings = Target.of(formats.HUB.name, {}), Findings(accept=found.findings.accept)
     model = fit(runner.switched, None, target, findings)
@@ -89,13 +84,11 @@ def check(
     ids = _usable(ids[:length], vocab_size)
 
     reading.enforce(found.findings.checks)
-    ruled = {w: t for w, t in model.weights.items() if w.role != OpaqueTower.role}
-    tensors = family.write_tensors(family.rules_for(a), ruled, model)
-    tensors |= {w.part: t for w, t in model.weights.items() if w not in ruled}
+    tensors = family.write_tensors(family.rules_for(a), model.weights, model)
 
     def run(variants: Sequence[Variant]) -> list[TokenLosses]:
         with transformers_model.consulting("run this model", "Upgrade it, or correct the config."):
-            network = streamed.empty_model(model_class, settings)
+            network = streamed.empty_model(model_class, settings, without=family.tower)
             return runner.losses(network, tensors, ids, variants, vocab_size, progress or _ignore)
 
     menders = suspects(runner.model) if slips else {}
