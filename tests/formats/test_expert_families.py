@@ -12,7 +12,7 @@ from support.arrays import stored
 import weightferry
 from weightferry import RefusedError
 from weightferry.dialects.hf import config
-from weightferry.dialects.megatron import arguments
+from weightferry.dialects.megatron.settings import arguments
 from weightferry.model import Model
 from weightferry.model.blocks.latent_attention import shares_index, sharing_period
 from weightferry.model.rope import YarnScaling

@@ -8,8 +8,8 @@ from support.runs import edit_args
 
 import weightferry
 from weightferry import convert
-from weightferry.dialects.megatron import irrelevant_arguments, run_arguments
-from weightferry.dialects.megatron.run_arguments import DEFAULTS, ONLY_IN_BRIDGE, SECTIONS
+from weightferry.dialects.megatron.launch import irrelevant_arguments, run_arguments
+from weightferry.dialects.megatron.launch.run_arguments import DEFAULTS, ONLY_IN_BRIDGE, SECTIONS
 
 EMBEDDING = "model.embed_tokens.weight"
 # A name goes here, or among the irrelevant ones, only after a look at what Megatron does with it.

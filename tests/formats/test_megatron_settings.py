@@ -12,7 +12,7 @@ from support.runs import advised_settings, as_trained, copy_sample, edit_args, s
 
 import weightferry
 from weightferry import RefusedError
-from weightferry.dialects.megatron import arguments, forks, model_config, no_effect
+from weightferry.dialects.megatron.settings import arguments, forks, model_config, no_effect
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.mapping.unknown_settings import speaks_of_function
 from weightferry.model.rope import LinearScaling, Llama3Scaling, YarnScaling

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from support.arrays import numbered, stored
 
 from weightferry.dialects.hf import config
-from weightferry.dialects.megatron import arguments, model_config, names
+from weightferry.dialects.megatron import names
+from weightferry.dialects.megatron.settings import arguments, model_config
 from weightferry.findings import Findings
 from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.rules import read_weights, write_weights

@@ -45,7 +45,9 @@ def known_names() -> set[str]:
     """This imports the formats, which most runs do not need."""
     from weightferry.dialects.cerebras import settings as cerebras
     from weightferry.dialects.hf.families import by_model_type
-    from weightferry.dialects.megatron import arguments, model_config, provided, providers
+    from weightferry.dialects.megatron import providers
+    from weightferry.dialects.megatron.bridge import provided
+    from weightferry.dialects.megatron.settings import arguments, model_config
 
     tables = [family.table for family in by_model_type().values()]
     tables += cerebras.TABLE, arguments.TABLE, model_config.TABLE

@@ -5,19 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import (
-    arguments,
-    hybrid_names,
-    model_config,
-    names,
-    pattern,
-    provided,
-    providers,
-    run_settings,
-)
+from weightferry.dialects.megatron import hybrid_names, names, providers
 from weightferry.dialects.megatron.blocks import RULES, heads, mamba
+from weightferry.dialects.megatron.bridge import provided
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings import arguments, model_config, pattern
 from weightferry.dialects.megatron.sharding import SECTIONS
+from weightferry.dialects.megatron.source import run_settings
 from weightferry.errors import DamagedError, RefusedError, show
 from weightferry.findings import Findings
 from weightferry.mapping.adapters import take_factors, take_replaced, unfuse

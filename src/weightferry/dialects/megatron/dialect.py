@@ -5,31 +5,17 @@ from typing import ClassVar, TypeVar
 
 from weightferry.containers.documents import json_bytes
 from weightferry.dialects.interface import Dialect, ReadOptions
-from weightferry.dialects.megatron import (
-    adapter,
-    arguments,
-    bridge_ranks,
-    command_line,
-    config_writer,
-    hybrid_names,
-    model_config,
-    names,
-    output_limits,
-    padding,
-    pattern,
-    provided,
-    providers,
-    qwen_release,
-    run_settings,
-    source_limits,
-    tensors,
-)
-from weightferry.dialects.megatron.arguments import ARGS
+from weightferry.dialects.megatron import adapter, hybrid_names, names, padding, providers, tensors
 from weightferry.dialects.megatron.blocks import heads
-from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.bridge import provided
+from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.launch import bridge_ranks, command_line, output_limits
 from weightferry.dialects.megatron.parallel import Layout
-from weightferry.dialects.megatron.provider import Provider
-from weightferry.dialects.megatron.settings import within_plain_length
+from weightferry.dialects.megatron.settings import arguments, config_writer, model_config, pattern
+from weightferry.dialects.megatron.settings.arguments import ARGS
+from weightferry.dialects.megatron.settings.common import within_plain_length
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.source import qwen_release, run_settings, source_limits
 from weightferry.errors import RefusedError, UsageError
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Values

@@ -5,9 +5,10 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from weightferry.dialects.megatron import bridge_run, padding, run_arguments
-from weightferry.dialects.megatron.command_line import Paths
+from weightferry.dialects.megatron import padding
 from weightferry.dialects.megatron.dialect import Megatron
+from weightferry.dialects.megatron.launch import bridge_run, run_arguments
+from weightferry.dialects.megatron.launch.command_line import Paths
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.errors import show, some
 from weightferry.findings import Findings

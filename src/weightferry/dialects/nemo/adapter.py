@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import adapter, arguments, model_config
+from weightferry.dialects.megatron import adapter
+from weightferry.dialects.megatron.settings import arguments, model_config
 from weightferry.dialects.nemo import model_yaml
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings

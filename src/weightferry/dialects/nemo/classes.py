@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from weightferry.dialects.megatron import model_config
-from weightferry.dialects.megatron.settings import within_plain_length
+from weightferry.dialects.megatron.settings import model_config
+from weightferry.dialects.megatron.settings.common import within_plain_length
 from weightferry.mapping.rules import Rule, under
 from weightferry.mapping.settings import Derived, Features, Setting, Table, Values
 from weightferry.mapping.typed_config import TypedConfig

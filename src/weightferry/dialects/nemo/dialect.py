@@ -6,15 +6,9 @@ from typing import ClassVar
 
 from weightferry.containers.documents import Document
 from weightferry.dialects.interface import Dialect, ReadOptions
-from weightferry.dialects.megatron import (
-    arguments,
-    config_writer,
-    model_config,
-    names,
-    output_limits,
-    padding,
-    tensors,
-)
+from weightferry.dialects.megatron import names, padding, tensors
+from weightferry.dialects.megatron.launch import output_limits
+from weightferry.dialects.megatron.settings import arguments, config_writer, model_config
 from weightferry.dialects.nemo import adapter, classes, departures, model_yaml, vision
 from weightferry.dialects.nemo.model_yaml import MODEL_YAML, RULES
 from weightferry.errors import UsageError, show

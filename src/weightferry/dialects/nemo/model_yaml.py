@@ -2,7 +2,8 @@
 
 from weightferry.containers.documents import Document
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import blocks, model_config
+from weightferry.dialects.megatron import blocks
+from weightferry.dialects.megatron.settings import model_config
 from weightferry.dialects.nemo import classes, vision
 from weightferry.errors import DamagedError
 from weightferry.findings import Findings

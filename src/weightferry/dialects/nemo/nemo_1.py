@@ -6,8 +6,9 @@ from typing import Any
 
 from weightferry.containers.documents import Document
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import arguments, model_config, tensors
+from weightferry.dialects.megatron import tensors
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings import arguments, model_config
 from weightferry.dialects.nemo.dialect import Nemo
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Derived, Features, Switch, Table, Values

@@ -1,6 +1,6 @@
 """Llama 4's vision tower, adapter and projector, as NeMo configures and names them."""
 
-from weightferry.dialects.megatron import model_config
+from weightferry.dialects.megatron.settings import model_config
 from weightferry.mapping.rules import AddAxes, Fuse, Rule, under
 from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig

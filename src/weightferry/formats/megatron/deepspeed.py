@@ -13,10 +13,11 @@ from functools import partial
 from weightferry.containers.documents import parsing
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import arguments, run_settings
 from weightferry.dialects.megatron.blocks.heads import HEAD
 from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings import arguments
+from weightferry.dialects.megatron.source import run_settings
 from weightferry.errors import DamagedError, RefusedError, show, some
 from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.formats import keys

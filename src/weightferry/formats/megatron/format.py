@@ -10,12 +10,12 @@ from weightferry.containers import dcp
 from weightferry.containers.documents import read_yaml, yaml_bytes
 from weightferry.containers.pickling import Global, Instance
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron.arguments import ARGS
-from weightferry.dialects.megatron.command_line import Paths
 from weightferry.dialects.megatron.dialect import Megatron, MegatronRanks
-from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.launch.command_line import Paths
 from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import MOST_RANKS, Layout
+from weightferry.dialects.megatron.settings.arguments import ARGS
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source, Steps

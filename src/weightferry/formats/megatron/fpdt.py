@@ -4,7 +4,7 @@ No version records the change, but every run since has FPDT's switch among its a
 """
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron.arguments import ARGS
+from weightferry.dialects.megatron.settings.arguments import ARGS
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.state_dict import StateDict

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.megatron import names
-from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.tensors import check_copies
 from weightferry.errors import DamagedError, show, some
 from weightferry.findings import OPTIMIZER_STATE, Findings

@@ -8,12 +8,12 @@ from typing import Any
 
 from weightferry.containers import torch_file
 from weightferry.dialects.megatron import names
-from weightferry.dialects.megatron.arguments import ARGS
 from weightferry.dialects.megatron.blocks.embedding import EMBEDDING
 from weightferry.dialects.megatron.blocks.heads import HEAD
-from weightferry.dialects.megatron.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings.arguments import ARGS
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.formats.megatron import engine_names, legacy
 from weightferry.formats.megatron.rank_reader import FILE
 from weightferry.plan import OutputFile

@@ -8,9 +8,11 @@ from weightferry.containers import dcp
 from weightferry.containers.documents import read_yaml
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import adapter, arguments, run_settings
+from weightferry.dialects.megatron import adapter
 from weightferry.dialects.megatron.dialect import Megatron
-from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.settings import arguments
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.source import run_settings
 from weightferry.findings import Findings
 from weightferry.formats.interface import Source
 from weightferry.formats.megatron import (

@@ -1,6 +1,6 @@
 """Attention."""
 
-from weightferry.dialects.megatron.settings import layers_marked, pattern_of
+from weightferry.dialects.megatron.settings.common import layers_marked, pattern_of
 from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, ROWS, ShardedRule
 from weightferry.mapping.optional import CarryIfSet
 from weightferry.mapping.rules import Fuse, key_value_heads, under

@@ -1,6 +1,6 @@
 """The gated delta net."""
 
-from weightferry.dialects.megatron.settings import layers_marked, pattern_of
+from weightferry.dialects.megatron.settings.common import layers_marked, pattern_of
 from weightferry.dialects.megatron.sharding import (
     COLUMNS,
     COPIED,

@@ -1,8 +1,8 @@
 """The mixture of experts."""
 
-from weightferry.dialects.megatron import releases
 from weightferry.dialects.megatron.blocks import mlp
-from weightferry.dialects.megatron.settings import layers_marked, pattern_of
+from weightferry.dialects.megatron.settings import releases
+from weightferry.dialects.megatron.settings.common import layers_marked, pattern_of
 from weightferry.dialects.megatron.sharding import COPIED, ShardedRule
 from weightferry.mapping.settings import (
     NEGATED,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from weightferry.dialects.megatron.rope import latent_scaling
+from weightferry.dialects.megatron.settings.rope import latent_scaling
 from weightferry.dialects.megatron.sharding import COPIED, ROWS, ROWS_IF_LOCAL, ShardedRule
 from weightferry.mapping.rules import under
 from weightferry.mapping.settings import (

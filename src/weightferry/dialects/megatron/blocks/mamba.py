@@ -1,6 +1,6 @@
 """Mamba 2, and the pattern of the hybrid model whose layers are single blocks."""
 
-from weightferry.dialects.megatron import pattern
+from weightferry.dialects.megatron.settings import pattern
 from weightferry.dialects.megatron.sharding import (
     COLUMNS,
     ROWS,

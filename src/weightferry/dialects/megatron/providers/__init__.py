@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from weightferry.dialects.megatron.model_config import name_of
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.settings.model_config import name_of
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.plugins import declared

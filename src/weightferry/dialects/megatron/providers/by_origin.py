@@ -6,7 +6,7 @@ the family cannot hold is still exported as another.
 
 import re
 
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig
 

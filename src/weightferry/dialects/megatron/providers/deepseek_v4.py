@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from weightferry.dialects.megatron.blocks import hyper_connections, indexer
-from weightferry.dialects.megatron.model_config import named
-from weightferry.dialects.megatron.overlay import Overlay
-from weightferry.dialects.megatron.provider import Nesting, Provider
-from weightferry.dialects.megatron.rope import latent_scaling
+from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
+from weightferry.dialects.megatron.settings.model_config import named
+from weightferry.dialects.megatron.settings.overlay import Overlay
+from weightferry.dialects.megatron.settings.rope import latent_scaling
 from weightferry.mapping.settings import (
     Carry,
     Derived,

@@ -1,8 +1,8 @@
 """EXAONE 4: a plain class, with layers that have their norms after each branch and none before."""
 
-from weightferry.dialects.megatron import post_norms
-from weightferry.dialects.megatron.model_config import name_of, named
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge import post_norms
+from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Fixed
 
 _LAYERS = "megatron.bridge.models.exaone.exaone4.exaone4_provider.exaone4_layer_spec"

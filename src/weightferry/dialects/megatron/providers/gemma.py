@@ -6,10 +6,10 @@ the embedding and caps the logits, as these models do. The tensors have the same
 
 import math
 
-from weightferry.dialects.megatron import layer_spec, post_norms
-from weightferry.dialects.megatron.model_config import named
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge import layer_spec, post_norms
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.providers import gemma3
+from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.mapping.settings import Carry, Derived, Features, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture

@@ -1,8 +1,8 @@
 """The language model of Gemma 3, and the settings that Bridge's other classes for Gemma share."""
 
-from weightferry.dialects.megatron import post_norms
-from weightferry.dialects.megatron.model_config import named
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge import post_norms
+from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.mapping.settings import Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture

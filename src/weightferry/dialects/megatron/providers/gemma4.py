@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 
-from weightferry.dialects.megatron import names, post_norms
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron import names
+from weightferry.dialects.megatron.bridge import post_norms
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.providers import gemma3
-from weightferry.dialects.megatron.settings import pattern_of
+from weightferry.dialects.megatron.settings.common import pattern_of
 from weightferry.dialects.megatron.sharding import COPIED, ROWS, ShardedRule
 from weightferry.mapping.rules import Fuse, Step, key_value_heads, under
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values

@@ -1,9 +1,9 @@
 """GLM-5.3-Flash: Kimi delta attention, pooled indexers, hyper-connections and a vision tower."""
 
-from weightferry.dialects.megatron import towers
 from weightferry.dialects.megatron.blocks import hyper_connections, kimi_delta
-from weightferry.dialects.megatron.model_config import name_of, named
-from weightferry.dialects.megatron.provider import Nesting, Provider
+from weightferry.dialects.megatron.bridge import towers
+from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
+from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
 from weightferry.mapping.tower_settings import VISION
 from weightferry.mapping.typed_config import TypedConfig

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from weightferry.dialects.megatron.model_config import name_of, named
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Derived, Features, Fixed, Setting, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture

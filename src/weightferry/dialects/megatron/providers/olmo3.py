@@ -3,8 +3,8 @@
 All layers share one RoPE there, so a model that scales it only in some of them does not fit.
 """
 
-from weightferry.dialects.megatron import layer_spec, post_norms
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge import layer_spec, post_norms
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.mapping.settings import Derived, Features, Fixed, Values
 from weightferry.mapping.typed_config import TypedConfig
 

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from weightferry.dialects.megatron import deepstack_tower, padding, pattern
+from weightferry.dialects.megatron import padding
 from weightferry.dialects.megatron.blocks import delta_net
-from weightferry.dialects.megatron.provider import Nesting, Provider
+from weightferry.dialects.megatron.bridge import deepstack_tower
+from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
+from weightferry.dialects.megatron.settings import pattern
 from weightferry.dialects.megatron.sharding import COPIED, ROWS, ShardedRule
 from weightferry.mapping import qwen4_names
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values

@@ -1,8 +1,8 @@
 """Mistral Small 3 and Ministral 3, which have Pixtral's tower."""
 
-from weightferry.dialects.megatron import towers
-from weightferry.dialects.megatron.model_config import name_of, named
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge import towers
+from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Derived, Features, Fixed, Values
 from weightferry.mapping.tower_settings import VISION
 from weightferry.mapping.typed_config import TypedConfig

@@ -1,7 +1,7 @@
 """Qwen2.5-VL, and Qwen3-VL with experts and without."""
 
-from weightferry.dialects.megatron import deepstack_tower, towers
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.bridge import deepstack_tower, towers
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.mapping.settings import Fixed, Values
 from weightferry.mapping.tower_settings import VISION
 from weightferry.model import Architecture, Model

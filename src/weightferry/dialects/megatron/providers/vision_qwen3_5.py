@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from weightferry.dialects.megatron import deepstack_tower
-from weightferry.dialects.megatron.model_config import named
-from weightferry.dialects.megatron.provider import Nesting, Provider
+from weightferry.dialects.megatron.bridge import deepstack_tower
+from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
 from weightferry.dialects.megatron.providers.qwen3_5 import QWEN3_5
+from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.mapping.tower_settings import QWEN3_5_IDS, VISION
 
 _PACKAGE = "megatron.bridge.models.qwen_vl"

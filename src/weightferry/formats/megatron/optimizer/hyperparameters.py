@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from weightferry.containers.torch_file import TorchFile
-from weightferry.dialects.megatron import run_arguments
+from weightferry.dialects.megatron.launch import run_arguments
 from weightferry.errors import RefusedError, show, some
 from weightferry.formats.megatron.optimizer.run import (
     Recorded,

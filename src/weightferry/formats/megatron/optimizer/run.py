@@ -8,10 +8,12 @@ from weightferry.containers.documents import read_json
 from weightferry.containers.torch_file import TorchFile
 from weightferry.containers.unpickling import Record
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import arguments, run_arguments, run_settings
-from weightferry.dialects.megatron.arguments import ARGS
-from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.launch import run_arguments
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings import arguments
+from weightferry.dialects.megatron.settings.arguments import ARGS
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.source import run_settings
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location

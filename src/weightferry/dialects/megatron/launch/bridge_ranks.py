@@ -4,7 +4,7 @@ Bridge's own loader takes no rank files. So Bridge builds each rank's part of th
 `run_config.yaml`, and torch loads that rank's file into it.
 """
 
-from weightferry.dialects.megatron import command_line
+from weightferry.dialects.megatron.launch import command_line
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Values

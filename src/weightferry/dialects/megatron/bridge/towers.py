@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.names import TEXT
-from weightferry.dialects.megatron.provider import Provider
 from weightferry.errors import DamagedError
 from weightferry.mapping import tower_settings
 from weightferry.mapping.inventory import Inventory

@@ -5,8 +5,8 @@ A run that had the setting and left it off has stated it, so only absent keys co
 
 from msgspec.structs import replace
 
-from weightferry.dialects.megatron import forks, no_effect, settings
 from weightferry.dialects.megatron.blocks import experts, heads
+from weightferry.dialects.megatron.settings import common, forks, no_effect
 from weightferry.errors import show
 from weightferry.mapping.settings import Derived, Features, Fixed, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -30,7 +30,7 @@ def whole(base: Architecture, cfg: TypedConfig) -> Architecture:
         forks.TRANSFORMERS_SCALING,
         Derived(_check_overrides),
         Table(experts.SWITCHES, when="num_experts"),
-        settings.UNSUPPORTED,
+        common.UNSUPPORTED,
         no_effect.ALL_OTHERS_STOP,
     )
     return table.architecture(cfg, vocab_size=1)

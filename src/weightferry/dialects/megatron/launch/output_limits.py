@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from weightferry.dialects.interface import RELEASED_NORM_EPS
-from weightferry.dialects.megatron.rope import has_yarn_in_some_layers
+from weightferry.dialects.megatron.settings.rope import has_yarn_in_some_layers
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.model import Architecture, Model

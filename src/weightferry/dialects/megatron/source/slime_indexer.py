@@ -2,7 +2,7 @@
 
 from weightferry.dialects.megatron.blocks import indexer
 from weightferry.dialects.megatron.names import DECODER
-from weightferry.dialects.megatron.overlay import Overlay
+from weightferry.dialects.megatron.settings.overlay import Overlay
 from weightferry.errors import DamagedError
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model.blocks.latent_attention import sharing_period

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import no_effect, settings
 from weightferry.dialects.megatron.blocks import (
     LATER_IN_CONFIG,
     attention,
@@ -13,7 +12,8 @@ from weightferry.dialects.megatron.blocks import (
     latent_attention,
     prediction,
 )
-from weightferry.dialects.megatron.rope import RopeKeys, YarnKeys, positions
+from weightferry.dialects.megatron.settings import common, no_effect
+from weightferry.dialects.megatron.settings.rope import RopeKeys, YarnKeys, positions
 from weightferry.errors import DamagedError
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Carry, Derived, Features, Switch, Table, Values
@@ -96,7 +96,7 @@ def _is_early(cfg: TypedConfig) -> bool:
 
 
 _COMMON = Table(
-    settings.SHAPE,
+    common.SHAPE,
     Carry("num_query_groups", "num_key_value_heads", default=lambda f: f["num_attention_heads"]),
     Carry("gated_linear_unit", "gated_mlp", default=lambda f: False),
     Derived(_read_activation, _write_activation),
@@ -118,7 +118,7 @@ _COMMON = Table(
     heads.SETTINGS,
 )
 CARRIED = Table(_COMMON, LATER_IN_CONFIG)
-NOT_CARRIED = Table(settings.UNSUPPORTED, Switch("transformations", []), no_effect.ALL_OTHERS_STOP)
+NOT_CARRIED = Table(common.UNSUPPORTED, Switch("transformations", []), no_effect.ALL_OTHERS_STOP)
 
 TABLE = Table(_COMMON, NOT_CARRIED)  # NeMo's
 BRIDGE_TABLE = Table(CARRIED, NOT_CARRIED)

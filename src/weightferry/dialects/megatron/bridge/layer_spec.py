@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from weightferry.dialects.megatron import post_norms
-from weightferry.dialects.megatron.model_config import name_of, named
+from weightferry.dialects.megatron.bridge import post_norms
+from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from weightferry.dialects.megatron import command_line, providers, run_arguments
-from weightferry.dialects.megatron.command_line import Paths
-from weightferry.dialects.megatron.model_config import RUN_CONFIG
+from weightferry.dialects.megatron import providers
+from weightferry.dialects.megatron.launch import command_line, run_arguments
+from weightferry.dialects.megatron.launch.command_line import Paths
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.mapping.settings import Values
 from weightferry.model import Architecture, Model
 

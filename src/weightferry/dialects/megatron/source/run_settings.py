@@ -1,25 +1,15 @@
 """Which settings describe a Megatron run: its `args`, Bridge's config, or the base model."""
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import (
-    arguments,
-    forks,
-    from_base,
-    model_config,
-    names,
-    pattern,
-    provided,
-    providers,
-    releases,
-    slime,
-    slime_indexer,
-    source_limits,
-)
-from weightferry.dialects.megatron.arguments import ARGS
-from weightferry.dialects.megatron.model_config import RUN_CONFIG
-from weightferry.dialects.megatron.overlay import Overlay
+from weightferry.dialects.megatron import names, providers
+from weightferry.dialects.megatron.bridge import provided
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.parallel import Layout
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron.settings import arguments, forks, model_config, pattern, releases
+from weightferry.dialects.megatron.settings.arguments import ARGS
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.settings.overlay import Overlay
+from weightferry.dialects.megatron.source import from_base, slime, slime_indexer, source_limits
 from weightferry.errors import DamagedError, show
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from weightferry import side_files
 from weightferry.containers.torch_file import dtype_global
-from weightferry.dialects.megatron import config_writer
 from weightferry.dialects.megatron.parallel import Layout
+from weightferry.dialects.megatron.settings import config_writer
 from weightferry.mapping.settings import Values
 from weightferry.model import Architecture, Model
 from weightferry.tensors import DType, Tensor

@@ -3,7 +3,6 @@
 from typing import Any
 
 from weightferry.containers.unpickling import Record
-from weightferry.dialects.megatron import forks, model_config, no_effect, settings
 from weightferry.dialects.megatron.blocks import (
     LATER_IN_ARGUMENTS,
     attention,
@@ -13,7 +12,8 @@ from weightferry.dialects.megatron.blocks import (
     prediction,
 )
 from weightferry.dialects.megatron.parallel import MOST_RANKS, Layout
-from weightferry.dialects.megatron.rope import RopeKeys, YarnKeys, positions
+from weightferry.dialects.megatron.settings import common, forks, model_config, no_effect
+from weightferry.dialects.megatron.settings.rope import RopeKeys, YarnKeys, positions
 from weightferry.errors import DamagedError, show
 from weightferry.mapping.settings import NEGATED, Carry, Derived, Features, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -68,7 +68,7 @@ def _write_activation(a: Architecture) -> Values:
 
 
 _COMMON = Table(
-    settings.SHAPE,
+    common.SHAPE,
     Carry("max_position_embeddings"),
     Carry(
         "untie_embeddings_and_output_weights",
@@ -98,9 +98,9 @@ TABLE = Table(
     Carry("num_experts"),
     experts.SETTINGS,
     LATER_IN_ARGUMENTS,
-    settings.UNSUPPORTED,
-    settings.UnlessCarried("quick_geglu", False),
-    settings.UnlessCarried("softmax_scale"),
+    common.UNSUPPORTED,
+    common.UnlessCarried("quick_geglu", False),
+    common.UnlessCarried("softmax_scale"),
     # Any other spec names code that builds the layers its own way.
     Switch("spec", ["local"], forks.PLAIN_SPEC, *_HYBRID_SPECS),
     Derived(writer=lambda a: {"spec": _HYBRID_SPECS[0]} if a.has_single_blocks else {}),

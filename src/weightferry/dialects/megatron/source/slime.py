@@ -3,10 +3,10 @@
 So their `args` say nothing of them, and the tensors have to.
 """
 
-from weightferry.dialects.megatron import releases
 from weightferry.dialects.megatron.blocks import delta_net
 from weightferry.dialects.megatron.names import DECODER
-from weightferry.dialects.megatron.overlay import Overlay
+from weightferry.dialects.megatron.settings import releases
+from weightferry.dialects.megatron.settings.overlay import Overlay
 from weightferry.errors import DamagedError
 from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig

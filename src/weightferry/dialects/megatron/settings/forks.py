@@ -6,8 +6,8 @@ They are those of ms-swift, slime, miles, Pai-Megatron-Patch, MindSpeed and Mega
 import json
 from contextlib import suppress
 
-from weightferry.dialects.megatron import releases
-from weightferry.dialects.megatron.rope import STOCK_BASE, with_amplitude
+from weightferry.dialects.megatron.settings import releases
+from weightferry.dialects.megatron.settings.rope import STOCK_BASE, with_amplitude
 from weightferry.mapping.rope_settings import ORIGINAL_LENGTH, read_scaling
 from weightferry.mapping.settings import Derived, Features, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig

@@ -3,19 +3,13 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from weightferry.dialects.megatron import (
-    bridge_ranks,
-    config_writer,
-    hybrid_names,
-    model_config,
-    names,
-    pattern,
-    tensors,
-)
+from weightferry.dialects.megatron import hybrid_names, names, tensors
 from weightferry.dialects.megatron.blocks import RANK_RULES, RULES
-from weightferry.dialects.megatron.overlay import Overlay
+from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
+from weightferry.dialects.megatron.launch import bridge_ranks
 from weightferry.dialects.megatron.parallel import Layout
-from weightferry.dialects.megatron.provider import Nesting, Provider
+from weightferry.dialects.megatron.settings import config_writer, model_config, pattern
+from weightferry.dialects.megatron.settings.overlay import Overlay
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Derived, Features, Table, Values

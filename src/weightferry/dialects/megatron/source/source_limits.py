@@ -6,8 +6,8 @@ script wrote it. So the user must choose.
 
 from collections.abc import Iterator
 
-from weightferry.dialects.megatron import forks, releases
-from weightferry.dialects.megatron.rope import STOCK_BASE, STOCK_LLAMA3_FACTOR
+from weightferry.dialects.megatron.settings import forks, releases
+from weightferry.dialects.megatron.settings.rope import STOCK_BASE, STOCK_LLAMA3_FACTOR
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.rope import LinearScaling, Llama3Scaling

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from weightferry.dialects.megatron import irrelevant_arguments
+from weightferry.dialects.megatron.launch import irrelevant_arguments
 from weightferry.mapping.settings import Values
 
 # What is carried, with Megatron-LM's default, by the section of Megatron-Bridge's config.

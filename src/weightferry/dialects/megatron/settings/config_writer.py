@@ -1,7 +1,7 @@
 """The model config that we write for Megatron-Bridge and NeMo."""
 
 from weightferry.dialects.megatron import padding
-from weightferry.dialects.megatron.model_config import BRIDGE_TABLE, TABLE, named, provider
+from weightferry.dialects.megatron.settings.model_config import BRIDGE_TABLE, TABLE, named, provider
 from weightferry.mapping.settings import Table, Values
 from weightferry.model import Architecture, Model
 from weightferry.model.rope import YarnScaling

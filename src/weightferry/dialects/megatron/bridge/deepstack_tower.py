@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import msgspec
 
-from weightferry.dialects.megatron import names, towers
-from weightferry.dialects.megatron.provider import Provider
+from weightferry.dialects.megatron import names
+from weightferry.dialects.megatron.bridge import towers
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, ROWS, ShardedRule
 from weightferry.mapping.rules import Fuse, under
 from weightferry.mapping.settings import Derived, Features, Switch, Values

@@ -1,0 +1,1 @@
+"""The command or call that loads an output or resumes its run, and the limits of each."""
