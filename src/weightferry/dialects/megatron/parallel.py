@@ -60,6 +60,10 @@ class Layout:
         first, last = (n and 2 * n for n in (self.first_stage_layers, self.last_stage_layers))
         return replace(self, first_stage_layers=first, last_stage_layers=last)
 
+    def needs_sequence_parallel(self, a: Architecture) -> bool:
+        """Megatron refuses to train experts under tensor parallelism without it."""
+        return a.num_experts > 0 and self.tp > 1
+
     def sizes(self, *, experts: bool) -> dict[str, int]:
         dense = {"tp": self.tp, "pp": self.pp, "vp": self.vp}
         return dense | ({"ep": self.ep, "etp": self.etp} if experts else {})

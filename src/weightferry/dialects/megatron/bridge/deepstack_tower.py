@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import msgspec
 
-from weightferry.dialects.megatron import names
 from weightferry.dialects.megatron.bridge import towers
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, ROWS, ShardedRule
@@ -90,6 +89,5 @@ def with_tower(provider: Provider, model_type: str, config_class: str) -> Provid
         more_config=more_config,
         hf_config=lambda cfg, a: provider.hf_config(cfg, a) | towers.read_settings(cfg, a),
         rules=[*provider.rules, *_RULES],
-        prefix=names.TEXT,
         tower=(PREFIX,),
     )

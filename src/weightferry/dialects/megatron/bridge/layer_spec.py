@@ -1,8 +1,10 @@
-"""A layer that no function of Megatron-Bridge builds, spelt out as a `ModuleSpec` in the config."""
+"""A family's own layers: a function of Megatron-Bridge, or a `ModuleSpec` that we spell out."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from weightferry.dialects.megatron.bridge import post_norms
+from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -14,6 +16,16 @@ CORE = "megatron.core.transformer"
 _CAUSAL = 2  # in the enum AttnMaskType
 # What a spec has where it has nothing, as `_classes_in` gives it.
 _EMPTY: list[object] = [None, ("", {}), ("IdentityOp", {}), ("IdentityFuncOp", {})]
+
+
+def with_function(provider: Provider, path: str) -> Provider:
+    """For a class that many families share. The function at `path` builds this family's layers."""
+    return replace(
+        provider,
+        recognises=lambda cfg: name_of(cfg.raw("transformer_layer_spec")) == name_of(path),
+        layer_specs=[name_of(path)],
+        more_config=lambda model: {"transformer_layer_spec": named(path)},
+    )
 
 
 def with_post_norms(first_linear: str, **attention_parts: str) -> Values:
@@ -42,8 +54,8 @@ def _module(name: str, parts: Values) -> Values:
     }
 
 
-def notes(a: Architecture, writing: bool) -> Iterator[str]:
-    yield from post_norms.notes(a, writing)
+def warnings(a: Architecture, writing: bool) -> Iterator[str]:
+    yield from post_norms.warnings(a, writing)
     if writing:
         yield (
             "Megatron-Bridge has no layers for this model, so run_config.yaml spells them out, and "

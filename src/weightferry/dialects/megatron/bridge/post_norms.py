@@ -29,7 +29,7 @@ def correct_epsilon(a: Architecture) -> str:
     )
 
 
-def notes(a: Architecture, writing: bool) -> Iterator[str]:
+def warnings(a: Architecture, writing: bool) -> Iterator[str]:
     if a.norm_eps == _BRIDGE_EPS:
         return
     fault = (

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from weightferry.dialects.megatron import hybrid_names, names, tensors
 from weightferry.dialects.megatron.blocks import RANK_RULES, RULES
-from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
+from weightferry.dialects.megatron.bridge import towers
+from weightferry.dialects.megatron.bridge.provider import Nesting, OpaqueNames, Provider
 from weightferry.dialects.megatron.launch import bridge_ranks
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.settings import config_writer, model_config, pattern
@@ -66,18 +67,27 @@ def config(provider: Provider, model: Model, layout: Layout | None = None) -> Va
     a = model.architecture
     common = config_writer.for_bridge(model)
     values = {key: value for key, value in common.items() if key not in provider.own_keys}
-    if provider.mixer_letter:
+    if provider.doubles_layers:
         values.pop("transformer_layer_spec", None)
     values |= _settings(provider, a) | {"num_moe_experts": a.num_experts or None}
     values |= {"_target_": provider.classes[0]} | provider.more_config(model)
-    if layout and provider.mixer_letter:
-        # Some of these classes take the ends of stages from nothing but the pattern.
-        depths = as_built(provider, layout).layers_per_stage(values["num_layers"])
-        assert depths
-        values[pattern.KEY] = pattern.in_stages(values[pattern.KEY], depths)
-        layout = replace(layout, first_stage_layers=None, last_stage_layers=None)
-    values |= bridge_ranks.settings(a, layout) if layout else {}
+    if layout:
+        values |= bridge_ranks.settings(a, layout) | stages(provider, a, layout)
     return _nested(values, provider.nesting) if provider.nesting else values
+
+
+def stages(provider: Provider, a: Architecture, layout: Layout) -> Values:
+    """The settings that take the place of the end stages' sizes, where layers are doubled.
+
+    Some of those classes take the ends of stages from nothing but the pattern.
+    """
+    if not provider.doubles_layers:
+        return {}
+    counts = layout.layers_per_stage(a.num_hidden_layers)
+    assert counts
+    depths = [2 * count // layout.vp for count in counts * layout.vp]
+    staged = pattern.in_stages(_settings(provider, a)[pattern.KEY], depths)
+    return {pattern.KEY: staged} | bridge_ranks.end_stages(Layout())
 
 
 def _settings(provider: Provider, a: Architecture) -> Values:
@@ -95,7 +105,7 @@ def _nested(values: Values, nesting: Nesting) -> Values:
 
 def _has_pairs(provider: Provider, cfg: TypedConfig) -> bool:
     """An earlier release of Bridge may have built the same class with plain numbers."""
-    return provider.mixer_letter is not None and pattern.KEY in cfg
+    return provider.doubles_layers and pattern.KEY in cfg
 
 
 def with_plain_names(
@@ -116,49 +126,66 @@ def read(
 ) -> Model:
     rules = [*provider.rules, *RULES]
     whole = tensors.joined(with_plain_names(provider, state, a, cfg), a, findings, rules)
-    if a.tower:
-        whole = replace(whole, tensors=whole.tensors | _joined_tower(provider, whole, findings))
+    tower = [name for name in whole.tensors if name.startswith(provider.tower)]
+    if provider.opaque:
+        joined = _joined_tower(provider.opaque, tower, whole, findings)
+        whole = replace(whole, tensors=whole.tensors | joined)
     model, inventory = tensors.take(whole, a, findings, rules)
+    if provider.opaque:
+        weights = towers.read_opaque(
+            provider.opaque, inventory, [n for n in tower if n in inventory]
+        )
+        model = replace(model, weights={**model.weights, **weights})
     model = with_origin(provider, model, cfg)
-    left = [name for name in whole.tensors if name.startswith(provider.tower) and name in inventory]
-    tower = provider.read_tower(inventory, left, model)
-    for note in provider.notes(a, False):
-        findings.warn(note)
+    for warning in provider.warnings(a, False):
+        findings.warn(warning)
     inventory.close()
-    return replace(model, weights={**model.weights, **tower})
+    return model
 
 
-def _joined_tower(provider: Provider, state: StateDict, findings: Findings) -> dict[str, Tensor]:
+def _joined_tower(
+    spelling: OpaqueNames, tower: list[str], state: StateDict, findings: Findings
+) -> dict[str, Tensor]:
     """Those tensors of an opaque tower that ranks divide. Their copies of the others must agree."""
     joined = {}
-    for name, shards in state.shards.items():
-        if name in provider.divided_in_tower and shards[0].tensor.shape:
+    for name in filter(state.shards.__contains__, tower):
+        shards = state.shards[name]
+        if name in spelling.divided and shards[0].tensor.shape:
             joined[name] = concat([shard.tensor for shard in shards])
-        elif name.startswith(provider.tower):
+        else:
             tensors.check_copies(state.stored_names[name], shards, findings)
     return joined
 
 
 def write(provider: Provider, model: Model) -> dict[str, Tensor]:
     named = tensors.write(_without_opaque_tower(model), [*provider.rules, *RULES])
-    return _as_stored(provider, {**named, **provider.write_tower(model)}, model.architecture)
+    if provider.opaque:
+        named |= towers.write_opaque(provider.opaque, model)
+    return _as_stored(provider, named, model.architecture)
 
 
 def write_shards(provider: Provider, model: Model, layout: Layout) -> dict[str, list[Shard]]:
     rules = [*provider.rules, *RANK_RULES]
     shards = tensors.write_shards(_without_opaque_tower(model), layout, rules, engine=True)
-    for name, tensor in provider.write_tower(model).items():
-        if name not in provider.divided_in_tower:
-            shards[name] = [Shard(tensor)]
-        elif (rows := tensor.shape[0]) % layout.tp:
-            raise UsageError(
-                f"Tensor parallel size {layout.tp} does not divide the {rows} rows of {name}."
-            )
-        else:
-            shards[name] = list(map(Shard, tensor.chunk(0, layout.tp)))
+    if provider.opaque:
+        shards |= _tower_shards(provider.opaque, model, layout.tp)
     if provider.renames_only_torch_dist:
         provider = replace(provider, to_stored=lambda name, a: name)
     return _as_stored(provider, shards, model.architecture)
+
+
+def _tower_shards(spelling: OpaqueNames, model: Model, tp: int) -> dict[str, list[Shard]]:
+    shards = {}
+    for name, tensor in towers.write_opaque(spelling, model).items():
+        if name not in spelling.divided:
+            shards[name] = [Shard(tensor)]
+        elif (rows := tensor.shape[0]) % tp:
+            raise UsageError(
+                f"Tensor parallel size {tp} does not divide the {rows} rows of {name}."
+            )
+        else:
+            shards[name] = list(map(Shard, tensor.chunk(0, tp)))
+    return shards
 
 
 def _without_opaque_tower(model: Model) -> Model:
@@ -170,7 +197,7 @@ def _as_stored(provider: Provider, named: dict[str, T], a: Architecture) -> dict
     def stored(name: str) -> str:
         if name.startswith(provider.tower):
             return provider.to_stored(name, a)
-        numbered = hybrid_names.hybrid_name(name, pairs=True) if provider.mixer_letter else name
+        numbered = hybrid_names.hybrid_name(name, pairs=True) if provider.doubles_layers else name
         return provider.prefix + provider.to_stored(numbered, a)
 
     return {stored(name): each for name, each in named.items()}
@@ -188,16 +215,16 @@ def require_fit(provider: Provider, layout: Layout, a: Architecture) -> None:
 
 def as_built(provider: Provider, layout: Layout) -> Layout:
     """The layout in Megatron's own layers, of which the class may make two for each."""
-    return layout.with_doubled_layers() if provider.mixer_letter else layout
+    return layout.with_doubled_layers() if provider.doubles_layers else layout
 
 
 def correction(provider: Provider, a: Architecture, findings: Findings) -> str:
-    """The statement that a loaded `model` needs, if any. The report's notes say why."""
-    for note in provider.notes(a, True):
-        findings.warn(note)
+    """The statement that a loaded `model` needs, if any. The report's warnings say why."""
+    for warning in provider.warnings(a, True):
+        findings.warn(warning)
     return provider.after_loading(a)
 
 
 def unstacked(provider: Provider, a: Architecture) -> tuple[str, ...]:
-    stacks = provider.stacks_layers(a) and not (provider.mixer_letter or a.has_unlike_layers)
+    stacks = provider.stacks_layers(a) and not (provider.doubles_layers or a.has_unlike_layers)
     return () if stacks else (provider.prefix + names.DECODER,)

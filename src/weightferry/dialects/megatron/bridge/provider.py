@@ -1,15 +1,14 @@
 """Describes a model class of Megatron-Bridge that computes more than its common settings say."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from weightferry.dialects.megatron.names import TEXT
 from weightferry.dialects.megatron.sharding import ShardedRule
-from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.settings import Setting, Values
 from weightferry.mapping.typed_config import TypedConfig
-from weightferry.model import Architecture, Model, Weight
-from weightferry.tensors import Tensor
+from weightferry.model import Architecture, Model
 
 Rename = Callable[[str, Architecture], str]
 
@@ -20,6 +19,16 @@ class Nesting(NamedTuple):
     builder: str
     transformer: str = "megatron.bridge.models.transformer_config.TransformerConfig"
     outer_keys: Sequence[str] = ()  # the class's own keys that stay outside
+
+
+class OpaqueNames(NamedTuple):
+    """How a class stores a tower of transformers' own, whose weights no rule names."""
+
+    # Each pair is a regular expression for a name, and what takes its place.
+    to_bridge: Sequence[tuple[str, str]] = ()
+    to_hf: Sequence[tuple[str, str]] = ()
+    transposed: Sequence[str] = ()  # Bridge's names of the matrices that it has the other way round
+    divided: Sequence[str] = ()  # those whose rows tensor-parallel ranks divide. They copy the rest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +53,8 @@ class Provider:
     # The last parts of the names of the layer specs that it may have, beside the stock ones.
     layer_specs: Sequence[str] = ()
     nesting: Nesting | None = None  # if the class that is written has an inner config
-    # For keys that are no features, such as a layer spec, token ids or a tower's config.
+    # Writes keys that are no features, such as token ids or a tower's config, and reads them back
+    # as those of Hugging Face. Unlike `settings`, it takes no part in what the class can hold.
     more_config: Callable[[Model], Values] = lambda model: {}
     hf_config: Callable[[TypedConfig, Architecture], Values] = lambda cfg, a: {}
 
@@ -70,18 +80,20 @@ class Provider:
 
     # A statement that corrects `model`, the list that Bridge has loaded, where no setting can.
     after_loading: Callable[[Architecture], str] = lambda a: ""
-    # For the report. The second argument says whether the model is being written.
-    notes: Callable[[Architecture, bool], Iterable[str]] = lambda a, writing: ()
+    # Where the class departs from the model. The second argument says whether it is being written.
+    warnings: Callable[[Architecture, bool], Iterable[str]] = lambda a, writing: ()
 
-    prefix: str = ""  # of the language model's tensors
-    tower: tuple[str, ...] = ()  # the prefixes of all other tensors, in the rules and as stored
-    # For the weights of an opaque tower, which no rule names.
-    read_tower: Callable[[Inventory, Sequence[str], Model], Mapping[Weight, Tensor]] = field(
-        default=lambda inventory, names, model: {}
-    )
-    # The stored names of those whose rows tensor-parallel ranks divide. They copy all others.
-    divided_in_tower: Sequence[str] = ()
-    write_tower: Callable[[Model], Mapping[str, Tensor]] = lambda model: {}
+    tower: tuple[str, ...] = ()  # the prefixes of its towers' tensors, in the rules and as stored
+    opaque: OpaqueNames | None = None  # unless `rules` name those tensors
+
+    @property
+    def prefix(self) -> str:
+        """Of the language model's tensors."""
+        return TEXT if self.tower else ""
+
+    @property
+    def doubles_layers(self) -> bool:
+        return self.mixer_letter is not None
 
     @property
     def title(self) -> str:

@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from weightferry.dialects.megatron.bridge.provider import Provider
-from weightferry.dialects.megatron.names import TEXT
+from weightferry.dialects.megatron.bridge.provider import OpaqueNames
 from weightferry.errors import DamagedError
 from weightferry.mapping import tower_settings
 from weightferry.mapping.inventory import Inventory
@@ -17,8 +15,8 @@ from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.model.rope import LinearScaling
 from weightferry.tensors import Tensor
 
-# A pattern for a name, and what takes its place.
-Renames = Sequence[tuple[str, str]]
+# For a tower that transformers has under `model.`, and Bridge at the top.
+UNDER_MODEL = OpaqueNames(to_bridge=[(r"^model\.", "")], to_hf=[("^", "model.")])
 
 
 def multimodal_rope(*, interleaved: bool) -> Derived:
@@ -72,36 +70,28 @@ def token_ids(config: Mapping[str, Any], *keys: str) -> Values:
     return {key: config[key] for key in keys if type(config.get(key)) is int}
 
 
-def _renamed(name: str, renames: Renames) -> str:
+def read_opaque(
+    spelling: OpaqueNames, inventory: Inventory, names: Sequence[str]
+) -> dict[Weight, Tensor]:
+    weights = {}
+    for name in names:
+        weight = Weight(OpaqueTower.role, _renamed(name, spelling.to_hf))
+        weights[weight] = _turned(spelling, name, inventory.take(name))
+    return weights
+
+
+def write_opaque(spelling: OpaqueNames, model: Model) -> dict[str, Tensor]:
+    tower = {w.part: t for w, t in model.weights.items() if w.role == OpaqueTower.role}
+    renamed = {_renamed(name, spelling.to_bridge): tensor for name, tensor in tower.items()}
+    return {name: _turned(spelling, name, tensor) for name, tensor in renamed.items()}
+
+
+def _renamed(name: str, renames: Sequence[tuple[str, str]]) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def with_opaque_tower(
-    provider: Provider,
-    *prefixes: str,
-    to_bridge: Renames = (),
-    to_hf: Renames = (),
-    transposed: Sequence[str] = (),
-) -> Provider:
-    """The provider with a tower of transformers' own.
-
-    `transposed` has Bridge's names of the matrices that it stores the other way round.
-    """
-
-    def turned(name: str, tensor: Tensor) -> Tensor:
-        return tensor.permute(1, 0) if name in transposed and len(tensor.shape) == 2 else tensor
-
-    def read(inventory: Inventory, names: Sequence[str], model: Model) -> dict[Weight, Tensor]:
-        return {
-            Weight(OpaqueTower.role, _renamed(name, to_hf)): turned(name, inventory.take(name))
-            for name in names
-        }
-
-    def write(model: Model) -> dict[str, Tensor]:
-        tower = {w.part: t for w, t in model.weights.items() if w.role == OpaqueTower.role}
-        renamed = {_renamed(name, to_bridge): tensor for name, tensor in tower.items()}
-        return {name: turned(name, tensor) for name, tensor in renamed.items()}
-
-    return replace(provider, prefix=TEXT, tower=prefixes, read_tower=read, write_tower=write)
+def _turned(spelling: OpaqueNames, name: str, tensor: Tensor) -> Tensor:
+    is_transposed = name in spelling.transposed and len(tensor.shape) == 2
+    return tensor.permute(1, 0) if is_transposed else tensor

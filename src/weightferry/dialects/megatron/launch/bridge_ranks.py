@@ -21,16 +21,20 @@ _PROVIDER = ("model = config.provide_distributed_model(wrap_with_ddp=False)",)
 
 def settings(a: Architecture, layout: Layout) -> Values:
     """Those of the model's config that give each rank the tensors of its file."""
-    experts = a.num_experts > 0
     return {
         **_sizes(layout),
-        "num_layers_in_first_pipeline_stage": layout.first_stage_layers,
-        "num_layers_in_last_pipeline_stage": layout.last_stage_layers,
+        **end_stages(layout),
         "vocab_size": a.vocab_size,  # with its padding, since nothing can skip rows of a rank file
         "make_vocab_size_divisible_by": layout.tp,  # or dense Gemma 4 would pad it again
-        "moe_grouped_gemm": experts,
-        # Megatron refuses to train experts under tensor parallelism without it.
-        "sequence_parallel": experts and layout.tp > 1,
+        "moe_grouped_gemm": a.num_experts > 0,
+        "sequence_parallel": layout.needs_sequence_parallel(a),
+    }
+
+
+def end_stages(layout: Layout) -> Values:
+    return {
+        "num_layers_in_first_pipeline_stage": layout.first_stage_layers,
+        "num_layers_in_last_pipeline_stage": layout.last_stage_layers,
     }
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from weightferry.dialects.megatron import providers
-from weightferry.dialects.megatron.launch import command_line, run_arguments
+from weightferry.dialects.megatron.bridge import provided
+from weightferry.dialects.megatron.launch import bridge_ranks, command_line, run_arguments
 from weightferry.dialects.megatron.launch.command_line import Paths
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.mapping.settings import Values
-from weightferry.model import Architecture, Model
+from weightferry.model import Model
 
 _PACKAGE = "megatron.bridge.training"
 _CLASSES = {
@@ -73,7 +74,7 @@ def call(model: Model, layout: Layout, run: Values, paths: Paths) -> str:
     """Python statements, in which `data` is the user's config of the dataset."""
     a = model.architecture
     length = run.get("seq_length") or "data.seq_length"
-    of_model = _layout_fields(a, layout) | {"vocab_size": run["padded_vocab_size"]}
+    of_model = _layout_fields(model, layout) | {"vocab_size": run["padded_vocab_size"]}
     tokenizer = command_line.tokenizer_arguments(model.files, paths.tokenizer)
     counting = _counting_samples(run["override_ckpt_iteration"])
     statements = [
@@ -99,10 +100,8 @@ def _step_module(model: Model) -> str:
     return f"{_PACKAGE}.{'vlm' if provider and provider.tower else 'gpt'}_step"
 
 
-def _layout_fields(a: Architecture, layout: Layout) -> Values:
-    provider = providers.chosen_for(a)
-    each = 2 if provider and provider.mixer_letter else 1  # such a class makes two layers of one
-    ends = {"first": layout.first_stage_layers, "last": layout.last_stage_layers}
+def _layout_fields(model: Model, layout: Layout) -> Values:
+    a, provider = model.architecture, providers.for_torch_dist(model)
     sizes = {
         "tensor_model_parallel_size": layout.tp,
         "pipeline_model_parallel_size": layout.pp,
@@ -110,8 +109,11 @@ def _layout_fields(a: Architecture, layout: Layout) -> Values:
         "expert_model_parallel_size": layout.ep,
     }
     fields: Values = {name: size for name, size in sizes.items() if size > 1}
-    fields |= {f"num_layers_in_{end}_pipeline_stage": n * each for end, n in ends.items() if n}
-    if a.num_experts and layout.tp > 1:
+    ends = bridge_ranks.end_stages(layout)
+    if provider and any(ends.values()):
+        ends |= provided.stages(provider, a, layout)
+    fields |= {name: value for name, value in ends.items() if value}
+    if layout.needs_sequence_parallel(a):
         fields |= {"expert_tensor_parallel_size": layout.etp, "sequence_parallel": True}
     return fields
 

@@ -32,8 +32,7 @@ def training_arguments(model: Model, layout: Layout) -> Values:
         "attention_dropout": 0.0,
         "bf16": model.dtype is DType.bfloat16,
         "fp16": model.dtype is DType.float16,
-        # Megatron refuses to train experts under tensor parallelism without it.
-        "sequence_parallel": a.num_experts > 0 and layout.tp > 1,
+        "sequence_parallel": layout.needs_sequence_parallel(a),
         **config_writer.kernel_settings(a),
     }
 

@@ -101,7 +101,7 @@ PROVIDERS = [
             "masked_softmax_fusion": False,
         },
         after_loading=post_norms.correct_epsilon,
-        notes=layer_spec.notes,
+        warnings=layer_spec.warnings,
     ),
     Provider(
         classes=["GemmaModelProvider"], family=lambda a: "gemma", settings=[gemma3.EVERY_GEMMA]
@@ -114,6 +114,6 @@ PROVIDERS = [
             *(Carry("attn_logit_softcapping"), Carry("final_logit_softcapping")),
         ],
         layer_specs=["gemma2_layer_spec"],
-        notes=post_norms.notes,
+        warnings=post_norms.warnings,
     ),
 ]

@@ -95,7 +95,7 @@ GEMMA3_TEXT = Provider(
     ],
     layer_specs=["gemma3_layer_spec"],
     after_loading=post_norms.correct_epsilon,
-    notes=post_norms.notes,
+    warnings=post_norms.warnings,
 )
 
 PROVIDERS = [GEMMA3_TEXT]

@@ -136,7 +136,7 @@ def _correct_value_norm(a: Architecture) -> str:
     )
 
 
-def _value_norm_notes(a: Architecture, writing: bool) -> Iterator[str]:
+def _value_norm_warnings(a: Architecture, writing: bool) -> Iterator[str]:
     if a.norm_eps != _DENSE_VALUE_EPS:
         yield (
             f"Megatron-Bridge norms the attention's values with the epsilon {_DENSE_VALUE_EPS:g}, "
@@ -193,7 +193,7 @@ GEMMA4_DENSE = Provider(
     stacks_layers=_is_stacked,
     lacks_parallelism=["pp"],
     after_loading=_correct_value_norm,
-    notes=_value_norm_notes,
+    warnings=_value_norm_warnings,
 )
 
 GEMMA4_EXPERTS = Provider(
@@ -223,7 +223,7 @@ GEMMA4_EXPERTS = Provider(
     from_stored=_from_stored,
     renames_only_torch_dist=True,
     after_loading=post_norms.correct_epsilon,
-    notes=post_norms.notes,
+    warnings=post_norms.warnings,
 )
 
 PROVIDERS = [GEMMA4_DENSE, GEMMA4_EXPERTS]

@@ -1,5 +1,7 @@
 """GLM-5.3-Flash: Kimi delta attention, pooled indexers, hyper-connections and a vision tower."""
 
+from collections.abc import Iterator
+
 from weightferry.dialects.megatron.blocks import hyper_connections, kimi_delta
 from weightferry.dialects.megatron.bridge import towers
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
@@ -38,47 +40,45 @@ def _more_config(model: Model) -> Values:
     }
 
 
-def _notes(a: Architecture, writing: bool) -> list[str]:
-    gates = "They start at zero" if writing else "An export leaves them out, as Bridge's does"
-    note = (
-        "Megatron runs the prediction layer on every residual stream, through hyper-connections "
-        f"that the released model lacks. {gates}. The model's logits do not depend on them."
-    )
-    return [note] if a.num_nextn_predict_layers else []
+def _warnings(a: Architecture, writing: bool) -> Iterator[str]:
+    if a.num_nextn_predict_layers:
+        fate = "They start at zero" if writing else "The export leaves them out, as Bridge's does"
+        yield (
+            "Megatron runs the prediction layer on every residual stream, through "
+            f"hyper-connections that the released model lacks. {fate}. The model's logits do not "
+            "depend on them."
+        )
 
 
-GLM5_NEXT = towers.with_opaque_tower(
-    Provider(
-        classes=[_MODULE + "config.GLM53FlashModelConfig"],
-        chosen_for=lambda a: a.tower == _TOWER,
-        family=lambda a: "glm5_next",
-        nesting=Nesting(
-            _MODULE + "builder.GLM53FlashModelBuilder",
-            _MODULE + "config.GLM53FlashTransformerConfig",
-        ),
-        layer_specs=[name_of(_STACK)],
-        own_keys=["dsa_indexer_kpool", "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"],
-        settings=[
-            Fixed(tower=_TOWER),
-            Derived(lambda _, f: {"stores_prediction_gates": f["num_nextn_predict_layers"] > 0}),
-            Derived(_read_layers, lambda a: {"hybrid_stack_spec": named(_STACK)}),
-            Carry("dsa_indexer_kpool", "index_kpool"),
-            Carry("dsa_indexer_kpool_always_select_tail", "index_kpool_always_select_tail"),
-            Switch("dsa_indexer_topk_freq", 1),  # this class would count the doubled layers
-            kimi_delta.SETTINGS,
-            hyper_connections.SETTINGS,
-        ],
-        more_config=_more_config,
-        hf_config=towers.read_settings,
-        mixer_letter=lambda a, layer: "K" if layer in a.kimi_delta_layers else "D",
-        of_letters=_of_letters,
-        notes=_notes,
-        to_stored=hyper_connections.to_stored,
-        from_stored=hyper_connections.from_stored,
+GLM5_NEXT = Provider(
+    classes=[_MODULE + "config.GLM53FlashModelConfig"],
+    chosen_for=lambda a: a.tower == _TOWER,
+    family=lambda a: "glm5_next",
+    nesting=Nesting(
+        _MODULE + "builder.GLM53FlashModelBuilder",
+        _MODULE + "config.GLM53FlashTransformerConfig",
     ),
-    "visual.",
-    to_bridge=[(r"^model\.", "")],
-    to_hf=[("^", "model.")],
+    layer_specs=[name_of(_STACK)],
+    own_keys=["dsa_indexer_kpool", "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"],
+    settings=[
+        Fixed(tower=_TOWER),
+        Derived(lambda _, f: {"stores_prediction_gates": f["num_nextn_predict_layers"] > 0}),
+        Derived(_read_layers, lambda a: {"hybrid_stack_spec": named(_STACK)}),
+        Carry("dsa_indexer_kpool", "index_kpool"),
+        Carry("dsa_indexer_kpool_always_select_tail", "index_kpool_always_select_tail"),
+        Switch("dsa_indexer_topk_freq", 1),  # this class would count the doubled layers
+        kimi_delta.SETTINGS,
+        hyper_connections.SETTINGS,
+    ],
+    more_config=_more_config,
+    hf_config=towers.read_settings,
+    mixer_letter=lambda a, layer: "K" if layer in a.kimi_delta_layers else "D",
+    of_letters=_of_letters,
+    warnings=_warnings,
+    to_stored=hyper_connections.to_stored,
+    from_stored=hyper_connections.from_stored,
+    tower=("visual.",),
+    opaque=towers.UNDER_MODEL,
 )
 
 PROVIDERS = [GLM5_NEXT]

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from weightferry.dialects.megatron.bridge import layer_spec
 from weightferry.dialects.megatron.bridge.provider import Provider
-from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Derived, Features, Fixed, Setting, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 
-_SPEC, _SCORE = "transformer_layer_spec", "moe_router_score_function"
+_SCORE = "moe_router_score_function"
 _MODELS = "megatron.bridge.models."
 _CLASSES = _MODELS + "gpt_provider.GPTModelProvider", "BridgeGPTModelConfig", "OlMoEModelProvider"
 
@@ -21,15 +21,8 @@ def _family(a: Architecture) -> str:
 
 
 def _with_spec(spec: str, chosen_for: Callable[[Architecture], bool], setting: Setting) -> Provider:
-    return Provider(
-        classes=_CLASSES,
-        chosen_for=chosen_for,
-        recognises=lambda cfg: name_of(cfg.raw(_SPEC)) == name_of(spec),
-        family=_family,
-        settings=[setting],
-        layer_specs=[name_of(spec)],
-        more_config=lambda model: {_SPEC: named(_MODELS + spec)},
-    )
+    provider = Provider(classes=_CLASSES, chosen_for=chosen_for, family=_family, settings=[setting])
+    return layer_spec.with_function(provider, _MODELS + spec)
 
 
 def _norms_across_heads(a: Architecture) -> bool:

@@ -37,6 +37,6 @@ PROVIDERS = [
         layer_specs=[layer_spec.NAME],
         more_config=lambda model: {"transformer_layer_spec": _LAYERS},
         after_loading=post_norms.correct_epsilon,
-        notes=layer_spec.notes,
+        warnings=layer_spec.warnings,
     )
 ]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from weightferry.dialects.megatron.bridge import towers
-from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.bridge.provider import OpaqueNames, Provider
 from weightferry.dialects.megatron.providers.gemma3 import GEMMA3_TEXT
 from weightferry.dialects.megatron.providers.gemma4 import GEMMA4_DENSE, GEMMA4_EXPERTS
 from weightferry.dialects.megatron.settings.model_config import named
@@ -61,30 +61,29 @@ def _gemma3_hf_config(cfg: TypedConfig, a: Architecture) -> Values:
     }
 
 
-GEMMA3 = towers.with_opaque_tower(
-    replace(
-        GEMMA3_TEXT,
-        classes=[f"{_PACKAGE}.gemma3_vl_provider.Gemma3VLModelProvider"],
-        chosen_for=lambda a: a.tower == _SIGLIP,
-        family=lambda a: "gemma3",
-        settings=[*GEMMA3_TEXT.settings, Fixed(tower=_SIGLIP)],
-        more_config=_gemma3_config,
-        hf_config=_gemma3_hf_config,
-        divided_in_tower=[_PROJECTION],
+GEMMA3 = replace(
+    GEMMA3_TEXT,
+    classes=[f"{_PACKAGE}.gemma3_vl_provider.Gemma3VLModelProvider"],
+    chosen_for=lambda a: a.tower == _SIGLIP,
+    family=lambda a: "gemma3",
+    settings=[*GEMMA3_TEXT.settings, Fixed(tower=_SIGLIP)],
+    more_config=_gemma3_config,
+    hf_config=_gemma3_hf_config,
+    tower=("vision_tower.", "multi_modal_projector."),
+    opaque=OpaqueNames(
+        to_bridge=[
+            (r"^vision_tower\.vision_model\.", "vision_tower."),
+            (r"\.mm_soft_emb_norm\.", ".mm_soft_embed_norm."),
+            (r"\.mm_input_projection_weight$", ".proj.weight"),
+        ],
+        to_hf=[
+            (r"^vision_tower\.(?!vision_model\.)", "vision_tower.vision_model."),
+            (r"\.mm_soft_embed_norm\.", ".mm_soft_emb_norm."),
+            (r"^(multi_modal_projector)\.proj\.weight$", r"\1.mm_input_projection_weight"),
+        ],
+        transposed=[_PROJECTION],
+        divided=[_PROJECTION],
     ),
-    "vision_tower.",
-    "multi_modal_projector.",
-    to_bridge=[
-        (r"^vision_tower\.vision_model\.", "vision_tower."),
-        (r"\.mm_soft_emb_norm\.", ".mm_soft_embed_norm."),
-        (r"\.mm_input_projection_weight$", ".proj.weight"),
-    ],
-    to_hf=[
-        (r"^vision_tower\.(?!vision_model\.)", "vision_tower.vision_model."),
-        (r"\.mm_soft_embed_norm\.", ".mm_soft_emb_norm."),
-        (r"^(multi_modal_projector)\.proj\.weight$", r"\1.mm_input_projection_weight"),
-    ],
-    transposed=[_PROJECTION],
 )
 
 _TEXT, _BIDIRECTIONAL = "text_config", "use_bidirectional_attention"
@@ -119,7 +118,7 @@ def _gemma4_hf_config(cfg: TypedConfig, a: Architecture) -> Values:
 
 
 def _gemma4(text: Provider, written_class: str, other_class: str) -> Provider:
-    provider = replace(
+    return replace(
         text,
         classes=[f"{_PACKAGE}.gemma4_vl_provider.{written_class}", other_class],
         chosen_for=lambda a: a.tower == _GEMMA4 and text.chosen_for(a),
@@ -131,12 +130,8 @@ def _gemma4(text: Provider, written_class: str, other_class: str) -> Provider:
         ],
         more_config=lambda model: text.more_config(model) | _gemma4_config(model),
         hf_config=lambda cfg, a: text.hf_config(cfg, a) | _gemma4_hf_config(cfg, a),
-    )
-    return towers.with_opaque_tower(
-        provider,
-        *("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."),
-        to_bridge=[(r"^model\.", "")],
-        to_hf=[("^", "model.")],
+        tower=("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."),
+        opaque=towers.UNDER_MODEL,
     )
 
 

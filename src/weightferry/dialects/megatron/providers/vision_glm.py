@@ -19,18 +19,15 @@ def _more_config(model: Model) -> Values:
     return values | {VISION: tower}
 
 
-GLM4V_MOE = towers.with_opaque_tower(
-    Provider(
-        classes=["megatron.bridge.models.glm_vl.glm_45v_provider.GLM45VModelProvider"],
-        chosen_for=lambda a: a.tower == _TOWER,
-        family=lambda a: "glm4v_moe",
-        settings=[Fixed(tower=_TOWER), towers.multimodal_rope(interleaved=False)],
-        more_config=_more_config,
-        hf_config=lambda cfg, a: towers.read_settings(cfg, a) | towers.read_ids(cfg, *_IDS),
-    ),
-    "visual.",
-    to_bridge=[(r"^model\.", "")],
-    to_hf=[("^", "model.")],
+GLM4V_MOE = Provider(
+    classes=["megatron.bridge.models.glm_vl.glm_45v_provider.GLM45VModelProvider"],
+    chosen_for=lambda a: a.tower == _TOWER,
+    family=lambda a: "glm4v_moe",
+    settings=[Fixed(tower=_TOWER), towers.multimodal_rope(interleaved=False)],
+    more_config=_more_config,
+    hf_config=lambda cfg, a: towers.read_settings(cfg, a) | towers.read_ids(cfg, *_IDS),
+    tower=("visual.",),
+    opaque=towers.UNDER_MODEL,
 )
 
 PROVIDERS = [GLM4V_MOE]

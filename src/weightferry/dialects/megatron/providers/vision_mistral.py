@@ -1,7 +1,7 @@
 """Mistral Small 3 and Ministral 3, which have Pixtral's tower."""
 
 from weightferry.dialects.megatron.bridge import towers
-from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.bridge.provider import OpaqueNames, Provider
 from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Derived, Features, Fixed, Values
 from weightferry.mapping.tower_settings import VISION
@@ -53,18 +53,16 @@ def _hf_config(cfg: TypedConfig, a: Architecture) -> Values:
     }
 
 
-MISTRAL3 = towers.with_opaque_tower(
-    Provider(
-        classes=[f"{_MODULE}.Ministral3ModelProvider"],
-        chosen_for=lambda a: a.tower == "pixtral",
-        family=lambda a: "mistral3",
-        settings=[Fixed(tower="pixtral"), Derived(_read_query_scaling, _write_query_scaling)],
-        layer_specs=[_LAYERS],
-        more_config=_more_config,
-        hf_config=_hf_config,
-    ),
-    "vision_tower.",
-    "multi_modal_projector.",
+MISTRAL3 = Provider(
+    classes=[f"{_MODULE}.Ministral3ModelProvider"],
+    chosen_for=lambda a: a.tower == "pixtral",
+    family=lambda a: "mistral3",
+    settings=[Fixed(tower="pixtral"), Derived(_read_query_scaling, _write_query_scaling)],
+    layer_specs=[_LAYERS],
+    more_config=_more_config,
+    hf_config=_hf_config,
+    tower=("vision_tower.", "multi_modal_projector."),
+    opaque=OpaqueNames(),
 )
 
 PROVIDERS = [MISTRAL3]

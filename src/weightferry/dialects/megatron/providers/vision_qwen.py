@@ -1,7 +1,7 @@
 """Qwen2.5-VL, and Qwen3-VL with experts and without."""
 
 from weightferry.dialects.megatron.bridge import deepstack_tower, towers
-from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.bridge.provider import OpaqueNames, Provider
 from weightferry.mapping.settings import Fixed, Values
 from weightferry.mapping.tower_settings import VISION
 from weightferry.model import Architecture, Model
@@ -17,16 +17,15 @@ def _more_config(model: Model) -> Values:
     return values | ids | {VISION: tower}
 
 
-QWEN2_5_VL = towers.with_opaque_tower(
-    Provider(
-        classes=[_MODULE + "qwen25_vl_provider.Qwen25VLModelProvider"],
-        chosen_for=lambda a: a.tower == _TOWER,
-        family=lambda a: "qwen2_5_vl",
-        settings=[Fixed(tower=_TOWER), towers.multimodal_rope(interleaved=False)],
-        more_config=_more_config,
-        hf_config=towers.read_settings,
-    ),
-    "visual.",
+QWEN2_5_VL = Provider(
+    classes=[_MODULE + "qwen25_vl_provider.Qwen25VLModelProvider"],
+    chosen_for=lambda a: a.tower == _TOWER,
+    family=lambda a: "qwen2_5_vl",
+    settings=[Fixed(tower=_TOWER), towers.multimodal_rope(interleaved=False)],
+    more_config=_more_config,
+    hf_config=towers.read_settings,
+    tower=("visual.",),
+    opaque=OpaqueNames(),
 )
 
 
