@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from weightferry.dialects.gemma_settings import SCALED_EMBEDDING, read_gemma2_attention
 from weightferry.dialects.megatron.settings import model_config
 from weightferry.dialects.megatron.settings.common import within_plain_length
-from weightferry.mapping.rules import Rule, under
 from weightferry.mapping.settings import Derived, Features, Setting, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.edits import closest
-from weightferry.model.features import Positive, Size
+from weightferry.model.features import Size
 from weightferry.model.rope import Llama3Scaling, YarnScaling
 from weightferry.model.run import UncertainLength
 
@@ -57,7 +57,6 @@ class NemoClass:
     default_length: int = 4096
     mixes_layers: bool = False  # whether its layer spec can have dense layers among the experts
     layer_spec: str = ""  # its own, beside megatron-core's
-    rules: Sequence[Rule] = ()  # for the weights that this layer spec adds
 
     @property
     def model_path(self) -> str:
@@ -153,20 +152,15 @@ def _write_gemma(a: Architecture) -> Values:
     )
 
 
-def _read_gemma(cfg: TypedConfig, features: Features) -> Values:
-    return {"embedding_scale": features["hidden_size"] ** 0.5}
-
-
 def _read_gemma2(cfg: TypedConfig, features: Features) -> Values:
-    scalar, window = cfg.get("query_pre_attn_scalar", Positive, 224), features["sliding_window"]
+    window = features["sliding_window"]
     return {
         "post_norms": True,
-        "attention_scale": None if scalar == features["head_dim"] else scalar**-0.5,
         "attn_logit_softcapping": cfg.get(_GEMMA2_CAP, float) or None,
         "final_logit_softcapping": cfg.get("final_logit_softcapping", float) or None,
         # The original model's windows. NeMo's are one longer, and in the other layers.
         "sliding_window": window and window - 1,
-        "full_attention_layers": features.layers(lambda i: window and i % 2),
+        **read_gemma2_attention(cfg, features),
     }
 
 
@@ -206,14 +200,9 @@ GEMMA2 = NemoClass(
     "Gemma2Config",
     reads="Gemma2Config",
     admits=_never,
-    own=[Derived(_read_gemma), Derived(_read_gemma2)],
+    own=[SCALED_EMBEDDING, Derived(_read_gemma2)],
     default_length=8192,
     layer_spec="gemma2_layer_spec",
-    rules=under(
-        "decoder.layers.{layer}.",
-        Rule("self_attention.linear_proj.post_layernorm.*", "attention_out_norm"),
-        Rule("mlp.linear_fc2.post_layernorm.*", "mlp_out_norm"),
-    ),
 )
 
 # Reading takes the first whose name matches; writing, the first of those that fit equally.
@@ -261,7 +250,7 @@ CLASSES = (
         "gemma.GemmaModel",
         "GemmaConfig",
         reads="(Code)?GemmaConfig",
-        own=[Derived(_read_gemma, _write_gemma)],
+        own=[SCALED_EMBEDDING, Derived(writer=_write_gemma)],
     ),
     NemoClass(
         "deepseek_v3",

@@ -47,7 +47,7 @@ class Nemo(Dialect):
             padding=_padding(cls, a, cfg, layout.tp),
             uncertain_length=classes.uncertain_length(cfg),
         )
-        model = tensors.read(state, a, findings, [*RULES, *cls.rules])
+        model = tensors.read(state, a, findings, RULES)
         return replace(model, family=cls.family, run=run)
 
     def read_config(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:

@@ -2,6 +2,7 @@
 
 import math
 
+from weightferry.dialects.gemma_settings import SCALAR, SCALED_EMBEDDING, read_attention_scale
 from weightferry.dialects.hf.blocks import (
     ACTIVATIONS,
     ATTENTION_BIAS,
@@ -26,12 +27,9 @@ from weightferry.mapping.settings import (
 )
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.features import Positive
 
 _DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
-_SCALAR = "query_pre_attn_scalar"
 
-SCALED_EMBEDDING = Derived(lambda _, features: {"embedding_scale": features["hidden_size"] ** 0.5})
 _DECODER = Table(
     SIZES,
     HEAD_DIM,
@@ -52,14 +50,13 @@ _FIRST_ACTIVATIONS = Spelling(
 
 
 def _read_attention_scale(cfg: TypedConfig, features: Features) -> Values:
-    scalar = cfg.get(_SCALAR, Positive, features["head_dim"])
-    return {"attention_scale": None if scalar == features["head_dim"] else scalar**-0.5}
+    return read_attention_scale(cfg, features, default=features["head_dim"])
 
 
 def _write_attention_scale(a: Architecture) -> Values:
     """transformers takes only a whole number. Any other scale goes into the weights."""
     scalar = a.multiplier("attention_scale") ** -2
-    return {_SCALAR: round(scalar) if math.isclose(scalar, round(scalar)) else a.head_dim}
+    return {SCALAR: round(scalar) if math.isclose(scalar, round(scalar)) else a.head_dim}
 
 
 ATTENTION_SCALE = Derived(_read_attention_scale, _write_attention_scale)
@@ -83,7 +80,7 @@ GEMMA2 = Family(
     | {
         "num_key_value_heads": 4,
         "hidden_activation": "gelu_pytorch_tanh",
-        _SCALAR: 256,
+        SCALAR: 256,
         "sliding_window": 4096,
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,

@@ -1,9 +1,10 @@
 """The language model of Gemma 3."""
 
+from weightferry.dialects.gemma_settings import SCALED_EMBEDDING
 from weightferry.dialects.hf import blocks
 from weightferry.dialects.hf.blocks import ATTENTION_BIAS, HEAD_DIM, SIZES, layer_types
 from weightferry.dialects.hf.families import gemma
-from weightferry.dialects.hf.families.gemma import ATTENTION_SCALE, SCALED_EMBEDDING
+from weightferry.dialects.hf.families.gemma import ATTENTION_SCALE
 from weightferry.dialects.hf.family import SEQUENCE, Family
 from weightferry.dialects.hf.rope import rope_by_layer_type
 from weightferry.mapping.settings import Carry, Derived, Fixed, Spelling, Values

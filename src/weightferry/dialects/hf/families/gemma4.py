@@ -4,6 +4,11 @@ from collections.abc import Collection
 
 import msgspec
 
+from weightferry.dialects.gemma_settings import (
+    SCALED_EMBEDDING,
+    read_shared_layers,
+    write_shared_layers,
+)
 from weightferry.dialects.hf.blocks import (
     ATTENTION_BIAS,
     HEAD_DIM,
@@ -13,7 +18,7 @@ from weightferry.dialects.hf.blocks import (
     layer_types,
     mlp,
 )
-from weightferry.dialects.hf.families.gemma import HIDDEN_ACTIVATION, SCALED_EMBEDDING
+from weightferry.dialects.hf.families.gemma import HIDDEN_ACTIVATION
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import FULL, SLIDING, of_layer_type
 from weightferry.dialects.hf.spelling import PRIVATE
@@ -22,7 +27,7 @@ from weightferry.mapping.rules import Fuse, Rule, under
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.features import Count, Size
+from weightferry.model.features import Size
 from weightferry.model.rope import ProportionalScaling, RopeScaling
 
 _OMITS_SHARED_KV = PRIVATE + "omits_shared_kv"
@@ -90,24 +95,15 @@ def _write_rope(a: Architecture) -> Values:
 
 
 def _read_shared_layers(cfg: TypedConfig, features: Features) -> Values:
-    first = features["num_hidden_layers"] - cfg.get("num_kv_shared_layers", Count, 0)
-    shared = features.layers(lambda layer: layer >= first)
-    doubled = shared if cfg.get("use_double_wide_mlp", bool) else ()
-    if doubled and features["num_experts"]:
+    values = read_shared_layers(cfg, features)
+    if values["double_wide_mlp_layers"] and features["num_experts"]:
         cfg.object_to("use_double_wide_mlp", True)
-    return {
-        "kv_shared_layers": shared,
-        "double_wide_mlp_layers": doubled,
-        "omits_shared_kv": bool(shared and cfg.raw(_OMITS_SHARED_KV)),
-    }
+    omits = bool(values["kv_shared_layers"] and cfg.raw(_OMITS_SHARED_KV))
+    return values | {"omits_shared_kv": omits}
 
 
 def _write_shared_layers(a: Architecture) -> Values:
-    return {
-        "num_kv_shared_layers": len(a.kv_shared_layers),
-        "use_double_wide_mlp": bool(a.double_wide_mlp_layers),
-        _OMITS_SHARED_KV: a.omits_shared_kv,
-    }
+    return write_shared_layers(a) | {_OMITS_SHARED_KV: a.omits_shared_kv}
 
 
 def _read_experts(cfg: TypedConfig, features: Features) -> Values:

@@ -6,6 +6,7 @@ the embedding and caps the logits, as these models do. The tensors have the same
 
 import math
 
+from weightferry.dialects.gemma_settings import read_gemma2_attention
 from weightferry.dialects.megatron.bridge import layer_spec, post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.providers import gemma3
@@ -13,7 +14,6 @@ from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.mapping.settings import Carry, Derived, Features, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.features import Positive
 
 _CLASS = f"{gemma3.PACKAGE}.gemma4_provider.Gemma4ModelProvider"
 _PLAIN_LAYERS = named("megatron.bridge.models.gpt_provider.default_layer_spec")
@@ -36,7 +36,7 @@ def _has_layers(cfg: TypedConfig, layers: Values) -> bool:
 
 def _read_base(cfg: TypedConfig, features: Features) -> Values:
     """Plain attention takes the class's two rotations as that of queries and that of keys."""
-    local, base = cfg.get("rotary_base", tuple[Positive, Positive], (10_000.0, 1_000_000.0))
+    local, base = gemma3.rope_bases(cfg)
     for key, same in (
         ("rotary_base", local == base),
         ("global_head_dim", cfg.raw("global_head_dim") == features["head_dim"]),
@@ -67,15 +67,6 @@ _AS_GEMMA4 = Table(
         )
     ),
 )
-
-
-def _read_earlier_gemma2(cfg: TypedConfig, features: Features) -> Values:
-    """Its attention goes by these, and not by the common settings."""
-    scalar = cfg.get("query_pre_attn_scalar", Positive, 224)
-    return {
-        "attention_scale": None if scalar == features["head_dim"] else scalar**-0.5,
-        "full_attention_layers": features.layers(lambda i: features["sliding_window"] and i % 2),
-    }
 
 
 PROVIDERS = [
@@ -110,7 +101,7 @@ PROVIDERS = [
         classes=["Gemma2ModelProvider"],
         family=lambda a: "gemma2",
         settings=[
-            *(gemma3.EVERY_GEMMA, post_norms.SETTINGS, Derived(_read_earlier_gemma2)),
+            *(gemma3.EVERY_GEMMA, post_norms.SETTINGS, Derived(read_gemma2_attention)),
             *(Carry("attn_logit_softcapping"), Carry("final_logit_softcapping")),
         ],
         layer_specs=["gemma2_layer_spec"],

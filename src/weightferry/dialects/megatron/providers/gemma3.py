@@ -1,5 +1,6 @@
 """The language model of Gemma 3, and the settings that Bridge's other classes for Gemma share."""
 
+from weightferry.dialects.gemma_settings import SCALED_EMBEDDING
 from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.settings.model_config import named
@@ -44,8 +45,14 @@ def _write_windows(a: Architecture) -> Values:
     return {"window_size": a.sliding_window, _PATTERN: pattern}
 
 
-def _read_bases(cfg: TypedConfig, features: Features) -> Values:
+def rope_bases(cfg: TypedConfig) -> tuple[float, float]:
+    """That of the layers with a window, and that of the others."""
     local, base = cfg.get("rotary_base", tuple[Positive, Positive], (10_000.0, 1_000_000.0))
+    return local, base
+
+
+def _read_bases(cfg: TypedConfig, features: Features) -> Values:
+    local, base = rope_bases(cfg)
     return {"rope_local_base_freq": local, "rope_theta": base}
 
 
@@ -64,7 +71,7 @@ def _read_factor(cfg: TypedConfig, features: Features) -> Values:
 
 
 EVERY_GEMMA = Table(
-    Derived(lambda _, features: {"embedding_scale": features["hidden_size"] ** 0.5}),
+    SCALED_EMBEDDING,
     Derived(writer=lambda a: TANH_GELU if a.hidden_act == "gelu_tanh" else {}),
 )
 # These classes replace the rotary embedding, so that the common settings do not reach it.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
+from weightferry.dialects.gemma_settings import read_shared_layers, write_shared_layers
 from weightferry.dialects.megatron import names
 from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
@@ -93,8 +94,8 @@ def _or_else(key: str, feature: str, usual: str) -> Derived:
 def _read_dense_windows(cfg: TypedConfig, features: Features) -> Values:
     """This class takes the window as megatron-core does, but a list of any kind as its pattern."""
     before, _ = cfg.get("window_size", tuple[Count, int], (511, 0))
-    if isinstance(cfg.raw(_SKIP), list | tuple):
-        slides = features.per_layer(_SKIP, bool | int | str) or []
+    is_list = isinstance(cfg.raw(_SKIP), list | tuple)
+    if is_list and (slides := features.per_layer(_SKIP, bool | int | str)):
         full = features.layers(lambda layer: slides[layer] not in (1, "sliding_attention"))
     else:
         period = cfg.get(_SKIP, Size)
@@ -107,19 +108,12 @@ def _write_dense_windows(a: Architecture) -> Values:
     return {"window_size": (window - 1, 0), _SKIP: pattern_of(a, gemma3.full_layers(a), 0)}
 
 
-def _read_shared_layers(cfg: TypedConfig, features: Features) -> Values:
-    first = features["num_hidden_layers"] - cfg.get("num_kv_shared_layers", Count, 0)
-    shared = features.layers(lambda layer: layer >= first)
-    doubled = shared if cfg.get("use_double_wide_mlp", bool) else ()
-    return {"kv_shared_layers": shared, "double_wide_mlp_layers": doubled}
-
-
 def _write_dense(a: Architecture) -> Values:
     # The branch for a layer's own embedding has this activation, whatever the config says.
     fixed = gemma3.TANH_GELU if a.hidden_size_per_layer_input else {}
-    return fixed | {
-        "num_kv_shared_layers": len(a.kv_shared_layers),
-        "use_double_wide_mlp": bool(a.double_wide_mlp_layers),
+    return {
+        **fixed,
+        **write_shared_layers(a),
         "per_layer_embed_vocab_size": a.vocab_size_per_layer_input,
         "masked_softmax_fusion": False,  # in older releases that kernel ignores a window
     }
@@ -177,7 +171,7 @@ GEMMA4_DENSE = Provider(
             Carry("per_layer_embed_vocab_size", "vocab_size_per_layer_input"),
             when="hidden_size_per_layer_input",
         ),
-        Derived(_read_shared_layers, _write_dense),
+        Derived(read_shared_layers, _write_dense),
         Derived(lambda _, f: {"qk_norm": True, "attention_scale": f["attention_scale"] or 1.0}),
         Switch("scale_embeddings_by_hidden_size", True),
     ],
