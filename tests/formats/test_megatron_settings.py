@@ -58,7 +58,7 @@ def keys_that_are_read(saved):
     keys = set()
     recipes = "gpt2", "llama_3", "mistral", "mixtral", "deepseek_v3"
     for a in (architecture(saved(recipe)) for recipe in recipes):
-        for table in (arguments.TABLE, model_config.TABLE):
+        for table in (arguments.TABLE, model_config.NEMO_TABLE):
             for changes in (
                 {},
                 {"position_embedding_type": "yarn", "rope_scaling_type": "yarn"},

@@ -92,7 +92,9 @@ def test_reading_undoes_writing(architecture):
     assert not findings.refusals
 
 
-@pytest.mark.parametrize("table", [arguments.TABLE, model_config.TABLE], ids=["args", "config"])
+@pytest.mark.parametrize(
+    "table", [arguments.TABLE, model_config.NEMO_TABLE], ids=["args", "config"]
+)
 @given(architectures())
 def test_megatron_holds_every_feature_that_it_can_express(table, architecture):
     held = table.read_back(architecture, vocab_size=architecture.vocab_size)

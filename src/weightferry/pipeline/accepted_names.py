@@ -50,7 +50,7 @@ def known_names() -> set[str]:
     from weightferry.dialects.megatron.settings import arguments, model_config
 
     tables = [family.table for family in by_model_type().values()]
-    tables += cerebras.TABLE, arguments.TABLE, model_config.TABLE
+    tables += cerebras.TABLE, arguments.TABLE, model_config.NEMO_TABLE
     tables += map(provided.table, providers.every())
     return {*FEATURES, *_OTHER_NAMES.split()}.union(*(table.objections() for table in tables))
 

@@ -48,8 +48,8 @@ class Megatron(Dialect):
         architecture, run = run_settings.read(
             state, options, findings, legacy_model=self.legacy_model, ours=self.written_by_us
         )
-        for note in source_limits.notes(architecture):
-            findings.warn(note)
+        for warning in source_limits.warnings(architecture):
+            findings.warn(warning)
         if found := run_settings.provider_of(state, options, findings):
             provider, cfg = found
             model = provided.read(provider, state, architecture, cfg, findings)
@@ -229,9 +229,11 @@ class MegatronRanks(Megatron):
         return f"{loading}; {statement}" if statement else loading
 
     def _provider(self, model: Model) -> Provider | None:
-        """A model that Megatron-LM's script can build is written for that, which loads these."""
+        """Never a class that is only preferred, since Megatron-LM's script loads rank files."""
         chosen = providers.chosen_for(model.architecture)
-        return (chosen and self.layout.tp > 1 and chosen.with_tensor_parallelism) or chosen
+        if chosen and chosen.with_tensor_parallelism and self.layout.tp > 1:
+            return chosen.with_tensor_parallelism
+        return chosen
 
     def _is_for_bridge(self, model: Model) -> bool:
         return bool(self._provider(model) or model.architecture.num_labels)

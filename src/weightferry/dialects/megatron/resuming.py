@@ -8,7 +8,7 @@ from typing import Any
 from weightferry.dialects.megatron import padding
 from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.launch import bridge_run, run_arguments
-from weightferry.dialects.megatron.launch.command_line import Paths
+from weightferry.dialects.megatron.launch.command_line import Paths, flag_of
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.errors import show, some
 from weightferry.findings import Findings
@@ -223,7 +223,7 @@ def how_to_resume(
     values |= _overrides(settings, values)
     # Other padding would give another softmax, so it changes only if the ranks need that.
     values["padded_vocab_size"] = round_up(padding.true_size(model), layout.tp)
-    _note_what_changes(training, model.dtype, findings)
+    _report_what_changes(training, model.dtype, findings)
     if a.num_experts:
         apart = has_experts_apart(layout)
         findings.warn(
@@ -236,18 +236,14 @@ def how_to_resume(
     several = {name: flags.pop(name) for name, v in list(flags.items()) if isinstance(v, list)}
     command = _Resuming(layout=layout, of_the_run=flags).how_to_load(model, paths, findings)
     in_bridge = not command.startswith("pretrain_")
-    _note_what_is_unknown(settings, values, findings, in_bridge=in_bridge)
-    _note_what_is_not_carried(settings, model, values, findings, in_bridge=in_bridge)
+    _report_what_is_unknown(settings, values, findings, in_bridge=in_bridge)
+    _report_what_is_not_carried(settings, model, values, findings, in_bridge=in_bridge)
     if in_bridge:
         step = ", and `forward_step` is that of your run" if a.num_labels else ""
         findings.note(f"In the call below, `data` is Megatron-Bridge's config of your data{step}.")
         return bridge_run.call(model, layout, values, paths)
-    words = [w for name, v in several.items() for w in (_flag(name), *v)]
+    words = [w for name, v in several.items() for w in (flag_of(name), *v)]
     return f"{command} {shlex.join(map(str, words))}".strip()
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _as_flags(settings: TrainingSettings, values: Values) -> Values:
@@ -259,12 +255,12 @@ def _as_flags(settings: TrainingSettings, values: Values) -> Values:
     return {name: v for name, v in flags.items() if name not in run_arguments.ONLY_IN_BRIDGE}
 
 
-def _note_what_is_unknown(
+def _report_what_is_unknown(
     settings: TrainingSettings, values: Values, findings: Findings, *, in_bridge: bool
 ) -> None:
     if not (names := _unknown(settings, values)):
         return
-    spelt = bridge_run.place_of if in_bridge else _flag
+    spelt = bridge_run.place_of if in_bridge else flag_of
     listed = ", ".join(map(spelt, names))
     where = "Set them before `pretrain`" if in_bridge else "Add them at the end of the command"
     text = f"The source does not record {listed}. {where}, with the values that the run had."
@@ -275,7 +271,7 @@ def _note_what_is_unknown(
     findings.warn(text)
 
 
-def _note_what_is_not_carried(
+def _report_what_is_not_carried(
     settings: TrainingSettings, model: Model, values: Values, findings: Findings, *, in_bridge: bool
 ) -> None:
     if args := _native(settings, "args"):
@@ -295,19 +291,19 @@ def _note_what_is_not_carried(
         )
 
 
-def _note_what_changes(training: Training, dtype: DType, findings: Findings) -> None:
+def _report_what_changes(training: Training, dtype: DType, findings: Findings) -> None:
     settings = training.settings
     findings.note(f"Kept the optimizer state: the run goes on from step {settings.iteration:,}.")
     if not _native(settings, "args"):
         findings.warn("The order of the data and the random state are not carried over.")
     elif dtype is DType.float16:
-        findings.warn("The random state and the loss scale of fp16 start afresh.")
+        findings.note("The random state and the loss scale of fp16 start afresh.")
     else:
-        findings.warn("The random state starts afresh.")
+        findings.note("The random state starts afresh.")
     if settings.decays_vectors and settings.weight_decay:
         findings.warn("The run applied weight decay to norms and biases too. Megatron will not.")
     if frozen := sorted(name for name in training.untrained if not name.endswith("expert_bias")):
         findings.warn(
-            f"{some(frozen, 2)} had no optimizer state, so the output has zeros for it. Megatron "
-            "will train these weights unless your script freezes them."
+            f"{some(frozen, 2)} had no optimizer state, so the output has zeros in its place. "
+            "Megatron will train these weights unless your script freezes them."
         )

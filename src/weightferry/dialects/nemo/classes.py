@@ -82,7 +82,7 @@ class NemoClass:
 
     def read(self, cfg: TypedConfig, vocab_size: int) -> Architecture:
         length = Derived(self._read_length)
-        table = Table(model_config.TABLE, length, *self.own)
+        table = Table(model_config.NEMO_TABLE, length, *self.own)
         return table.architecture(cfg, vocab_size=vocab_size)
 
     def _read_length(self, cfg: TypedConfig, features: Features) -> Values:
@@ -286,7 +286,7 @@ def choose(a: Architecture, family: str | None) -> tuple[NemoClass, Architecture
     for cls in CLASSES:
         if cls.admits(a) and (key := cls.family or "") not in held:
             short = within_plain_length(a)
-            cfg = TypedConfig(cls.write(short, model_config.TABLE.write(short)), "the output")
+            cfg = TypedConfig(cls.write(short, model_config.NEMO_TABLE.write(short)), "the output")
             classes[key], held[key] = cls, within_plain_length(cls.read(cfg, a.vocab_size))
     best = closest(a, held, family)
     return classes[best], held[best]

@@ -75,7 +75,7 @@ class Nemo(Dialect):
             findings.object_to(
                 "rope_scaling",
                 "NeMo's Llama 4 records RoPE scaling but never applies it, and no stock config "
-                "can.\nIn NeMo this model would compute something else, more so on longer input.",
+                "can. In NeMo this model would compute something else, more so on longer input.",
             )
         if name := own_class(Tokenizer(model.files)):
             findings.object_to(
@@ -103,10 +103,10 @@ def _described(model: Model) -> Document:
     """The model as `model.yaml` has it. Nothing in it is text from the source."""
     a = model.architecture
     cls = classes.choose(a.replace(vision=None), model.family)[0]
-    config = cls.write(a, config_writer.written(a, model.dtype)) | {
+    config = cls.write(a, config_writer.written(a, model.dtype, model_config.NEMO_TABLE)) | {
         "_target_": cls.config_path,
         # The largest that the rows are a multiple of, as NeMo's importers choose it.
-        "make_vocab_size_divisible_by": min(128, a.vocab_size & -a.vocab_size),
+        "make_vocab_size_divisible_by": min(padding.MULTIPLE, a.vocab_size & -a.vocab_size),
     }
     return {
         "_target_": vision.OMNI_MODEL if a.vision else cls.model_path,

@@ -45,7 +45,7 @@ def _read_own(cfg: TypedConfig, features: Features) -> Values:
 
 
 _TABLE = Table(
-    model_config.TABLE,
+    model_config.NEMO_TABLE,
     Derived(_read_own),
     Switch("name", "", "te_gpt", "megatron_gpt", "megatron_gpt_full_te_layer_autocast"),
     Switch("transformer_block_type", "pre_ln"),

@@ -1,5 +1,6 @@
 """Llama 4's vision tower, adapter and projector, as NeMo configures and names them."""
 
+from weightferry.dialects.megatron import names
 from weightferry.dialects.megatron.settings import model_config
 from weightferry.mapping.rules import AddAxes, Fuse, Rule, under
 from weightferry.mapping.settings import Values
@@ -9,7 +10,7 @@ from weightferry.model.blocks.towers import Vision, VisionTower
 
 OMNI_MODEL = "nemo.collections.vlm.llama4.model.base.Llama4OmniModel"
 OMNI_CONFIG = "nemo.collections.vlm.llama4.model.base.Llama4OmniConfig"
-TEXT_PREFIX = "language_model."
+TEXT_PREFIX = names.TEXT
 PREFIXES = ("vision_model.", "vision_projection.")
 
 _EPSILON = 1e-5  # transformers' for these norms, whatever a config says

@@ -1,6 +1,6 @@
 """The gated delta net."""
 
-from weightferry.dialects.megatron.settings.common import layers_marked, pattern_of
+from weightferry.dialects.megatron.settings.common import VARIANT, layers_marked, pattern_of
 from weightferry.dialects.megatron.sharding import (
     COLUMNS,
     COPIED,
@@ -14,7 +14,6 @@ from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.blocks.delta_net import CONVOLUTIONS, PROJECTIONS, key_heads
 
-VARIANT = "experimental_attention_variant"
 # megatron-core 0.21 renamed it to the second, and still takes the first.
 NAMES = "gated_delta_net", "gdn"
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.sharding import COPIED, ShardedRule
 from weightferry.mapping.rules import Step, under
 from weightferry.mapping.settings import Carry, Derived, Features, Switch, Table, Values
@@ -11,7 +12,6 @@ from weightferry.model.blocks.latent_attention import IndexedAttention, shares_i
 from weightferry.model.features import Count, Size
 from weightferry.tensors import Shape, Tensor, concat
 
-VARIANT = "experimental_attention_variant"
 PERIOD, OFFSET = "dsa_indexer_topk_freq", "dsa_indexer_skip_topk_offset"
 
 

@@ -87,10 +87,14 @@ _DEFAULTS = {
 }
 
 
+def flag_of(name: str) -> str:
+    return "--" + _FLAGS.get(name, name).replace("_", "-")
+
+
 def _flags(values: Values) -> str:
     words = []
     for key, value in values.items():
-        flag = "--" + _FLAGS.get(key, key).replace("_", "-")
+        flag = flag_of(key)
         if key in _FLAGS_WHEN_OFF:
             words += [] if value else [_FLAGS_WHEN_OFF[key]]
         elif key == "spec":

@@ -7,7 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from weightferry.dialects.interface import RELEASED_NORM_EPS
-from weightferry.dialects.megatron.settings.rope import has_yarn_in_some_layers
+from weightferry.dialects.megatron.settings.rope import (
+    STOCK_BASE,
+    STOCK_LLAMA3_FACTOR,
+    has_yarn_in_some_layers,
+)
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.model import Architecture, Model
@@ -64,7 +68,7 @@ def script_obstacles(a: Architecture) -> Iterator[Obstacle]:
 def release_guards(a: Architecture, *, rank_files: bool) -> Iterator[Guard]:
     """For megatron-core's model, whose older scripts take some flags and then ignore them."""
     scaling = a.rope_scaling
-    if isinstance(scaling, Llama3Scaling) and scaling.factor != 8:
+    if isinstance(scaling, Llama3Scaling) and scaling.factor != STOCK_LLAMA3_FACTOR:
         yield _guard(
             "--output-projection-groups 8",
             f"The pretrain_gpt.py of Megatron-LM before 0.21 can ignore the RoPE scaling factor of "
@@ -98,7 +102,7 @@ def _guard(flag: str, fault: str, way_out: str) -> Guard:
 
 
 def object_to_legacy_rope_base(a: Architecture, findings: Findings) -> None:
-    if a.positions == "rope" and a.rope_theta != 10000:
+    if a.positions == "rope" and a.rope_theta != STOCK_BASE:
         findings.object_to(
             "rope_theta",
             f"The model's RoPE base is {a.rope_theta:,.10g}. Upstream's legacy model takes "
@@ -138,7 +142,8 @@ def about_layers(a: Architecture, *, legacy_model: bool, engine: bool, tp: int) 
     if legacy_model and engine and a.num_key_value_heads != a.num_attention_heads:
         yield (
             "Upstream's legacy model builds Transformer Engine's layers without grouped queries, "
-            "so only a fork that adds them loads this output. Else leave --transformer-impl out."
+            "so only a fork that adds them loads this output. For upstream, leave "
+            "--transformer-impl out."
         )
     if not engine and a.latent_attention:
         yield (

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from weightferry.dialects.megatron.blocks import hyper_connections, indexer
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
+from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.dialects.megatron.settings.overlay import Overlay
 from weightferry.dialects.megatron.settings.rope import latent_scaling
@@ -90,7 +91,7 @@ def _check_class(cfg: TypedConfig, features: Features) -> Values:
 
 def _write_class(a: Architecture) -> Values:
     return {
-        indexer.VARIANT: "dsv4_hybrid",
+        VARIANT: "dsv4_hybrid",
         "multi_latent_attention": True,
         "qk_layernorm": True,
         "position_embedding_type": "rope",
@@ -110,7 +111,7 @@ DEEPSEEK_V4 = Provider(
     own_keys=_OWN_KEYS.split(),
     settings=[
         Fixed(compressed_attention=True, positions="rope"),
-        Switch(indexer.VARIANT, "dsv4_hybrid"),
+        Switch(VARIANT, "dsv4_hybrid"),
         Switch("csa_dense_mode", False),
         Derived(_check_class, _write_class),
         Carry("v_head_dim", "head_dim"),

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from weightferry.dialects.megatron.blocks.indexer import VARIANT
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
+from weightferry.dialects.megatron.settings.common import VARIANT
 
 _MODULE = "megatron.bridge.models.glm_moe_dsa.glm5_config."
 LATENT_CONFIG = "megatron.bridge.models.transformer_config.MLATransformerConfig"

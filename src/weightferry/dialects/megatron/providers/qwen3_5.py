@@ -1,7 +1,7 @@
 """The language models of Qwen3.5 and 3.6, which Bridge 0.8 builds as hybrid models."""
 
-from weightferry.dialects.megatron.blocks import delta_net
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
+from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.dialects.megatron.settings.pattern import DELTA_NET
 from weightferry.mapping.layer_pattern import ATTENTION
@@ -25,7 +25,7 @@ QWEN3_5 = Provider(
     nesting=Nesting(f"{_PACKAGE}.model_config.Qwen35HybridModelBuilder"),
     more_config=lambda model: {
         "hybrid_stack_spec": named(f"{_PACKAGE}.hybrid.{_LAYERS}"),
-        delta_net.VARIANT: "gdn",
+        VARIANT: "gdn",
     },
     mixer_letter=lambda a, layer: DELTA_NET if layer in a.linear_attention_layers else ATTENTION,
 )

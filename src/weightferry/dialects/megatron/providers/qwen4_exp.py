@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from weightferry.dialects.megatron import padding
-from weightferry.dialects.megatron.blocks import delta_net
 from weightferry.dialects.megatron.bridge import deepstack_tower
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
 from weightferry.dialects.megatron.settings import pattern
+from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.sharding import COPIED, ROWS, ShardedRule
 from weightferry.mapping import qwen4_names
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
@@ -45,7 +45,7 @@ _NESTING = Nesting(
 
 
 def _more_config(model: Model) -> Values:
-    values: Values = {delta_net.VARIANT: "gdn"}
+    values: Values = {VARIANT: "gdn"}
     if model.architecture.ngram_layers:
         values["ple_unigram_vocab_size"] = padding.true_size(model)
     return values | {"hf_model_text_only": not model.architecture.has_tower}

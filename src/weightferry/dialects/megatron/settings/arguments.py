@@ -11,6 +11,7 @@ from weightferry.dialects.megatron.blocks import (
     latent_attention,
     prediction,
 )
+from weightferry.dialects.megatron.padding import MULTIPLE
 from weightferry.dialects.megatron.parallel import MOST_RANKS, Layout
 from weightferry.dialects.megatron.settings import common, forks, model_config, no_effect
 from weightferry.dialects.megatron.settings.rope import RopeKeys, YarnKeys, positions
@@ -90,9 +91,7 @@ _COMMON = Table(
 TABLE = Table(
     _COMMON,
     attention.SETTINGS,
-    latent_attention.settings(
-        is_early=lambda cfg: not cfg.has_key("rope_type")
-    ),  # a flag since 0.14
+    latent_attention.settings(is_early=lambda cfg: not cfg.has_key("rope_type")),  # new in 0.14
     prediction.SETTINGS,
     heads.SETTINGS,
     Carry("num_experts"),
@@ -162,7 +161,7 @@ def padding(cfg: TypedConfig, tp: int) -> Padding:
             f"The run's NullTokenizer has {size + 1:,} ids: the {size:,} of its --vocab-size, and "
             "one for the end of a document."
         )
-    multiple = cfg.get("make_vocab_size_divisible_by", Size, 128)
+    multiple = cfg.get("make_vocab_size_divisible_by", Size, MULTIPLE)
     return Padding(
         (multiple, multiple * tp),
         at_least=size + 1 if size and appends else size,

@@ -16,6 +16,8 @@ from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.features import Layers, Size
 
+VARIANT = "experimental_attention_variant"  # chooses delta nets, or a kind of sparse attention
+
 
 def _read_biases(cfg: TypedConfig, features: Features) -> Values:
     everywhere = cfg.get("add_bias_linear", bool, True)
@@ -95,7 +97,7 @@ UNSUPPORTED = Table(
     UnlessCarried("attention_output_gate", False),
     UnlessCarried("attn_logit_softcapping"),
     UnlessCarried("softmax_type", "vanilla"),
-    UnlessCarried("experimental_attention_variant"),
+    UnlessCarried(VARIANT),
     UnlessCarried("linear_attention_freq"),
     UnlessCarried("linear_attention_type"),
     UnlessCarried("apply_residual_connection_post_layernorm", False),

@@ -1,7 +1,7 @@
 """The model config that we write for Megatron-Bridge and NeMo."""
 
 from weightferry.dialects.megatron import padding
-from weightferry.dialects.megatron.settings.model_config import BRIDGE_TABLE, TABLE, named, provider
+from weightferry.dialects.megatron.settings.model_config import BRIDGE_TABLE, named, plain_class
 from weightferry.mapping.settings import Table, Values
 from weightferry.model import Architecture, Model
 from weightferry.model.rope import YarnScaling
@@ -19,7 +19,7 @@ def for_bridge(model: Model) -> Values:
     """The `model` section. Bridge's default layers are all alike, and have no latent attention."""
     a = model.architecture
     config = {
-        "_target_": provider(a),
+        "_target_": plain_class(a),
         **written(a, model.dtype, BRIDGE_TABLE),
         "vocab_size": padding.true_size(model),  # Bridge skips the stored rows beyond it
         # Bridge's training fails to load a checkpoint without these, whatever its own layout is.
@@ -42,7 +42,7 @@ def for_bridge(model: Model) -> Values:
     return config
 
 
-def written(a: Architecture, dtype: DType, table: Table = TABLE) -> Values:
+def written(a: Architecture, dtype: DType, table: Table) -> Values:
     """None is written too, since a class may have another default."""
     return table.write(a) | {
         "num_moe_experts": a.num_experts or None,

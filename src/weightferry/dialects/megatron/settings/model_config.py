@@ -12,6 +12,7 @@ from weightferry.dialects.megatron.blocks import (
     latent_attention,
     prediction,
 )
+from weightferry.dialects.megatron.padding import MULTIPLE
 from weightferry.dialects.megatron.settings import common, no_effect
 from weightferry.dialects.megatron.settings.rope import RopeKeys, YarnKeys, positions
 from weightferry.errors import DamagedError
@@ -120,11 +121,12 @@ _COMMON = Table(
 CARRIED = Table(_COMMON, LATER_IN_CONFIG)
 NOT_CARRIED = Table(common.UNSUPPORTED, Switch("transformations", []), no_effect.ALL_OTHERS_STOP)
 
-TABLE = Table(_COMMON, NOT_CARRIED)  # NeMo's
+NEMO_TABLE = Table(_COMMON, NOT_CARRIED)
 BRIDGE_TABLE = Table(CARRIED, NOT_CARRIED)
 
 
-def provider(a: Architecture) -> str:
+def plain_class(a: Architecture) -> str:
+    """The class of Bridge for a model that needs no `Provider`."""
     name = "mla_provider.MLA" if a.latent_attention else "gpt_provider.GPT"
     name = "hybrid.hybrid_provider.Hybrid" if a.has_single_blocks else name
     return f"megatron.bridge.models.{name}ModelProvider"
@@ -138,6 +140,13 @@ def config_in(file: ConfigFile, options: ReadOptions, findings: Findings) -> Typ
     values = inner | model
     values["num_moe_experts"] = values.get("num_moe_experts") or 0
     return TypedConfig(values, file.where, findings, options.corrections)
+
+
+def imported_from(cfg: TypedConfig) -> str:
+    """The name of the Hugging Face model that Bridge imported, if the config has it."""
+    metadata = cfg.raw("extra_checkpoint_metadata")
+    recorded = metadata.get("hf_model_id") if isinstance(metadata, dict) else None
+    return str(cfg.raw("hf_model_id") or recorded or "")
 
 
 def object_to_custom_code(cfg: TypedConfig) -> None:
@@ -168,5 +177,5 @@ def recorded_vocabulary(cfg: TypedConfig) -> int:
 
 def padding(cfg: TypedConfig, tp: int) -> Padding:
     size = recorded_vocabulary(cfg)
-    multiple = cfg.get("make_vocab_size_divisible_by", Size, 128)
+    multiple = cfg.get("make_vocab_size_divisible_by", Size, MULTIPLE)
     return Padding((multiple, multiple * tp), at_least=size, exact=bool(size))

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
+from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.errors import DamagedError, show
 from weightferry.mapping import layer_pattern
 from weightferry.mapping.layer_pattern import EXPERTS, MLP
@@ -89,7 +90,7 @@ def as_plain(cfg: TypedConfig, of_letters: Callable[[str], Values] = lambda _: {
         raise DamagedError(
             cfg.where, f"in its layer pattern {show(decoder)}, mixers and MLPs do not alternate"
         )
-    if any(each[1:] != decoder[-1] or each[0] == DELTA_NET for each in predictions):
+    if any(each[1:] != decoder[-1:] or each[0] == DELTA_NET for each in predictions):
         cfg.object_to(KEY, cfg.raw(KEY))
     lists = {
         key: cfg.get(key, list[int], []) for key in _MIXER_LISTS if isinstance(cfg.raw(key), list)
@@ -109,7 +110,7 @@ def as_plain(cfg: TypedConfig, of_letters: Callable[[str], Values] = lambda _: {
 
 def _of_delta_nets(mixers: str) -> Values:
     marks = [int(letter == DELTA_NET) for letter in mixers]
-    stated = {"linear_attention_freq": marks, "experimental_attention_variant": "gdn"}
+    stated = {"linear_attention_freq": marks, VARIANT: "gdn"}
     return stated if any(marks) else {}
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from weightferry.dialects.megatron.settings.model_config import imported_from
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Model
 
@@ -27,7 +28,5 @@ def with_release(model: Model, cfg: TypedConfig) -> Model:
 
 
 def _name_of_base(cfg: TypedConfig) -> str:
-    metadata = cfg.raw("extra_checkpoint_metadata")
-    recorded = metadata.get("hf_model_id") if isinstance(metadata, dict) else None
-    names = recorded, cfg.raw("hf_model_id"), cfg.raw("hf_checkpoint"), cfg.raw("spec")
+    names = imported_from(cfg), cfg.raw("hf_checkpoint"), cfg.raw("spec")
     return " ".join(str(name)[-500:] for name in names if name).lower()

@@ -124,7 +124,7 @@ def _from_base_alone(cfg: TypedConfig, base: Architecture | None, state: StateDi
 
 def _require_agreement(ours: Architecture, args: TypedConfig, run_config: TypedConfig) -> None:
     """We write both descriptions, for Megatron-LM and for Bridge. A user may edit only one."""
-    if run_config.raw("_target_") != model_config.provider(ours):
+    if run_config.raw("_target_") != model_config.plain_class(ours):
         return
     theirs = model_config.BRIDGE_TABLE.architecture(run_config, vocab_size=1)
     if ours.num_labels:  # Bridge's config has no field for a score head

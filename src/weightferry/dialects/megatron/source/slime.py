@@ -6,6 +6,7 @@ So their `args` say nothing of them, and the tensors have to.
 from weightferry.dialects.megatron.blocks import delta_net
 from weightferry.dialects.megatron.names import DECODER
 from weightferry.dialects.megatron.settings import releases
+from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.settings.overlay import Overlay
 from weightferry.errors import DamagedError
 from weightferry.mapping.settings import Values
@@ -36,7 +37,7 @@ def with_delta_nets(args: TypedConfig, state: StateDict, base: Architecture | No
     if found := [net for net in nets if f"{net}A_log" in shapes]:
         values |= _sizes(found[0], shapes, _key_size(args, base), state.where)
         values["linear_attention_freq"] = [int(f"{net}A_log" in shapes) for net in nets]
-        values |= {delta_net.VARIANT: delta_net.NAMES[0], _CENTRED: False}
+        values |= {VARIANT: delta_net.NAMES[0], _CENTRED: False}
     return Overlay(args, values)
 
 

@@ -2,6 +2,7 @@
 
 from weightferry.dialects.megatron.blocks import indexer
 from weightferry.dialects.megatron.names import DECODER
+from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.settings.overlay import Overlay
 from weightferry.errors import DamagedError
 from weightferry.mapping.typed_config import TypedConfig
@@ -35,4 +36,4 @@ def with_indexers(args: TypedConfig, state: StateDict) -> TypedConfig:
     period, offset = sharing_period(tuple(layer for layer in layers if not rows(layer, "wk")))
     stated = {"dsa_indexer_head_dim": size, "dsa_indexer_n_heads": heads}
     stated |= {indexer.PERIOD: period, indexer.OFFSET: offset}
-    return Overlay(args, {"spec": None, indexer.VARIANT: "dsa", **_ALWAYS, **stated})
+    return Overlay(args, {"spec": None, VARIANT: "dsa", **_ALWAYS, **stated})

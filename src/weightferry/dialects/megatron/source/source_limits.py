@@ -91,7 +91,7 @@ def _chosen(args: TypedConfig, *keys: str) -> bool:
     return any(key in args.corrections.values for key in keys)
 
 
-def notes(a: Architecture) -> Iterator[str]:
+def warnings(a: Architecture) -> Iterator[str]:
     """Where what Megatron computed is not quite the model that the run started from."""
     if a.router_scales_input and a.layers_without_rope and not a.plain_attention_length:
         yield (
