@@ -67,6 +67,8 @@ def test_resharding_between_random_layouts_changes_no_bit(recipe, saved, data):
         ("llama", {"ep": 2}, "this model has none"),
         ("llama", {"tp": 0}, "between 1 and"),
         ("gemma4_shared", {"tp": 2}, "embedding of the layers.*--tp 1"),
+        ("mixtral", {"tp": 3}, r"heads in \d+ groups\. The nearest"),
+        ("deepseek_v3", {"tp": 3}, "latent attention's .* rows.*shared expert's width"),
         ("mixtral", {"ep": 5}, "--ep 4 or --ep 6"),
         ("mixtral", {"tp": 2, "etp": 4}, "--etp 2"),
     ],

@@ -132,45 +132,51 @@ class Layout:
 def _tensor_sizes(a: Architecture, *, legacy_model: bool) -> tuple[Callable[[int], bool], str]:
     """Whether a number of tensor-parallel ranks fits the model, and what it must divide."""
     heads, groups = a.num_attention_heads, a.num_key_value_heads
-    dense = not a.num_experts or a.dense_layers
-    widths = [a.intermediate_size if dense else 0, a.shared_expert_intermediate_size or 0]
-    queries = heads * (2 if a.attention_output_gate else 1)
     # Gemma 4's layers without a window have their own numbers.
     full_groups = a.num_global_key_value_heads or groups
-    rows = [
-        (queries + 2 * groups) * a.head_dim,
-        (queries + 2 * full_groups) * (a.global_head_dim or a.head_dim),
-    ]
-    if a.kv_lora_rank:
-        rows = [a.q_lora_rank or 0, a.kv_lora_rank + a.rotary_dim]
-    if a.num_nextn_predict_layers:
-        rows.append(a.hidden_size)
-
     subject = f"{heads} heads in {groups} groups"
     if full_groups != groups:
         subject += f", or {full_groups} in layers without a window"
-    if a.linear_attention_layers:
-        rows += a.linear_num_key_heads, a.linear_num_value_heads
-        subject += f", the delta nets' {a.linear_num_key_heads} key heads"
-    if a.kimi_delta_layers:
-        rows.append(a.linear_num_heads)
-        subject += f", the delta nets' {a.linear_num_heads} heads"
-    if a.mamba_layers:
-        rows += a.mamba_num_groups, a.mamba_num_heads
-        subject += f", Mamba's {a.mamba_num_groups} groups"
-    if width := a.hidden_size_per_layer_input * a.num_hidden_layers:
-        rows += a.vocab_size_per_layer_input, width
-        subject += f", the {a.vocab_size_per_layer_input} by {width} embedding of the layers"
-    if tower := a.deepstack_vision:
-        rows += tower.num_heads, tower.intermediate_size
-        subject += f", the tower's {tower.num_heads} heads and width of {tower.intermediate_size}"
+    others = dict(_other_divided_sizes(a))
+    sizes = [heads, *(size for each in others.values() for size in each)]
+    if not a.kv_lora_rank:  # the rows of linear_qkv
+        queries = heads * (2 if a.attention_output_gate else 1)
+        sizes.append((queries + 2 * groups) * a.head_dim)
+        sizes.append((queries + 2 * full_groups) * (a.global_head_dim or a.head_dim))
     splits_groups = not (legacy_model or a.qk_norm_across_heads)
 
     def fits(tp: int) -> bool:
         each = (n % tp == 0 or (tp % n == 0 and splits_groups) for n in (groups, full_groups))
-        return all(each) and all(size % tp == 0 for size in (heads, *rows, *widths))
+        return all(each) and all(size % tp == 0 for size in sizes)
 
-    return fits, f"{subject} and the MLP width of {max(widths) or 'experts'}"
+    *first, last = subject, *others
+    return fits, f"{', '.join(first)} and {last}" if first else last
+
+
+def _other_divided_sizes(a: Architecture) -> Iterator[tuple[str, list[int]]]:
+    """What tensor-parallel ranks divide beside the attention's heads, in words and in numbers."""
+    if a.kv_lora_rank:
+        rows = [size for size in (a.q_lora_rank, a.kv_lora_rank + a.rotary_dim) if size]
+        yield f"the latent attention's {' and '.join(map(str, rows))} rows", rows
+    if a.num_nextn_predict_layers:
+        yield f"the prediction layer's width of {a.hidden_size}", [a.hidden_size]
+    if a.linear_attention_layers:
+        keys, values = a.linear_num_key_heads, a.linear_num_value_heads
+        yield f"the delta nets' {keys} key heads", [keys, values]
+    if a.kimi_delta_layers:
+        yield f"the delta nets' {a.linear_num_heads} heads", [a.linear_num_heads]
+    if a.mamba_layers:
+        yield f"Mamba's {a.mamba_num_groups} groups", [a.mamba_num_groups, a.mamba_num_heads]
+    if width := a.hidden_size_per_layer_input * a.num_hidden_layers:
+        tokens = a.vocab_size_per_layer_input
+        yield f"the {tokens} by {width} embedding of the layers", [tokens, width]
+    if tower := a.deepstack_vision:
+        heads, width = tower.num_heads, tower.intermediate_size
+        yield f"the tower's {heads} heads and width of {width}", [heads, width]
+    if shared := a.shared_expert_intermediate_size:
+        yield f"the shared expert's width of {shared}", [shared]
+    if not a.num_experts or a.dense_layers:
+        yield f"the MLP width of {a.intermediate_size}", [a.intermediate_size]
 
 
 def _require(
