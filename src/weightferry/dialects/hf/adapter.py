@@ -35,7 +35,7 @@ def read(state: StateDict, base: Model | None, findings: Findings) -> Adapter:
     assert base  # PEFT records too little of its base to be read without it
     settings = AdapterConfig(*state.configs[adapter_config.NAME], findings)
     family, architecture = as_trained(base, None)
-    tensors, stored_names = _tidy(state.tensors, family, findings)
+    tensors, stored_names = _without_wrappers(state.tensors, family, findings)
     ends = {w: name for _, name, ((w,),) in bind(family.rules, dict.fromkeys((EMBEDDING, HEAD)))}
     for name in ends.values():
         if name in tensors and tensors[name].shape:  # training may have added tokens
@@ -77,7 +77,7 @@ def as_trained(base: Model, asked: str | None) -> tuple[Family, Architecture]:
     return family, held
 
 
-def _tidy(
+def _without_wrappers(
     stored: dict[str, Tensor], family: Family, findings: Findings
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Whole weights get the names that they have without peft's wrappers."""
@@ -154,10 +154,8 @@ def _take_tower_updates(
     """An opaque tower has no rules, so each pair of matrices is matched to a weight by its name."""
     updates = {}
     for module in (name.removesuffix(LINEAR[0]) for name in names if name.endswith(LINEAR[0])):
-        weight, shown = (
-            _in_tower(f"{module}.weight", family),
-            inventory.stored_name(module + LINEAR[0]),
-        )
+        weight = _in_tower(f"{module}.weight", family)
+        shown = inventory.stored_name(module + LINEAR[0])
         shape = base.weights[weight].shape if weight in base.weights else ()
         if len(shape) != 2 or findings.drops(shown):
             continue

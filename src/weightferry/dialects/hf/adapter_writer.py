@@ -1,6 +1,6 @@
 """Writes an adapter under the names that peft loads."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from weightferry.dialects.hf import adapter_config
 from weightferry.dialects.hf.adapter import (
@@ -12,11 +12,12 @@ from weightferry.dialects.hf.adapter import (
     is_looked_up,
     is_transposed,
 )
+from weightferry.dialects.hf.family import Family
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.mapping.adapters import fusion_of
 from weightferry.mapping.rules import Rule, bind, write_weights
-from weightferry.model import Model, Weight
+from weightferry.model import Architecture, Model, Weight
 from weightferry.model.adapter import Adapter, Update, untied
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import DType, Tensor, concat, stack
@@ -32,16 +33,11 @@ def write(
     # transformers builds no prediction layers, so those without an adapter need not be left out.
     idle = set(architecture.prediction_layers) - {weight.layer for weight in adapter.updates}
     every = {w: shape for w, shape in untied(architecture).shapes().items() if w.layer not in idle}
-    seen = set[Weight]()
-    tensors: dict[str, Tensor] = {}
-    # With transformers 5, peft joins separate experts only if all their matrices have the adapter's
-    # general rank and alpha. Other adapters get that release's own form, with the experts stacked.
     of_experts = {_size(adapter.updates.get(w)) for w in every if _is_expert_matrix(w)}
-    # So do those of a family whose stored names peft does not translate.
-    stacked = len(of_experts) > 1 or not all(rule.in_memory for rule in family.rules)
     loaded = sorted(family.rules, key=lambda rule: not rule.in_memory)
-    rules = sorted(loaded, key=lambda rule: stacked and "{expert}" in rule.name)
-    general = of_experts.pop() if len(of_experts) == 1 else None
+    rules = _stacked_first(loaded) if _needs_stacked_experts(family, of_experts) else loaded
+    general = next(iter(of_experts)) if len(of_experts) == 1 else None
+    seen, tensors = set[Weight](), dict[str, Tensor]()
     updates, parameters, candidates, transposed = dict[str, Update](), [], [], False
     for rule, name, contents in bind(rules, every):
         held = [weight for member in contents for weight in member]
@@ -79,14 +75,7 @@ def write(
             "5, or later. Earlier releases may load it without an error, and not apply it to the "
             "experts."
         )
-    if whole := [weight for weight in adapter.replaced if weight.expert is not None]:
-        raise RefusedError(
-            f"{adapter.where} trains experts whole and not through LoRA, such as {whole[0]}, and "
-            "peft could not load those from the output. Merge it into its base model with --lora."
-        )
-    for name, tensor in write_weights(loaded, adapter.replaced, architecture).items():
-        module, _, part = name.rpartition(".")
-        tensors[f"{PREFIX}{module}{WRAPPED * (module in updates)}.{part}"] = tensor
+    tensors |= _whole_weights(adapter, loaded, architecture, adapted=updates)
     document = adapter_config.written(updates, parameters, candidates, general, adapter.base_name)
     config = ConfigFile(document | {"fan_in_fan_out": transposed})
     findings.note(
@@ -94,6 +83,35 @@ def write(
         "another family, pass --model or --base."
     )
     return StateDict(configs={adapter_config.NAME: config}, tensors=tensors, files=adapter.files)
+
+
+def _needs_stacked_experts(family: Family, sizes: Collection[object]) -> bool:
+    """Whether the adapter must have transformers 5's own form, with the experts stacked.
+
+    There, peft joins separate experts only if all their matrices have the adapter's general rank
+    and alpha, and only for a family whose stored names it translates.
+    """
+    return len(sizes) > 1 or not all(rule.in_memory for rule in family.rules)
+
+
+def _stacked_first(rules: Sequence[Rule]) -> list[Rule]:
+    return sorted(rules, key=lambda rule: "{expert}" in rule.name)
+
+
+def _whole_weights(
+    adapter: Adapter, rules: Sequence[Rule], a: Architecture, *, adapted: Collection[str]
+) -> dict[str, Tensor]:
+    """Those that the adapter replaces. peft has wrapped the modules in `adapted`."""
+    if whole := [weight for weight in adapter.replaced if weight.expert is not None]:
+        raise RefusedError(
+            f"{adapter.where} trains experts whole and not through LoRA, such as {whole[0]}, and "
+            "peft could not load those from the output. Merge it into its base model with --lora."
+        )
+    tensors = {}
+    for name, tensor in write_weights(rules, adapter.replaced, a).items():
+        module, _, part = name.rpartition(".")
+        tensors[f"{PREFIX}{module}{WRAPPED * (module in adapted)}.{part}"] = tensor
+    return tensors
 
 
 def _is_expert_matrix(weight: Weight) -> bool:

@@ -49,6 +49,11 @@ ATTENTION_BIAS = Derived(
 )
 
 
+def heads_divide_width(a: Architecture) -> bool:
+    """Some classes of transformers 5 check that, even where the config has a `head_dim`."""
+    return a.hidden_size % a.num_attention_heads == 0
+
+
 def _read_outer_tie(cfg: TypedConfig, features: Features) -> Values:
     tied = cfg.get(OUTER, Values, {}).get("tie_word_embeddings")
     return {} if tied is None else {"tie_word_embeddings": tied}
@@ -92,9 +97,13 @@ def mlp(prefix: str, role: str = "", names: str = "gate_proj up_proj down_proj")
     return [Rule(f"{LAYER}{prefix}{name}.*", role + part) for name, part in parts]
 
 
+def name_in_memory(name: str) -> str:
+    """The name that a multimodal model has in transformers' memory, and so in trainers' files."""
+    return re.sub(r"^model\.", "model.language_model.", name)
+
+
 def as_in_memory(rules: Iterable[Rule]) -> list[Rule]:
-    """The names that a multimodal model has in transformers' memory, and so in trainers' files."""
-    return [rule.renamed(re.sub(r"^model\.", "model.language_model.", rule.name)) for rule in rules]
+    return [rule.renamed(name_in_memory(rule.name)) for rule in rules]
 
 
 class _QueryThenGate(Fuse):

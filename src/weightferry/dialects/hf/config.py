@@ -172,34 +172,12 @@ def write(model: Model, family: Family) -> Document:
     length = max(model.architecture.max_position_embeddings, length_for_yarn(model) or 0)
     architecture = model.architecture.replace(max_position_embeddings=length)
     written = family.table.write(architecture)
-    config = spelling.older(without_config(model.hf_config))
-    if not config.get("auto_map"):  # transformers cannot load a null one
-        config.pop("auto_map", None)
-    known = architecture_keys(config)
-    unknown = {key: value for key, value in config.items() if key not in known}
-    if config.get("model_type") != family.model_type:
-        # A key that the source's class ignored could be one that this class heeds.
-        unknown = {key: v for key, v in unknown.items() if not unread.may_change_function(key)}
-        unknown.pop("auto_map", None)
-        if family.text_type:
-            unknown |= {key: config[key] for key in tower_settings.KEYS if key in config}
-        else:
-            unknown = {key: v for key, v in unknown.items() if key not in tower_settings.KEYS}
-        # Without these nulls, transformers would assume Llama's ids 1 and 2.
-        config = dict.fromkeys(SPECIAL_IDS) | unknown | written
-    elif not _describes(config, architecture):
-        config |= {key: value for key, value in written.items() if key in config}
-        if not _describes(config, architecture):
-            config = unknown | written
-    config |= {k: v for k, v in written.items() if k in config and not _is_like(config[k], v)}
+    config = _own_config_where_it_holds(model, family, architecture, written)
+    config = _readable_by_both_generations(config, written)
+
     ends = model.hf_config.get(_END)
     if _END in written and isinstance(ends, list) and ends[:1] == [written[_END]]:
         config[_END] = ends  # the model computes with the first, and stops at any
-    nulls = {key for key, value in config.items() if value is None} - {*_DERIVED_IF_NULL}
-    config |= {key: value for key, value in written.items() if key in nulls and type(value) is int}
-    # transformers 5 saves the number of experts under a name that 4 knows for some families only.
-    config.pop("num_local_experts", None)
-    config |= {key: written[key] for key in _EXPERT_COUNTS if key in written}
     labels = model.hf_config.get("id2label")
     if isinstance(labels, dict) and len(labels) == architecture.num_labels:
         config["id2label"] = labels
@@ -219,15 +197,51 @@ def write(model: Model, family: Family) -> Document:
     return value_types.typed(spelling.without_private_keys(config))
 
 
-def _is_like(cfg: Any, written: Any) -> bool:
+def _own_config_where_it_holds(
+    model: Model, family: Family, architecture: Architecture, written: Document
+) -> Document:
+    """The model's own config, with as few keys from `written` as make it state `architecture`."""
+    config = spelling.older(without_config(model.hf_config))
+    if not config.get("auto_map"):  # transformers cannot load a null one
+        config.pop("auto_map", None)
+    known = architecture_keys(config)
+    unknown = {key: value for key, value in config.items() if key not in known}
+    if config.get("model_type") != family.model_type:
+        # A key that the source's class ignored could be one that this class heeds.
+        unknown = {key: v for key, v in unknown.items() if not unread.may_change_function(key)}
+        unknown.pop("auto_map", None)
+        if family.text_type:
+            unknown |= {key: config[key] for key in tower_settings.KEYS if key in config}
+        else:
+            unknown = {key: v for key, v in unknown.items() if key not in tower_settings.KEYS}
+        # Without these nulls, transformers would assume Llama's ids 1 and 2.
+        return dict.fromkeys(SPECIAL_IDS) | unknown | written
+    if _describes(config, architecture):
+        return config
+    updated = config | {key: value for key, value in written.items() if key in config}
+    return updated if _describes(updated, architecture) else unknown | written
+
+
+def _readable_by_both_generations(config: Document, written: Document) -> Document:
+    """`config` with the values of `written` where transformers 4 or 5 would not take its own."""
+    unlike = {k: v for k, v in written.items() if k in config and not _is_like(config[k], v)}
+    config = config | unlike
+    nulls = {key for key, value in config.items() if value is None} - {*_DERIVED_IF_NULL}
+    config |= {key: value for key, value in written.items() if key in nulls and type(value) is int}
+    # transformers 5 saves the number of experts under a name that 4 knows for some families only.
+    config.pop("num_local_experts", None)
+    return config | {key: written[key] for key in _EXPERT_COUNTS if key in written}
+
+
+def _is_like(stated: Any, written: Any) -> bool:
     """We read "1e-6" and "SILU", but transformers 5 checks the type and spelling of each value."""
-    if isinstance(cfg, dict) and isinstance(written, dict):
-        return all(_is_like(cfg[key], written[key]) for key in cfg.keys() & written.keys())
-    if cfg is None or written is None:  # null is how a config asks for a derived size
+    if isinstance(stated, dict) and isinstance(written, dict):
+        return all(_is_like(stated[key], written[key]) for key in stated.keys() & written.keys())
+    if stated is None or written is None:  # null is how a config asks for a derived size
         return not isinstance(written, str | bool | float)
-    if isinstance(cfg, str):
-        return isinstance(written, str) and cfg.islower()
-    return type(cfg) is type(written) or (type(cfg), type(written)) == (int, float)
+    if isinstance(stated, str):
+        return isinstance(written, str) and stated.islower()
+    return type(stated) is type(written) or (type(stated), type(written)) == (int, float)
 
 
 def _describes(config: Document, architecture: Architecture) -> bool:

@@ -6,6 +6,7 @@ import msgspec
 
 from weightferry.dialects.hf import blocks
 from weightferry.dialects.hf.experts import shared_experts
+from weightferry.dialects.hf.rope import stated_rope
 from weightferry.mapping.rope_settings import ORIGINAL_LENGTH, read_scaling
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -59,7 +60,7 @@ def _write_hash_layers(a: Architecture) -> Values:
 
 def _read_rope(cfg: TypedConfig, features: Features) -> Values:
     """Only compressed layers are scaled. transformers saves them and the others apart."""
-    given = cfg.get("rope_scaling", Values) or cfg.get("rope_parameters", Values, {})
+    given = stated_rope(cfg)
     main = {"rope_theta": cfg.get("rope_theta", Positive, 10000.0)}
     compress = {"attention_factor": 1.0} | given
     compress["rope_theta"] = cfg.get("compress_rope_theta", Positive, 160000.0)

@@ -58,8 +58,8 @@ class HuggingFace(Dialect):
             document = document | {VALUE_HEAD: True}
         as_stored = document | ({"architectures": [family.bare_class]} if is_bare else {})
         architecture = config.read(as_stored, where, corrections=options.corrections)[1]
-        architecture, document = _check_prediction_layers(architecture, document, tensors, findings)
-        architecture = _check_tower(architecture, family, tensors, findings)
+        architecture, document = _with_stored_predictions(architecture, document, tensors, findings)
+        architecture = _with_stored_tower(architecture, family, tensors, findings)
         inventory = Inventory(state.where, tensors, findings, names)
         weights = _read_weights(inventory, family, architecture, tensors)
         weights |= _take_tower(inventory, family, list(tensors), findings)
@@ -224,7 +224,7 @@ def _copies(
             yield name.format(layer=layer), weights.get(Weight(role), weights[EMBEDDING])
 
 
-def _check_tower(
+def _with_stored_tower(
     a: Architecture, family: Family, tensors: dict[str, Tensor], findings: Findings
 ) -> Architecture:
     """Some trainers save the language model alone, beside the config of the whole."""
@@ -238,7 +238,7 @@ def _check_tower(
     return a.replace(**NO_TOWERS)
 
 
-def _check_prediction_layers(
+def _with_stored_predictions(
     a: Architecture, document: Document, tensors: dict[str, Tensor], findings: Findings
 ) -> tuple[Architecture, Document]:
     if not a.num_nextn_predict_layers:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from weightferry.dialects.hf.blocks import OUTER_TIE, as_in_memory
+from weightferry.dialects.hf.blocks import OUTER_TIE, as_in_memory, name_in_memory
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.spelling import OUTER
 from weightferry.mapping.rules import Rule, under
@@ -48,6 +48,9 @@ def with_tower(
         "settings": [*text.settings, OUTER_TIE, *settings],
         "rules": beside_language_model(text.rules),
         "layout_rules": lambda a, stored: beside_language_model(text.layout_rules(a, stored)),
+        "prediction_copies": {
+            name_in_memory(name): role for name, role in text.prediction_copies.items()
+        },
         "admits": lambda a: admits(a) and text.admits(a.replace(**NO_TOWERS)),
     }
     return replace(text, **fields | changes)

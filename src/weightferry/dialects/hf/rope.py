@@ -54,6 +54,12 @@ def rope(
     return Derived(read, write)
 
 
+def stated_rope(cfg: TypedConfig) -> Values:
+    """The settings of RoPE, under whichever of the two keys the config has."""
+    values: Values = cfg.get("rope_scaling", Values) or cfg.get("rope_parameters", Values, {})
+    return values
+
+
 def of_layer_type(cfg: TypedConfig, layer_type: str) -> Values:
     """In transformers 5, `rope_parameters` can have an entry for each type of layer."""
     given = cfg.get("rope_parameters", Values, {}).get(layer_type) or {}
@@ -98,7 +104,7 @@ def multimodal_rope(plain: Derived, section: tuple[int, ...], *, interleaved: bo
     """`plain` with multimodal sections. The class decides whether those are interleaved."""
 
     def read(cfg: TypedConfig, features: Features) -> Values:
-        given = cfg.get("rope_scaling", Values) or cfg.get("rope_parameters", Values, {})
+        given = stated_rope(cfg)
         stated = cfg.typed(
             "mrope_section", given.get("mrope_section") or section, tuple[Count, ...]
         )

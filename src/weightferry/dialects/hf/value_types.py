@@ -51,9 +51,8 @@ _MAY_BE_NULL = (
 
 def typed(config: Document) -> Document:
     """Also in the parts of a multimodal config."""
-    cfg = TypedConfig(
-        config, "config.json", corrections=Corrections({})
-    )  # they are applied already
+    # `--set` is applied already. With an empty one, an error can still advise it.
+    cfg = TypedConfig(config, "config.json", corrections=Corrections({}))
 
     def convert(key: str, value: Any) -> Any:
         if key in ("text_config", "vision_config") and isinstance(value, dict):

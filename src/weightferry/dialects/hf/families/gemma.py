@@ -11,6 +11,7 @@ from weightferry.dialects.hf.blocks import (
     HIDDEN_ACT,
     POST_NORM_RULES,
     SIZES,
+    heads_divide_width,
     layer_types,
 )
 from weightferry.dialects.hf.family import Family
@@ -96,7 +97,7 @@ GEMMA2 = Family(
         Fixed(post_norms=True),
     ],
     rules=POST_NORM_RULES,
-    admits=lambda a: a.hidden_size % a.num_attention_heads == 0,  # checked by transformers 5
+    admits=heads_divide_width,
 )
 
 FAMILIES = [GEMMA, GEMMA2]

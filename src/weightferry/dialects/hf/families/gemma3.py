@@ -2,7 +2,13 @@
 
 from weightferry.dialects.gemma_settings import SCALED_EMBEDDING
 from weightferry.dialects.hf import blocks
-from weightferry.dialects.hf.blocks import ATTENTION_BIAS, HEAD_DIM, SIZES, layer_types
+from weightferry.dialects.hf.blocks import (
+    ATTENTION_BIAS,
+    HEAD_DIM,
+    SIZES,
+    heads_divide_width,
+    layer_types,
+)
 from weightferry.dialects.hf.families import gemma
 from weightferry.dialects.hf.families.gemma import ATTENTION_SCALE
 from weightferry.dialects.hf.family import SEQUENCE, Family
@@ -54,7 +60,7 @@ GEMMA3_TEXT = Family(
     classifiers={SEQUENCE: "score"},
     classifier_stem="Gemma3Text",
     serving_keys=("rope_theta", "rope_scaling", "rope_local_base_freq"),
-    admits=lambda a: a.hidden_size % a.num_attention_heads == 0,  # checked by transformers 5
+    admits=heads_divide_width,
 )
 
 FAMILIES = [GEMMA3_TEXT]

@@ -76,7 +76,6 @@ _RULES = under(
     Rule("indexer.index_kpool_compress_gate", "index_pool_gate"),
 )
 
-_OF_STREAMS = _PROJECTION, *hyper_connection_rules()
 
 GLM5_NEXT = with_tower(
     replace(
@@ -98,10 +97,6 @@ GLM5_NEXT = with_tower(
     defaults={**GLM_MOE_DSA.defaults, "max_position_embeddings": 1048576, "q_lora_rank": 1536}
     | {"qk_rope_head_dim": 0, "qk_nope_head_dim": 256, "swiglu_limit": 10.0, "index_kpool": 16}
     | dict(zip(_INNER_KEYS.values(), (64, 128, 4, -5.0), strict=True)),
-    prediction_copies={
-        name.replace("model.", "model.language_model.", 1): role
-        for name, role in GLM_MOE_DSA.prediction_copies.items()
-    },
     tower=("visual.",),
     released_name=lambda name: f"model.{name}",
     seen_in_names=lambda names: {_TEXT_ONLY: not any("visual." in name for name in names)},

@@ -1,6 +1,6 @@
 """GPT-2, and the models that use its class, such as Cerebras-GPT."""
 
-from weightferry.dialects.hf.blocks import ACTIVATIONS, HEAD_RULES
+from weightferry.dialects.hf.blocks import ACTIVATIONS, HEAD_RULES, heads_divide_width
 from weightferry.dialects.hf.family import SEQUENCE, TOKEN, Family
 from weightferry.mapping.rules import Fuse, Rule, Transpose, under
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Spelling, Switch, Values
@@ -54,6 +54,6 @@ GPT2 = Family(
     classifiers={SEQUENCE: "score", TOKEN: "classifier"},
     prefix="transformer.",
     buffers=("*.attn.bias", "*.attn.masked_bias"),  # the causal mask
-    admits=lambda a: a.hidden_size % a.num_attention_heads == 0,
+    admits=heads_divide_width,
 )
 FAMILIES = [GPT2]

@@ -16,15 +16,11 @@ from weightferry.model.features import Size
 
 def _read_layers(cfg: TypedConfig, features: Features) -> Values:
     # Despite its name, this list has a 1 for each layer that does have RoPE.
-    listed, every = (
-        features.per_layer("no_rope_layers", int),
-        cfg.get("no_rope_layer_interval", Size, 4),
-    )
+    listed = features.per_layer("no_rope_layers", int)
+    every = cfg.get("no_rope_layer_interval", Size, 4)
     plain = features.layers(lambda i: not listed[i] if listed else (i + 1) % every == 0)
-    sparse, step = (
-        cfg.get("moe_layers", set[int]),
-        cfg.get("interleave_moe_layer_step", Size, 1),
-    )
+    sparse = cfg.get("moe_layers", set[int])
+    step = cfg.get("interleave_moe_layer_step", Size, 1)
     normed = cfg.get("use_qk_norm", bool, True)
     types, chunks = features.per_layer("layer_types", str), features["attention_chunk_size"]
     if types and "chunked_attention" not in types:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from weightferry.dialects.hf.families.mistral import MISTRAL
-from weightferry.dialects.hf.rope import rope
+from weightferry.dialects.hf.rope import rope, stated_rope
 from weightferry.mapping.rope_settings import ORIGINAL_LENGTH
 from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -16,7 +16,7 @@ _ROPE = rope(1e6)
 
 def _read_scaling(cfg: TypedConfig, features: Features) -> Values:
     """Its class cannot run without these two, which stand among the settings of RoPE."""
-    given = cfg.get("rope_scaling", Values) or cfg.get("rope_parameters", Values, {})
+    given = stated_rope(cfg)
     return {
         **_ROPE.read(cfg, features),
         _BETA: cfg.typed(_BETA, features[_BETA] or given.get(_BETA), float),

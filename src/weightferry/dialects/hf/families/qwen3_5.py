@@ -32,16 +32,15 @@ FUSED_PREDICTION = PRIVATE + "fused_prediction_experts"
 _STORED_PREDICTIONS = PRIVATE + "prediction_layers"  # Qwen3-Next's config does not count them
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
-_INDEXED = ("indexed_attention",)  # what Qwen4 calls its full attention
+_INDEXED = "indexed_attention"  # what Qwen4 calls its full attention
 _PREDICTION_LAYER = re.compile(r"mtp\.layers\.(\d{1,2})\.")
 
 
 def _read_layer_types(cfg: TypedConfig, features: Features) -> Values:
-    types, period = (
-        features.per_layer("layer_types", str),
-        cfg.get("full_attention_interval", Size, 4),
-    )
-    if types and not {*types} <= {_LINEAR, _FULL, *_INDEXED * cfg.has_key("indexer_budget")}:
+    types = features.per_layer("layer_types", str)
+    period = cfg.get("full_attention_interval", Size, 4)
+    known = {_LINEAR, _FULL, _INDEXED} if cfg.has_key("indexer_budget") else {_LINEAR, _FULL}
+    if types and not known.issuperset(types):
         cfg.object_to("layer_types", types)
     linear = features.layers(lambda i: types[i] == _LINEAR if types else (i + 1) % period)
     return {"linear_attention_layers": linear}

@@ -14,10 +14,6 @@ GLM4V_MOE = with_tower(
     text_type="glm4v_moe_text",
     causal_class="Glm4vMoeForConditionalGeneration",
     defaults={**GLM4_MOE.defaults, "max_position_embeddings": 65536, "attention_bias": True},
-    prediction_copies={
-        name.replace("model.", "model.language_model.", 1): role
-        for name, role in GLM4_MOE.prediction_copies.items()
-    },
     tower=("visual.",),
     released_name=lambda name: f"model.{name}",
     admits=lambda a: a.tower is not None,
