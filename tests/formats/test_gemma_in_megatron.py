@@ -80,6 +80,13 @@ def test_layers_with_other_attention_are_not_taken_for_gemma_2(gemma2, tmp_path,
         weightferry.convert(as_after_training(gemma2, tmp_path / "run", change), out)
 
 
+def test_an_empty_list_of_windows_is_named(tmp_path, out):
+    source = SAMPLES["gemma4_text"] / "expected_hf"
+    run = as_after_training(source, tmp_path / "run", lambda m: m.update(window_attn_skip_freq=[]))
+    with pytest.raises(weightferry.DamagedError, match="window_attn_skip_freq is"):
+        weightferry.convert(run, out)
+
+
 def test_the_call_corrects_the_epsilon_only_where_bridge_has_another(tmp_path):
     for eps, is_corrected in ((1e-6, True), (1e-5, False)):
         source = edited("gemma3_text", tmp_path / str(eps), rms_norm_eps=eps)

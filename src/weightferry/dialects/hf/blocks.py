@@ -51,7 +51,7 @@ ATTENTION_BIAS = Derived(
 
 def heads_divide_width(a: Architecture) -> bool:
     """Some classes of transformers 5 check that, even where the config has a `head_dim`."""
-    return a.hidden_size % a.num_attention_heads == 0
+    return bool(a.hidden_size % a.num_attention_heads == 0)
 
 
 def _read_outer_tie(cfg: TypedConfig, features: Features) -> Values:
