@@ -74,3 +74,28 @@ def test_masters_that_are_not_those_of_the_weights_stop_the_run(tmp_path, out):
     with pytest.raises(RefusedError, match="does not round to its weight"):
         weightferry.convert(step, out, training_state=True)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("to", ["hf", "fsdp"])
+def test_a_move_to_trainer_warns_of_the_order_of_the_data(to, out):
+    run = FOLDERS["deepspeed_zero2"] / "checkpoint"
+    report = weightferry.convert(run, out, to, training_state=True)
+    assert any("order of the data" in warning for warning in report.warnings)
+    assert any("are the run's master weights" in note for note in report.notes)
+    assert "global_step2" not in "".join(report.left_behind)
+
+
+def test_rounded_weights_are_not_called_the_masters(out):
+    run = FOLDERS["deepspeed_zero2"] / "checkpoint"
+    report = weightferry.convert(run, out, training_state=True, dtype="bfloat16")
+    assert any("rounded to bfloat16" in warning for warning in report.warnings)
+    assert not any("are the run's master weights" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_absent_masters_are_a_warning_only_if_they_were_wanted(dtype, tmp_path, out):
+    run = copy_of("deepspeed_zero2", tmp_path)
+    for file in run.rglob("*_optim_states.pt"):
+        file.unlink()
+    report = weightferry.convert(run, out, dtype=dtype)
+    assert any("no master weights" in warning for warning in report.warnings) == bool(dtype)

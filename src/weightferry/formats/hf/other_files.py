@@ -6,7 +6,9 @@ from weightferry.errors import some
 from weightferry.findings import OPTIMIZER_STATE, Findings
 
 _NOT_NEEDED = re.compile(r"README\.md|rng_state.*\.pth|training_args\.bin|latest|zero_to_fp32\.py")
-_TRAINING_STATE = re.compile(r"(optimizer|scheduler)\.(pt|bin)|trainer_state\.json")
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler)\.(pt|bin)|trainer_state\.json|optimizer_0|global_step\d+"
+)
 
 
 def report(names: list[str], findings: Findings) -> None:

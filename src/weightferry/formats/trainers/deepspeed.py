@@ -41,7 +41,7 @@ class DeepSpeed(TrainerFormat):
         has_masters = step.has_optimizer and not step.model_parallel
         if options.wants_masters and has_masters:
             return super().read(folder, options, findings)
-        _note_run_weights(findings, has_masters=has_masters)
+        _note_run_weights(options, findings, has_masters=has_masters)
         source = HUGGING_FACE.read(location, options, findings)
         state = source.state
         weights = Weights(location, state.tensors, state.configs[config.NAME].values)
@@ -57,7 +57,7 @@ class DeepSpeed(TrainerFormat):
         if takes_masters := options.wants_masters and step.has_optimizer:
             findings.note("Took the optimizer's float32 master weights, not the rounded ones.")
         else:
-            _note_run_weights(findings, has_masters=step.has_optimizer)
+            _note_run_weights(options, findings, has_masters=step.has_optimizer)
         if takes_masters or step.is_stage_3:
             masters = step.masters()
             for name, shape in step.shapes.items():
@@ -77,17 +77,19 @@ class DeepSpeed(TrainerFormat):
         return Joined(whole, folder, partial(ZeroAdam, folder) if step.has_optimizer else None)
 
 
-def _note_run_weights(findings: Findings, *, has_masters: bool) -> None:
+def _note_run_weights(options: ReadOptions, findings: Findings, *, has_masters: bool) -> None:
     if has_masters:
         findings.note(
             "Took the weights that the model ran with. For the optimizer's float32 master "
             "weights, which are more precise, pass --dtype float32."
         )
-    else:
+    elif options.wants_masters:
         findings.warn(
             "Took the weights that the model ran with. The step has no master weights that can "
             "be read."
         )
+    else:
+        findings.note("Took the weights that the model ran with.")
 
 
 def _type_in_run(step: ZeroStep, name: str) -> DType:

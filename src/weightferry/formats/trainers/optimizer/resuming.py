@@ -7,8 +7,12 @@ from weightferry.findings import Findings
 from weightferry.formats.trainers.optimizer import progress, writer
 from weightferry.model.training import Schedule, TrainingSettings, not_carried
 from weightferry.state_dict import StateDict
+from weightferry.tensors import DType
+from weightferry.tensors.dtypes import FLOATS
 
 FSDP = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+# For a decay that ends above zero: Trainer's scheduler, and its argument for the last rate.
+_WITH_FLOOR = {"linear": ("polynomial", "lr_end"), "cosine": ("cosine_with_min_lr", "min_lr")}
 
 
 def call(
@@ -29,9 +33,7 @@ def call(
     arguments = [f"{name}={value!r}" for name, value in values.items() if value is not None]
     if settings.batch_size:
         arguments.append(f"per_device_train_batch_size={settings.batch_size} // ranks")
-    _note_what_is_lost(settings, findings)
-    if names := writer.frozen(state):
-        findings.warn(f"These were not trained, so freeze them before you resume: {some(names)}.")
+    _report_differences(state, findings)
     return (
         f"transformers.Trainer({model}, transformers.TrainingArguments({', '.join(arguments)}), "
         f"train_dataset=data).train(resume_from_checkpoint={destination!r})"
@@ -40,7 +42,8 @@ def call(
 
 def _schedule(settings: TrainingSettings, findings: Findings) -> dict[str, Any]:
     schedule = settings.schedule
-    kind = settings.native.get(progress.NATIVE, {}).get("scheduler") or _kind(schedule)
+    recorded = settings.native.get(progress.NATIVE, {}).get("scheduler")
+    kind = recorded or (_kind(schedule) if schedule else None)
     if not schedule or not kind:
         why = f"Trainer lacks the schedule {schedule.style!r}" if schedule else "none is recorded"
         rate = writer.peak_lr(settings)
@@ -67,41 +70,46 @@ def _length(settings: TrainingSettings) -> dict[str, Any]:
     return {"max_steps": decay or settings.total_steps}
 
 
-def _kind(schedule: Schedule | None) -> dict[str, Any] | None:
-    if schedule and schedule.style == "constant":
+def _kind(schedule: Schedule) -> dict[str, Any] | None:
+    """The arguments that choose the schedule's kind, or None if Trainer has no such kind."""
+    if schedule.style == "constant":
         return {"lr_scheduler_type": "constant_with_warmup"}
-    if not schedule or schedule.style not in ("linear", "cosine"):
+    if schedule.style not in _WITH_FLOOR:
         return None
     if not schedule.min_lr:
         return {"lr_scheduler_type": schedule.style}
     if schedule.min_lr >= schedule.peak_lr:
         return {"lr_scheduler_type": "constant_with_warmup"}
-    kind, key = {"linear": ("polynomial", "lr_end"), "cosine": ("cosine_with_min_lr", "min_lr")}[
-        schedule.style
-    ]
+    kind, key = _WITH_FLOOR[schedule.style]
     return {"lr_scheduler_type": kind, "lr_scheduler_kwargs": {key: schedule.min_lr}}
 
 
-def _note_what_is_lost(settings: TrainingSettings, findings: Findings) -> None:
-    unknown = {"batch size": settings.batch_size, "gradient clipping": settings.clip_grad}
+def _report_differences(state: StateDict, findings: Findings) -> None:
+    """Say where the resumed run will not go on as the source's would have."""
+    assert state.training
+    settings = state.training.settings
     findings.note(
-        f"Trainer resumes at step {settings.iteration:,}, and skips that many batches of `data`. "
-        "The order of the data and the random state are not carried."
+        f"Trainer resumes at step {settings.iteration:,}, and skips that many batches of `data`."
     )
-    findings.note(
-        "Trainer keeps no separate float32 master weights, so the output's weights are the run's "
-        "master weights."
-    )
+    findings.warn("The order of the data and the random state are not carried over.")
+    if all(t.dtype is DType.float32 for t in state.tensors.values() if t.dtype in FLOATS):
+        findings.note(
+            "Trainer keeps no separate float32 master weights, so the output's weights are the "
+            "run's master weights."
+        )
     if progress.NATIVE not in settings.native:
         intervals = ", ".join(f"{name} {steps}" for name, steps in writer.INTERVALS.items())
-        findings.note(
+        findings.warn(
             f"Trainer takes its intervals ({intervals}) from the output's {progress.STATE} and "
             "not from its arguments, so change them there."
         )
-    if lost := [name for name, value in unknown.items() if value is None]:
+    needed = {"batch size": settings.batch_size, "gradient clipping": settings.clip_grad}
+    if lost := [name for name, value in needed.items() if value is None]:
         findings.warn(
             f"The source does not record its {' or '.join(lost)}. Add the run's values to the "
             "call below."
         )
     if settings.other_settings:
         findings.warn(not_carried(settings.other_settings))
+    if names := writer.frozen(state):
+        findings.warn(f"These were not trained, so freeze them before you resume: {some(names)}.")
