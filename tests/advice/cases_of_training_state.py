@@ -1,5 +1,7 @@
 """Refusals about optimizer state."""
 
+import shutil
+
 from advice.following import Refused
 
 RUN = "trainers/megatron_fully_reshardable_tp"
@@ -21,3 +23,10 @@ def training_state_for_a_format_without_a_place(make):
 def training_state_that_an_edit_would_spoil(make):
     flags = "--to", "megatron", "--undo", "gate-up-swapped"
     return Refused(make.convert(make.sample(RUN), *flags))
+
+
+def params_of_two_runs_beside_a_checkpoint(make):
+    source = make.sample("cerebras/cs210_train")
+    other = shutil.copy(source / "params.yaml", source / "other.yaml")
+    other.write_text(other.read_text() + "\nlabel: another run\n")
+    return Refused(make.convert(source, "--to", "cerebras"), {"--config": source / "params.yaml"})

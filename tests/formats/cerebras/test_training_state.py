@@ -272,3 +272,15 @@ def test_a_fine_tuning_run_loads_its_own_optimizer():
     source = {"trainer": {"init": {"model": {}, "callbacks": callbacks}}}
     upgraded = upgrading.upgraded(source, {"model": {}}, Release(2, 5))
     assert upgraded["trainer"]["init"]["callbacks"] == [{"CheckLoss": {}}]
+
+
+def test_a_run_is_not_given_the_params_of_another_run_beside_it(run, tmp_path, out):
+    source = shutil.copytree(run, tmp_path / "run")
+    (other := params(source))["trainer"]["init"]["optimizer"]["AdamW"]["weight_decay"] = 0.5
+    (source / "another.yaml").write_text(yaml.safe_dump(other))
+    with pytest.raises(RefusedError, match=r"another\.yaml and .*params\.yaml"):
+        convert(source, out, "cerebras")
+    convert(source, tmp_path / "weights", "cerebras", training_state=False)
+    convert(source, out, "cerebras", config=source / "params.yaml")
+    optimizer = params(out)["trainer"]["init"]["optimizer"]
+    assert optimizer == params(run)["trainer"]["init"]["optimizer"]

@@ -118,7 +118,7 @@ def _apply_sparsity(
     for name in masked:
         weight, mask = tensors[name], tensors.pop(name + _MASK)
         if mask.shape != weight.shape:
-            raise DamagedError(where, f"{name}{_MASK} has not the shape of its weight")
+            raise DamagedError(where, f"{name}{_MASK} does not have the shape of its weight")
         tensors[name] = Computed(_where_kept, [weight, mask], weight.dtype)
     if masked:
         findings.leave_behind(f"the sparsity masks of {len(masked):,} weights")

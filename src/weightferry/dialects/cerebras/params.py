@@ -16,13 +16,20 @@ from weightferry.mapping.typed_config import Corrections, TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.compare import real_differences
 
-_TRAINER = "trainer", "init"
-
 
 def _at(document: Any, *path: str) -> Any:
     for key in path:
         document = document.get(key) if isinstance(document, dict) else None
     return document
+
+
+def section(document: Document, name: str) -> Any:
+    """One of a run's sections, such as `optimizer`, in either layout. Empty if it is absent."""
+    return _at(_holder_of_sections(document), name) or {}
+
+
+def _holder_of_sections(document: Document) -> Any:
+    return _at(document, "trainer", "init") if "trainer" in document else document
 
 
 def describes_a_model(document: Document) -> bool:
@@ -47,15 +54,15 @@ class Params:
                 where, "it lists several trainers", "Keep the one of this checkpoint."
             )
         has_trainer = "trainer" in document
-        parent = _at(document, *_TRAINER) if has_trainer else document
-        if not isinstance(section := _at(parent, "model"), dict):
+        parent = _holder_of_sections(document)
+        if not isinstance(model := _at(parent, "model"), dict):
             raise DamagedError(
                 where,
                 "it has no section `model` or `trainer.init.model`",
                 "Name the run's params YAML with --config.",
             )
         values: Values = {}
-        for key, value in section.items():
+        for key, value in model.items():
             name = fields.ALIASES.get(key, str(key))
             if name in fields.GROUPS and isinstance(value, dict):
                 values |= {f"{name}.{inner}": item for inner, item in value.items()}
@@ -96,10 +103,10 @@ class Params:
     ) -> None:
         """Releases before 2.3 run without a field that they lack, and 2.3 without Gemma 2's."""
         # 1.9 hands the attention's own fields on, whatever they are.
-        known = {*corrections.values, fields.KEY_VALUE_HEADS, "name"}
+        applied = {*corrections.values, fields.KEY_VALUE_HEADS, "name"}
         newer = [
             key
-            for key in self.values.keys() & fields.FUNCTION.keys() - known
+            for key in self.values.keys() & fields.FUNCTION.keys() - applied
             if release < fields.FUNCTION[key].first
         ]
         # The converter of 2.3 writes Gemma 2 whole. Its extra norms show that the fields apply.
@@ -120,7 +127,7 @@ class Params:
             )
 
     def require_one_window(self, findings: Findings, corrections: Corrections) -> None:
-        """For when nothing else tells the release."""
+        """Release 2.2 counts a window otherwise than later ones, so the release must be known."""
         later = {key for key, span in fields.FUNCTION.items() if span.first > (2, 2)}
         if self.has_trainer or later & self.values.keys():
             return

@@ -57,7 +57,6 @@ def for_trainer(source: Values, release: Release) -> Values:
 def _respell_precision(given: Values, release: Release) -> None:
     if "use_bfloat16" in given and fields.accepts(release, "fp16_type"):
         given.setdefault("fp16_type", "bfloat16" if given.pop("use_bfloat16") else "float16")
-    if given.get("fp16_type") in ("bfloat16", "float16") and fields.accepts(
-        release, "use_bfloat16"
-    ):
+    has_older_spelling = given.get("fp16_type") in ("bfloat16", "float16")
+    if has_older_spelling and fields.accepts(release, "use_bfloat16"):
         given["use_bfloat16"] = given.pop("fp16_type") == "bfloat16"

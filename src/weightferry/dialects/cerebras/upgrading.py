@@ -8,6 +8,7 @@ from typing import Any
 
 from weightferry.containers.documents import Document
 from weightferry.dialects.cerebras import training
+from weightferry.dialects.cerebras.params import section
 from weightferry.dialects.cerebras.releases import Release
 from weightferry.state_dict import cannot_keep_training
 
@@ -39,16 +40,16 @@ _PRECISION = {"mixed_precision": "enabled", "fp16_type": "fp16_type"}
 
 
 def require_possible(source: Document, release: Release) -> None:
-    settings = source["trainer"]["init"] if "trainer" in source else source
+    """Refuse a run that could not go on in this release."""
     if "trainer" in source and release < (2, 3):
         raise cannot_keep_training(
             f"The run's params have a trainer section, which {release} cannot read."
         )
     if release < (2, 0):
         raise cannot_keep_training(f"weightferry writes no optimizer state for {release}.")
-    if settings.get("sparsity"):
+    if section(source, "sparsity"):
         raise cannot_keep_training("The run is sparse, and the output would lack its masks.")
-    if _section(source, "cerebras").get("save_iter_state_path"):
+    if _mapping(source, "cerebras").get("save_iter_state_path"):
         raise cannot_keep_training(
             "The run keeps the state of its data loader in files of its own."
         )
@@ -70,9 +71,9 @@ def upgraded(source: Document, written: Document, release: Release) -> Document:
         return params
     level = params["model"].get("precision_opt_level")
     params["model"] = model | training.for_trainer(params["model"], release)
-    optimizer, run = _section(params, "optimizer"), _section(params, "runconfig")
-    if scales := _section(written, "optimizer").get("adjust_learning_rate"):
-        optimizer["adjust_learning_rate"] = _section(optimizer, "adjust_learning_rate") | scales
+    optimizer, run = _mapping(params, "optimizer"), _mapping(params, "runconfig")
+    if scales := _mapping(written, "optimizer").get("adjust_learning_rate"):
+        optimizer["adjust_learning_rate"] = _mapping(optimizer, "adjust_learning_rate") | scales
     for key in " ".join(keys for since, keys in _DROPPED.items() if release >= since).split():
         run.pop(key, None)
     for key in ("is_pretrained_checkpoint", "load_checkpoint_states"):
@@ -84,7 +85,7 @@ def upgraded(source: Document, written: Document, release: Release) -> Document:
         params.pop("cerebras", None)
         _to_2_1(optimizer, run)
     if release >= (2, 2) and (accumulates := run.pop("use_cs_grad_accum", None)) is not None:
-        for data in (_section(params, name) for name in ("train_input", "eval_input")):
+        for data in (_mapping(params, name) for name in ("train_input", "eval_input")):
             data["micro_batch_size"] = data.get("micro_batch_size", "auto") if accumulates else None
     return params
 
@@ -94,7 +95,7 @@ def _move_precision(init: dict[str, Any], release: Release) -> dict[str, Any]:
 
     Returns the fields that the model needs.
     """
-    model, precision = init["model"], _section(init, "precision")
+    model, precision = init["model"], _mapping(init, "precision")
     if "name" in model:  # as it is from 2.4 on
         stated = {"enabled": True} | precision if precision else {}
     else:
@@ -106,18 +107,17 @@ def _move_precision(init: dict[str, Any], release: Release) -> dict[str, Any]:
     return {}
 
 
-def _section(document: Document, name: str) -> dict[str, Any]:
-    return section if isinstance(section := document.get(name), dict) else {}
+def _mapping(document: Document, name: str) -> dict[str, Any]:
+    return found if isinstance(found := document.get(name), dict) else {}
 
 
-def _rename(section: dict[str, Any], old: str, new: str) -> None:
-    if old in section:
-        section.setdefault(new, section.pop(old))
+def _rename(values: dict[str, Any], old: str, new: str) -> None:
+    if old in values:
+        values.setdefault(new, values.pop(old))
 
 
 def _to_2_1(optimizer: dict[str, Any], run: dict[str, Any]) -> None:
     _rename(run, "keep_checkpoint_max", "max_checkpoints")
-
     _rename(optimizer, "weight_decay_rate", "weight_decay")
     for name, parts in _PAIRS.items():
         if name not in optimizer and all(part in optimizer for part in parts):

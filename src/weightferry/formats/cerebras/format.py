@@ -44,15 +44,16 @@ class ModelZoo(Format):
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         file = _find_weights(location) if location.is_dir() else location
         contents = mdl.read(file)
-        configs = _find_params(file, contents, options.config)
+        beside, inside = _find_params(file, contents, options.config)
+        configs = beside + inside
         release = self.release or Release.parse(contents.latest("version"))
         has_oldest_field = "use_rms_norm" in Params.of(*configs[0]).values
-        shown = release or contents.saver or (OLDEST if has_oldest_field else None)
+        saved_for = release or contents.saver or (OLDEST if has_oldest_field else None)
         saved_training = None
         if "optimizer" in contents.other_sections:
             from weightferry.formats.cerebras.training_state import SavedRun
 
-            saved_training = SavedRun(file, configs[0].values, shown)
+            saved_training = SavedRun(file, beside or inside, saved_for)
         elif contents.other_sections:
             findings.leave_behind(f"the state of training: {some(contents.other_sections)}")
         state = StateDict(
@@ -65,7 +66,7 @@ class ModelZoo(Format):
         return Source(
             state=state,
             dialect=Cerebras(release, contents.saver),
-            format=str(shown) if shown in RELEASES else Cerebras.name,
+            format=str(saved_for) if saved_for in RELEASES else Cerebras.name,
             folder=file.parent,
             container=contents.container,
         )
@@ -102,8 +103,13 @@ class ModelZoo(Format):
                 )
             findings.note("Kept the optimizer, the schedulers, the data loader and all the params.")
             return _resume_command(release, f"{destination}/{PARAMS}", path)
-        loader = "cerebras.pytorch" if release >= (2, 2) else "cerebras_pytorch"
-        return f"{loader if release >= (2, 0) else 'torch'}.load({path!r})"
+        return f"{_loading_module(release)}.load({path!r})"
+
+
+def _loading_module(release: Release) -> str:
+    if release < (2, 0):
+        return "torch"
+    return "cerebras_pytorch" if release < (2, 2) else "cerebras.pytorch"
 
 
 def _resume_command(release: Release, params: str, weights: str) -> str:
@@ -123,23 +129,24 @@ def _find_weights(folder: Location) -> Location:
 
 def _find_params(
     file: Location, contents: mdl.Contents, given: Location | None
-) -> list[ConfigFile]:
-    """All that could describe these weights. The dialect requires them to agree."""
+) -> tuple[list[ConfigFile], list[ConfigFile]]:
+    """All that could describe these weights: the files, and those that the checkpoint embeds."""
     if given:
-        return [ConfigFile(read_yaml(given), given)]
+        return [ConfigFile(read_yaml(given), given)], []
     embedded = contents.params()
     inside = []
     if embedded and describes_a_model(embedded):
         inside.append(ConfigFile(embedded, f"the params embedded in {file}"))
-    if found := _params_in(file.parent, lenient=bool(inside)) + inside:
-        return found
+    beside = _params_in(file.parent, lenient=bool(inside))
+    if beside or inside:
+        return beside, inside
     raise UsageError(
         f"{file} has no params inside it and no params YAML beside it. Name one with --config."
     )
 
 
 def _params_in(folder: Location, *, lenient: bool) -> list[ConfigFile]:
-    """Those of the YAML files in a folder. With `lenient`, one that is damaged is passed over."""
+    """The YAML files in a folder that are params. With `lenient`, a damaged one is passed over."""
     found = []
     for name in folder.names():
         if name.lower().endswith((".yaml", ".yml")) and not name.startswith("."):

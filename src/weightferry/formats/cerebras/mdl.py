@@ -63,7 +63,7 @@ def read(file: Location) -> Contents:
 
 
 def _read_hdf5(file: Location) -> Contents:
-    """A leaf is named by its path, joined with dots, so the pickled tree is never needed."""
+    """A leaf is named by its path, joined with dots, so the weights need no pickled tree."""
     from weightferry.containers.hdf5 import Hdf5File
     from weightferry.formats.cerebras.hdf5_state import leaves_of
 
@@ -114,7 +114,7 @@ def lay_out(
     release: Release,
     run: Run | None,
 ) -> OutputFile:
-    """With no metadata: a trainer rejects that of another release, and accepts none."""
+    """Writes no metadata, since a trainer rejects that of another release, and accepts none."""
     weights = {**tensors, **{alias: tensors[original] for alias, original in links.items()}}
     if run:
         weights = run.in_order(weights)

@@ -5,21 +5,21 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from weightferry.containers.documents import Document, parsing
-from weightferry.dialects.cerebras import upgrading
+from weightferry.dialects.cerebras import schedule, upgrading
 from weightferry.dialects.cerebras.dialect import Cerebras
+from weightferry.dialects.cerebras.params import section
 from weightferry.dialects.cerebras.releases import OLDEST, Release
 from weightferry.errors import RefusedError, show
 from weightferry.findings import Findings
 from weightferry.formats.cerebras import mdl, param_groups
 from weightferry.model import Model
-from weightferry.model.training import Schedule, Slot, TrainingSettings
-from weightferry.state_dict import SavedTraining, StateDict, cannot_keep_training
+from weightferry.model.training import Slot, TrainingSettings
+from weightferry.state_dict import ConfigFile, SavedTraining, StateDict, cannot_keep_training
 from weightferry.storage import Location
 from weightferry.tensors import DType, Tensor
 from weightferry.tensors.arithmetic import cast
 
 _MOMENTS: tuple[Slot, ...] = "exp_avg", "exp_avg_sq"
-_STYLES = {"cosinedecay": "cosine", "linear": "linear", "constant": "constant"}
 
 
 @dataclass
@@ -29,8 +29,19 @@ class SavedRun(SavedTraining):
     copied_by: ClassVar = Cerebras.name
 
     file: Location
-    params: Document
+    params_files: list[ConfigFile]  # beside the checkpoint; or else the params inside it
     release: Release | None
+
+    @cached_property
+    def _params(self) -> Document:
+        """Files that agree on the model may still differ in its optimizer, schedule or data."""
+        first, *others = self.params_files
+        if other := next((file for file in others if file.values != first.values), None):
+            raise RefusedError(
+                f"{first.where} and {other.where} describe different runs of this model. Name the "
+                "params of this checkpoint with --config."
+            )
+        return first.values
 
     @cached_property
     def _state(self) -> dict[str, Any]:
@@ -43,53 +54,58 @@ class SavedRun(SavedTraining):
             group, step = groups[0], int(_number(state.get("global_step", 0)))
             loader = state.get("dataloader") or {}
             decays = [_number(each.get("weight_decay", 0)) for each in groups]
-            others = {name: section for name, section in state.items() if name != mdl.MODEL}
-            if not loader:  # later releases reject the empty one that 2.0 saves on a CPU
-                others.pop("dataloader", None)
-            if self.release == OLDEST and "lr_scheduler" in others:
-                others["lr_scheduler"] = _scheduler_at(step, others["lr_scheduler"])
+            first_beta, second_beta, *_ = map(_number, group.get("betas") or (0, 0))
+            eps = group.get("eps", 0)  # Adafactor has a pair
             return TrainingSettings(
                 step=step,
                 iteration=step,
                 lr=_number(group["lr"]),
-                betas=tuple(map(_number, group.get("betas") or (0, 0))),  # type: ignore[arg-type]
-                eps=_number(eps) if not isinstance(eps := group.get("eps", 0), list | tuple) else 0,
+                betas=(first_beta, second_beta),
+                eps=0 if isinstance(eps, list | tuple) else _number(eps),
                 weight_decay=max(decays),
                 decays_vectors=min(decays) > 0,
                 batch_size=loader.get("dataset", {}).get("batch_size"),
                 consumed_samples=loader.get("samples_streamed"),
-                schedule=_schedule(self.params),
-                native={
-                    Cerebras.name: {
-                        "sections": others,
-                        "params": self.params,
-                        "order": [name.removeprefix("model.") for name in state[mdl.MODEL]],
-                        "release": self.release,
-                        "names": [name for name, _ in self._parameters()],
-                        "shapes": [tensor.shape for _, tensor in self._parameters()],
-                    }
-                },
+                schedule=schedule.read(self._params),
+                native={Cerebras.name: self._for_another_release(step)},
             )
 
-    def _parameters(self) -> list[tuple[str, Tensor]]:
+    def _for_another_release(self, step: int) -> dict[str, Any]:
+        """All that `to_write` needs to copy the run."""
+        sections = {name: saved for name, saved in self._state.items() if name != mdl.MODEL}
+        if not sections.get("dataloader"):  # later releases reject the empty one of 2.0 on a CPU
+            sections.pop("dataloader", None)
+        if self.release == OLDEST and "lr_scheduler" in sections:
+            sections["lr_scheduler"] = _scheduler_at(step, sections["lr_scheduler"])
+        parameters = self._parameters()
+        return {
+            "sections": sections,
+            "params": self._params,
+            "order": [name.removeprefix("model.") for name in self._state[mdl.MODEL]],
+            "release": self.release,
+            "names": list(parameters),
+            "shapes": [tensor.shape for tensor in parameters.values()],
+        }
+
+    def _parameters(self) -> dict[str, Tensor]:
         """A parameter with two names has its number under the first."""
         weights = {n: t for n, t in self._state[mdl.MODEL].items() if "_metric." not in n and t}
-        tied = _setting(self.params, "model").get("share_embedding_weights", True)
+        tied = section(self._params, "model").get("share_embedding_weights", True)
         found: dict[str, tuple[str, Tensor]] = {}
         for name, tensor in weights.items():
             first = name.replace("transformer_decoder.norm.", "ln_f.")
             if tied:
                 first = first.replace("lm_head.weight", "embedding_layer.word_embeddings.weight")
             found.setdefault(first, (name, tensor))
-        return list(found.values())
+        return dict(found.values())
 
     def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
         with parsing(self.file, "optimizer state"):
             groups, states = (self._state["optimizer"][key] for key in ("param_groups", "state"))
             parameters = self._parameters()
-            if (kind := _optimizer_name(self.params)) != "adamw":
+            if (kind := _optimizer_name(self._params)) != "adamw":
                 raise RefusedError(f"{self.file} has the state of {show(kind)}, and not of AdamW.")
-            numbers = param_groups.numbers([name for name, _ in parameters], groups)
+            numbers = param_groups.numbers(list(parameters), groups)
             if numbers is None or len(states) != len(parameters):
                 raise RefusedError(
                     f"{self.file} numbers {len(states):,} of its {len(parameters):,} parameters in "
@@ -131,47 +147,15 @@ def _scheduler_at(step: int, saved: dict[str, Any]) -> dict[str, Any]:
     return scheduler
 
 
-def _setting(params: Document, name: str) -> Any:
-    return (params["trainer"]["init"] if "trainer" in params else params).get(name) or {}
-
-
 def _optimizer_name(params: Document) -> str:
-    optimizer = _setting(params, "optimizer")
+    optimizer = section(params, "optimizer")
     return str(optimizer.get("optimizer_type") or next(iter(optimizer), "")).lower()
-
-
-def _schedule(params: Document) -> Schedule | None:
-    """One decay, perhaps after a warm-up in a line from zero. None for anything else."""
-    phases = [
-        {"scheduler": name, **each}
-        for entry in _setting(params, "schedulers")
-        for name, each in entry.items()
-    ] or _setting(params, "optimizer").get("learning_rate")
-    phases = phases if isinstance(phases, list) else [phases]
-    if len(phases) == 1 and isinstance(phases[0], dict) and "schedulers" in phases[0]:
-        return _schedule({"schedulers": phases[0]["schedulers"]})  # a SequentialLR
-    if not (0 < len(phases) < 3 and all(isinstance(phase, dict) for phase in phases)):
-        return None
-    *warmup, decay = phases
-    styles = [_STYLES.get(str(p.get("scheduler")).lower().removesuffix("lr")) for p in phases]
-    is_warmup = not warmup or (styles[0] == "linear" and not warmup[0].get("initial_learning_rate"))
-    peak = decay.get("initial_learning_rate", decay.get("learning_rate"))
-    if not (is_warmup and styles[-1] and peak and all("total_iters" in p for p in warmup)):
-        return None
-    steps = [int(phase.get("total_iters") or 0) for phase in phases]
-    return Schedule(
-        style=styles[-1],
-        peak_lr=float(peak),
-        min_lr=float(decay.get("end_learning_rate") or 0),
-        warmup_steps=sum(steps[:-1]),
-        decay_steps=sum(steps) if steps[-1] else None,
-    )
 
 
 def changes_decay(settings: TrainingSettings, release: Release) -> bool:
     """Whether the release differs from the run's own on the decay of RMS norms."""
     saved, first = settings.native[Cerebras.name], param_groups.RMS_NORMS_EXEMPT
-    model = _setting(saved["params"], "model")
+    model = section(saved["params"], "model")
     has_rms_norms = model.get("use_rms_norm") or str(model.get("norm_type")).lower() == "rmsnorm"
     has_groups = len(saved["sections"]["optimizer"]["param_groups"]) > 1
     crosses = ((saved["release"] or OLDEST) >= first) != (release >= first)
@@ -203,4 +187,5 @@ def to_write(
             )
         sections = sections | {"optimizer": optimizer | {"param_groups": groups}}
     run = mdl.Run(sections, saved["order"])
-    return run, upgrading.upgraded(saved["params"], written, release)
+    with parsing("The run's params", "params file"):
+        return run, upgrading.upgraded(saved["params"], written, release)
