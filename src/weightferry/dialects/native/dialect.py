@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from weightferry.dialects.hf import config
 from weightferry.dialects.hf.dialect import HuggingFace
+from weightferry.dialects.hf.spelling import DTYPE_KEYS
 from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.dialects.native import names
 from weightferry.errors import UsageError
@@ -17,8 +18,6 @@ from weightferry.model import Architecture, Model, params
 from weightferry.model.edits import edit_weights
 from weightferry.state_dict import StateDict
 
-_DTYPE_KEYS = ("dtype", "torch_dtype")  # the weights have a type of their own
-
 
 class Native(Dialect):
     """Reads tensors under Meta's names. The subclasses know where the settings are."""
@@ -29,7 +28,8 @@ class Native(Dialect):
         """From a Hugging Face config, or else from the base model."""
         if config.NAME in state.configs:
             model = HuggingFace().read_config(state, options, findings)
-            kept = {key: value for key, value in model.hf_config.items() if key not in _DTYPE_KEYS}
+            # The weights have a type of their own.
+            kept = {key: value for key, value in model.hf_config.items() if key not in DTYPE_KEYS}
             return replace(model, hf_config=kept)
         if options.base is None:
             raise UsageError(f"{state.where} {self.without_settings}")

@@ -10,7 +10,8 @@ from weightferry.model.rope import Llama3Scaling, RopeScaling
 
 NAME = "params.json"
 
-_FACTOR = "rope_scaling_factor"
+FACTOR = "rope_scaling_factor"
+_MISTRALS_KEY = "hidden_dim"  # Meta's code derives the feed-forward size, and Mistral's is told it
 _CODE_FACTOR = 8.0  # what `use_scaled_rope` means in Meta's code
 _LLAMA_3_2_FACTOR = 32.0  # what Meta's configs for transformers have instead, for these models:
 _LLAMA_3_2_SIZES = ((2048, 16), (2048, 12), (3072, 28))  # the hidden size and the layers
@@ -25,8 +26,12 @@ _OF_OTHER_MODELS = (
 
 
 def is_mistrals(values: Values) -> bool:
-    """Meta's code derives the feed-forward size, and Mistral's is told it."""
-    return "hidden_dim" in values
+    return _MISTRALS_KEY in values
+
+
+def llama_3_scaling(factor: float, high_freq_factor: float = 4.0) -> Llama3Scaling:
+    """Meta's code and torchtitan fix its other values."""
+    return Llama3Scaling(factor, 1.0, high_freq_factor, 8192)
 
 
 def _read_experts(cfg: TypedConfig, features: Features) -> Values:
@@ -96,11 +101,11 @@ def read(cfg: TypedConfig, base: Architecture | None, of_tensors: Values) -> Arc
 
 
 def _scaling(cfg: TypedConfig, features: Features, base: Architecture | None) -> RopeScaling | None:
-    factor, high = cfg.get(_FACTOR, Positive), cfg.get("rope_high_freq_factor", Positive, 4.0)
+    factor, high = cfg.get(FACTOR, Positive), cfg.get("rope_high_freq_factor", Positive, 4.0)
     if not cfg.get("use_scaled_rope", bool) or "rope_scaling" in cfg.corrections.features:
         return None
     if factor:
-        return Llama3Scaling(factor, 1.0, high, 8192)
+        return llama_3_scaling(factor, high)
     if base and isinstance(base.rope_scaling, Llama3Scaling):
         cfg.findings.note(
             f"Took the factor of use_scaled_rope, {base.rope_scaling.factor:g}, from --base."
@@ -111,23 +116,23 @@ def _scaling(cfg: TypedConfig, features: Features, base: Architecture | None) ->
         cfg.findings.refusals.append(
             f"{cfg.where} has use_scaled_rope and the size of a Llama 3.2, for which Meta has "
             "published two different scaling factors. For the one in Meta's own code, pass --set "
-            f"{_FACTOR}={in_code}. For the one in Meta's release for transformers, pass --set "
-            f"{_FACTOR}={in_config}."
+            f"{FACTOR}={in_code}. For the one in Meta's release for transformers, pass --set "
+            f"{FACTOR}={in_config}."
         )
     else:
         cfg.findings.warn(
             "use_scaled_rope does not give a factor, so the RoPE scaling factor is taken to be "
             f"{in_code}, as in Meta's code and in Llama 3.1 and 3.3. transformers has {in_config} "
-            f"for Llama 3.2. For that, pass --set {_FACTOR}={in_config}.",
+            f"for Llama 3.2. For that, pass --set {FACTOR}={in_config}.",
             about="rope_scaling",
         )
-    return Llama3Scaling(_CODE_FACTOR, 1.0, high, 8192)
+    return llama_3_scaling(_CODE_FACTOR, high)
 
 
 def _unstated_theta(cfg: TypedConfig, features: Features) -> float:
     """Each release of the makers' code has a default of its own."""
     window = features["sliding_window"]
-    if not cfg.has_key("hidden_dim"):
+    if not cfg.has_key(_MISTRALS_KEY):
         choices = {_LLAMA_2_THETA: "Llama 1 and 2", _LLAMA_3_THETA: "Llama 3"}
         if cfg.get("use_scaled_rope", bool) or features["vocab_size"] >= _LLAMA_3_VOCABULARY:
             del choices[_LLAMA_2_THETA]
@@ -158,16 +163,16 @@ def _unstated_theta(cfg: TypedConfig, features: Features) -> float:
 def stated_length(cfg: TypedConfig) -> int | None:
     """In Meta's code, `max_seq_len` is only the size of a cache."""
     length: int | None = cfg.get("max_position_embeddings", Size)
-    return length or (cfg.get("max_seq_len", Size) if cfg.has_key("hidden_dim") else None)
+    return length or (cfg.get("max_seq_len", Size) if cfg.has_key(_MISTRALS_KEY) else None)
 
 
 def _usual_length(
     cfg: TypedConfig, features: Features, theta: float, scaling: RopeScaling | None
 ) -> int:
-    """That of the releases which have such settings."""
+    """The context length of the released models that have such settings."""
     if scaling:
         return 131_072
-    if cfg.has_key("hidden_dim"):
+    if cfg.has_key(_MISTRALS_KEY):
         return 32_768
     if theta > _LLAMA_2_THETA:
         return 8192 if theta == _LLAMA_3_THETA else 16_384  # Llama 3, or else Code Llama

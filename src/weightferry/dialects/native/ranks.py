@@ -33,7 +33,8 @@ def require_all(state: StateDict, a: Architecture) -> None:
     problem = f"each file has {share:,} of the {rows:,} query rows, so there are {count} ranks"
     if count < len(shards):
         surplus = some(map(file_name, range(count, len(shards))))
-        raise DamagedError(state.where, f"{problem}, and no {surplus}", "Remove it.")
+        way_out = "Move away the files that belong to another checkpoint."
+        raise DamagedError(state.where, f"{problem}, but it also holds {surplus}", way_out)
     absent = some(map(file_name, range(len(shards), count)))
     raise DamagedError(state.where, f"{problem}, but these are missing: {absent}")
 

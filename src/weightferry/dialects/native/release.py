@@ -66,8 +66,8 @@ def _sizes_in_tensors(state: StateDict, cfg: TypedConfig) -> Values:
         raise DamagedError(state.where, f"it has no matrix {names.EMBEDDING}", way_out)
     rows, columns = embedding[0].tensor.shape
     sizes = {"vocab_size": rows * len(embedding) if columns == cfg.get("dim", int) else rows}
-    if gate := state.shards.get(_FIRST_GATE):
-        sizes["intermediate_size"] = len(gate) * sum(gate[0].tensor.shape[:1])
+    if (gate := state.shards.get(_FIRST_GATE)) and gate[0].tensor.shape:
+        sizes["intermediate_size"] = sum(shard.tensor.shape[0] for shard in gate)
     return sizes
 
 
@@ -81,11 +81,11 @@ def _token_ids(tokenizer: Tokenizer) -> Values:
 
 def _without_vision(state: StateDict, findings: Findings) -> StateDict:
     """One refusal stands for all of the encoder's tensors that `--drop` does not name."""
-    kept = {name for name in state.shards if name.startswith(_VISION) and not findings.drops(name)}
-    if starts := [start for start in _VISION if any(name.startswith(start) for name in kept)]:
+    refused = {n for n in state.shards if n.startswith(_VISION) and not findings.drops(n)}
+    if starts := [start for start in _VISION if any(name.startswith(start) for name in refused)]:
         flags = " ".join(f"--drop '{start}*'" for start in starts)
         findings.refusals.append(
             f"{state.where} has a vision encoder, which weightferry reads only in the model's "
             f"Hugging Face release. For the text model alone, pass {flags}."
         )
-    return replace(state, shards={n: s for n, s in state.shards.items() if n not in kept})
+    return replace(state, shards={n: s for n, s in state.shards.items() if n not in refused})

@@ -7,6 +7,7 @@ from msgspec.structs import replace as replace_field
 
 from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.native.dialect import Native, with_weights
+from weightferry.dialects.native.params import FACTOR, llama_3_scaling
 from weightferry.errors import RefusedError, show
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig
@@ -19,7 +20,6 @@ from weightferry.state_dict import StateDict
 from weightferry.tensors import Zeros
 
 _EXPERT_BIAS = "expert_bias"  # also the name for `--accept`
-_FACTOR = "rope_scaling_factor"
 _STOCK_FACTOR = 8.0  # of every Llama that torchtitan defines
 
 # What a flavor of either model can choose. In all else they are as Llama is.
@@ -59,7 +59,9 @@ class Torchtitan(Native):
 
 def _require_llama_or_qwen3(a: Architecture, state: StateDict) -> None:
     plain = Architecture(**{name: getattr(a, name) for name in _CHOSEN})
-    others = real_differences(a, plain) or (["num_experts"] * (a.num_experts > 0 and not a.qk_norm))
+    others = real_differences(a, plain)
+    if a.num_experts and not a.qk_norm:  # of the two, only Qwen3 has experts
+        others = [*others, "num_experts"]
     if others:
         raise RefusedError(
             f"{state.where} is a checkpoint of torchtitan, of which weightferry reads Llama and "
@@ -70,17 +72,17 @@ def _require_llama_or_qwen3(a: Architecture, state: StateDict) -> None:
 
 def _with_trained_scaling(a: Architecture, cfg: TypedConfig) -> Architecture:
     """torchtitan builds a model from its own flavors, and never looks at the config's RoPE."""
-    scaling, factor = a.rope_scaling, cfg.get(_FACTOR, Positive)
+    scaling, factor = a.rope_scaling, cfg.get(FACTOR, Positive)
     if "rope_scaling" in cfg.corrections.features:
         return a
     if not isinstance(scaling, Llama3Scaling):
         if factor:
-            return a.replace(rope_scaling=Llama3Scaling(factor, 1.0, 4.0, 8192))
+            return a.replace(rope_scaling=llama_3_scaling(factor))
         cfg.findings.object_to(
             "rope_scaling",
             "The config has no llama3 RoPE scaling, but torchtitan's stock Llamas train with it, "
             f"and {cfg.where} does not record which it had. For a stock flavor, pass --set "
-            f"{_FACTOR}={_STOCK_FACTOR:g}. Otherwise the output has the config's RoPE.",
+            f"{FACTOR}={_STOCK_FACTOR:g}. Otherwise the output has the config's RoPE.",
         )
     elif factor:
         return a.replace(rope_scaling=replace_field(scaling, factor=factor))
@@ -88,8 +90,8 @@ def _with_trained_scaling(a: Architecture, cfg: TypedConfig) -> Architecture:
         cfg.findings.refusals.append(
             f"The config scales RoPE by {scaling.factor:g}, but torchtitan's stock Llamas train "
             f"with {_STOCK_FACTOR:g}, and {cfg.where} does not record which it had. For a stock "
-            f"flavor, pass --set {_FACTOR}={_STOCK_FACTOR:g}. If yours had the config's factor, "
-            f"pass --set {_FACTOR}={scaling.factor:g}."
+            f"flavor, pass --set {FACTOR}={_STOCK_FACTOR:g}. If yours had the config's factor, "
+            f"pass --set {FACTOR}={scaling.factor:g}."
         )
     return a
 

@@ -47,7 +47,7 @@ def read(entry: Location, findings: Findings) -> tuple[dict[str, Tensor], list[s
     if entry.name.endswith(".index.json"):
         tensors, holders = _read_index(entry, findings)
     else:
-        tensors, holders = _read_file(entry), [entry.name]
+        tensors, holders = read_file(entry), [entry.name]
     names = without_wrappers(tensors, entry, known_family=False)
     if wrapped := next((stored for name, stored in names.items() if name != stored), None):
         findings.note(
@@ -64,7 +64,7 @@ def _read_index(index: Location, findings: Findings) -> tuple[dict[str, Tensor],
     replaced: dict[str, str] = {}  # the shard that has the old tensor, by its name
     shards = sorted(set(places.values()))
     files = [index.parent.inside(shard, index) for shard in shards]
-    for shard, held in zip(shards, read_each(_read_file, files), strict=True):
+    for shard, held in zip(shards, read_each(read_file, files), strict=True):
         for name, tensor in held.items():
             if name not in places:
                 raise DamagedError(index, f"{shard} holds {name}, but the index does not list it")
@@ -86,7 +86,8 @@ def _read_index(index: Location, findings: Findings) -> tuple[dict[str, Tensor],
     return tensors, [PurePosixPath(shard).parts[0] for shard in shards]
 
 
-def _read_file(file: Location) -> dict[str, Tensor]:
+def read_file(file: Location) -> dict[str, Tensor]:
+    """The tensors in one safetensors or torch.save file, under their stored names."""
     if file.name.endswith(".safetensors"):
         return safetensors.read(file)
     archive = TorchFile.open(file)

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from weightferry import side_files
 from weightferry.containers.documents import read_json
-from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.hf import config
 from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.native import names, params, ranks
@@ -14,7 +13,7 @@ from weightferry.dialects.native.release import Release
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
 from weightferry.formats import keys
-from weightferry.formats.hf import shards as safetensors_shards
+from weightferry.formats.hf import shards as weight_files
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.native import tokenizers
 from weightferry.state_dict import ConfigFile, Shard, StateDict
@@ -38,7 +37,7 @@ class Consolidated(SourceFormat):
         stated = configs[params.NAME].values if params.NAME in configs else {}
         whole = next((folder / name for name in _SAFETENSORS if (folder / name).is_file()), None)
         if whole and not location.name.endswith(".pth"):
-            tensors = safetensors_shards.read(whole, findings)[0]
+            tensors = weight_files.read(whole, findings)[0]
             shards = {name: [Shard(tensor, whole)] for name, tensor in tensors.items()}
         else:
             whole, shards = None, _read_ranks(folder)
@@ -74,7 +73,7 @@ def _read_ranks(folder: Location) -> dict[str, list[Shard]]:
     elif absent := [file.name for rank, file in enumerate(files) if rank not in numbers]:
         raise DamagedError(folder, f"these ranks are missing: {some(absent)}")
 
-    by_rank = list(read_each(_read_rank, files))
+    by_rank = list(read_each(weight_files.read_file, files))
     forms = [{name: (t.shape, t.dtype) for name, t in tensors.items()} for tensors in by_rank]
     for file, form in zip(files, forms, strict=True):
         if unlike := sorted({name for name, _ in form.items() ^ forms[0].items()}):
@@ -84,11 +83,6 @@ def _read_ranks(folder: Location) -> dict[str, list[Shard]]:
         name: [Shard(tensors[name], file) for tensors, file in zip(by_rank, files, strict=True)]
         for name in by_rank[0]
     }
-
-
-def _read_rank(file: Location) -> dict[str, Tensor]:
-    archive = TorchFile.open(file)
-    return {key: archive.tensor(value, key) for key, value in archive.entries(archive.content)}
 
 
 def _side_files(
