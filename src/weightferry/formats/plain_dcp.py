@@ -19,7 +19,8 @@ def read_weights(checkpoint: DistributedCheckpoint, findings: Findings) -> dict[
     """Every tensor that is not known to be training state, under its key."""
     weights, others = dict[str, Tensor](), dict[str, None]()
     for key in checkpoint.keys:
-        first = key.split(".")[key.startswith(HOLDERS)]
+        within_holder = key.partition(".")[2] if key.startswith(HOLDERS) else key
+        first = within_holder.partition(".")[0]
         if first in _TRAINING_STATE or not checkpoint.is_tensor(key):
             others[first] = None
         else:

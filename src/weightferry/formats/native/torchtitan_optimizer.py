@@ -1,7 +1,6 @@
 """torchtitan's optimizer state. The weights are their own masters, and no schedule is recorded."""
 
 from weightferry.containers.dcp import DistributedCheckpoint
-from weightferry.containers.documents import parsing
 from weightferry.dialects.native import names
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
@@ -20,9 +19,7 @@ class TorchtitanAdam(DcpAdam):
 
     def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
         assert model
-        self.settings()  # which refuses other optimizers by name
-        with parsing(self.weights.folder, "optimizer state"):
-            saved = self.tensors(findings)
+        saved = self.checked_tensors(findings)
         slots = {slot: StateDict() for slot in saved}
         for slot, moments in saved.items():
             for key, moment in moments.items():

@@ -13,13 +13,13 @@ from weightferry.formats import keys
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.trainers import lora, model_files
 from weightferry.formats.trainers.optimizer.adam import Opener, Weights
+from weightferry.formats.trainers.optimizer.parameters import HEAD
 from weightferry.mapping.wrappers import without_wrappers
 from weightferry.plan import Check
 from weightferry.state_dict import StateDict
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
 
-_HEAD = "lm_head.weight"
 _TRL_PREFIX = "pretrained_model."  # TRL holds a model under this name, beside its value head
 
 
@@ -104,7 +104,7 @@ def _without_tied_head(
     Without a family, only the data can say which tensor it is tied to. The first rows choose, and
     the whole tensors are compared later.
     """
-    head = tensors.get(_HEAD)
+    head = tensors.get(HEAD)
     if document.get("tie_word_embeddings") is not True or not head or len(head.shape) != 2:
         return tensors
 
@@ -112,13 +112,13 @@ def _without_tied_head(
         return tensor.narrow(0, 0, min(1, tensor.shape[0])).read().tobytes()
 
     for name, tensor in tensors.items():
-        is_alike = name != _HEAD and (tensor.shape, tensor.dtype) == (head.shape, head.dtype)
+        is_alike = name != HEAD and (tensor.shape, tensor.dtype) == (head.shape, head.dtype)
         if is_alike and (tensor is head or first_row(tensor) == first_row(head)):
             if tensor is not head:
                 complaint = (
-                    f"The config ties {_HEAD} to {name}, but they differ. To keep both, set "
+                    f"The config ties {HEAD} to {name}, but they differ. To keep both, set "
                     "tie_word_embeddings to false in the config."
                 )
                 findings.checks.append(Check(tensor, head, complaint))
-            return {key: value for key, value in tensors.items() if key != _HEAD}
+            return {key: value for key, value in tensors.items() if key != HEAD}
     return tensors

@@ -64,31 +64,17 @@ class Fsdp(Dcp, Format):
         return writer.with_masters(state)
 
     def lay_out(self, state: StateDict) -> Output:
-        most, tensors = self.max_shard_size or SHARD_BYTES, state.tensors
-        # The loader asks for a tied head under its own name.
-        classes = str(state.configs[config.NAME].values.get("architectures"))
-        is_tied = HEAD not in tensors and _WITH_HEAD.search(classes)
-        head = (f"model.{HEAD}",) if is_tied else ()
-        pieces = [
-            dcp.Piece(
-                f"model.{name}",
-                tensor.shape,
-                (0,) * len(tensor.shape),
-                tensor,
-                head if _EMBEDDINGS.fullmatch(name) else (),
-            )
-            for name, tensor in tensors.items()
-        ]
         if state.training and _has_stored_experts(state):
             raise cannot_keep_training(
                 "transformers fuses this model's experts in memory, and weightferry does not know "
                 "their names there."
             )
+        most = self.max_shard_size or SHARD_BYTES
         files = [
             *(writer.sharded(state, most) if state.training else []),
             *side_files.lay_out(state.files),
             config_file(state),
-            *dcp.lay_out(f"{FSDP_WEIGHTS}/", pieces, {}, most),
+            *dcp.lay_out(f"{FSDP_WEIGHTS}/", _pieces(state), {}, most),
         ]
         return Output(files)
 
@@ -110,6 +96,17 @@ class Fsdp(Dcp, Format):
         build = "from_config" if ".Auto" in loader else "_from_config"
         empty = f"{loader}.{build}(transformers.AutoConfig.from_pretrained{arguments})"
         return resuming.call(empty, state, destination, resuming.FSDP, findings)
+
+
+def _pieces(state: StateDict) -> list[dcp.Piece]:
+    """The loader asks for a tied head under its own name, so the embedding has both."""
+    classes = str(state.configs[config.NAME].values.get("architectures"))
+    is_tied = HEAD not in state.tensors and _WITH_HEAD.search(classes)
+    pieces = []
+    for name, tensor in state.tensors.items():
+        also = (f"model.{HEAD}",) if is_tied and _EMBEDDINGS.fullmatch(name) else ()
+        pieces.append(writer.whole_piece(f"model.{name}", tensor)._replace(also=also))
+    return pieces
 
 
 def _has_stored_experts(state: StateDict) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from weightferry import codecs, side_files
 from weightferry.containers.documents import Document, read_json
 from weightferry.dialects.hf import config
+from weightferry.dialects.hf.spelling import DTYPE_KEYS
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
@@ -74,7 +75,7 @@ def _describing(document: Document, tensors: Mapping[str, Tensor]) -> Document:
     if not any(dtype.itemsize == 1 and dtype.name != "bool" for dtype in counts):
         document = codecs.without_config(document)
     if floats := [dtype for dtype in counts if dtype in FLOATS]:
-        dtype_keys = [key for key in ("dtype", "torch_dtype") if key in document]
+        dtype_keys = [key for key in DTYPE_KEYS if key in document]
         document |= dict.fromkeys(dtype_keys, str(max(floats, key=counts.__getitem__)))
     if isinstance(classes := document.get("architectures"), list):  # FSDP2 renames the class
         document["architectures"] = [str(name).removeprefix("FSDP") for name in classes]

@@ -21,10 +21,6 @@ from weightferry.tensors import DType, Tensor
 from weightferry.tensors.arithmetic import cast
 
 MOMENTS: tuple[Slot, ...] = "exp_avg", "exp_avg_sq"
-GROUP_KEYS = (
-    *("lr", "initial_lr", "betas", "eps", "weight_decay"),
-    *("amsgrad", "maximize", "decoupled_weight_decay"),
-)
 
 Slots = dict[Slot, dict[str, Tensor]]
 
@@ -88,13 +84,15 @@ class SavedAdam(SavedTraining):
             settings = TrainingSettings(**fields | dict(recorded) | progress.read(where))
             return progress.with_checked_schedule(settings)
 
-    def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
+    def checked_tensors(self, findings: Findings) -> Slots:
         self.settings()  # which refuses other optimizers by name
+        with parsing(self.weights.folder, "optimizer state"):
+            return self.tensors(findings)
+
+    def slots(self, model: Model | None, findings: Findings) -> dict[Slot, StateDict]:
         where, weights = self.weights.folder, self.weights.tensors
-        with parsing(where, "optimizer state"):
-            saved = self.tensors(findings)
         slots = {}
-        for slot, tensors in saved.items():
+        for slot, tensors in self.checked_tensors(findings).items():
             names = without_wrappers(tensors, where, known_family=False)
             plain = {name: tensors[key] for name, key in names.items()}
             slots[slot] = Parameters(self.weights.config).as_stored(plain, weights, where)

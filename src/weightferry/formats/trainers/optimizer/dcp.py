@@ -8,6 +8,7 @@ from typing import Any
 
 from weightferry.containers.dcp import INDEX, DistributedCheckpoint
 from weightferry.findings import Findings
+from weightferry.formats.trainers import FSDP_WEIGHTS
 from weightferry.formats.trainers.optimizer import adam, schedules
 from weightferry.formats.trainers.optimizer.adam import (
     MOMENTS,
@@ -21,8 +22,13 @@ from weightferry.storage import Location
 
 TRAINERS_FOLDER = "optimizer_0"
 # By the name of the weights' folder, that of the optimizer's beside it.
-_FOLDERS = {"pytorch_model_fsdp_0": TRAINERS_FOLDER, "model": "optim"}
+_FOLDERS = {FSDP_WEIGHTS: TRAINERS_FOLDER, "model": "optim"}
 _KEY = re.compile(r"(?:app\.|state\.)?optim(?:izer)?\.(state|param_groups)\.(.+)\.(\w+)")
+# Each value of a group is a pickle of its own, so only those that `SavedAdam` looks at are read.
+_GROUP_KEYS = (
+    *("step", "lr", "initial_lr", "betas", "eps", "weight_decay"),
+    *("amsgrad", "maximize", "decoupled_weight_decay"),
+)
 _SCHEDULER = re.compile(r"(?:app\.|state\.)?(?:sched|lr_scheduler)\.(\w+)")
 
 
@@ -57,7 +63,7 @@ class DcpAdam(SavedAdam):
         checkpoint, state = self._checkpoint, self._keys("state")
         groups: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, group, field in self._keys("param_groups"):
-            if field in (*adam.GROUP_KEYS, "step") and not checkpoint.is_tensor(key):
+            if field in _GROUP_KEYS and not checkpoint.is_tensor(key):
                 groups[group][field] = checkpoint.object(key)
         steps = {
             adam.count(checkpoint.tensor(k)) if checkpoint.is_tensor(k) else checkpoint.object(k)

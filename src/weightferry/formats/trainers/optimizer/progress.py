@@ -16,8 +16,13 @@ from weightferry.storage import Location
 STATE, ARGUMENTS, SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
 NATIVE = "hf"  # the key in `TrainingSettings.native`
 # Further arguments that change how training goes on, with their defaults.
-_OTHER_ARGUMENTS = {"seed": 42, "data_seed": None, "label_smoothing_factor": 0.0}
-_OTHER_ARGUMENTS |= {"neftune_noise_alpha": None, "optim_args": None}
+_OTHER_ARGUMENTS = {
+    "seed": 42,
+    "data_seed": None,
+    "label_smoothing_factor": 0.0,
+    "neftune_noise_alpha": None,
+    "optim_args": None,
+}
 
 
 def read(folder: Location) -> dict[str, Any]:
@@ -94,16 +99,16 @@ def _schedule(arguments: Document, total: int | None) -> tuple[Schedule, Documen
     warmup = float(arguments.get("warmup_steps") or arguments.get("warmup_ratio") or 0)
     warmup = math.ceil(warmup * (total or 0)) if warmup < 1 else warmup
 
-    style, least = kind + (" with options" if options else ""), 0.0
+    style, min_lr = kind + (" with options" if options else ""), 0.0
     if kind in ("constant", "constant_with_warmup"):
         style, total, warmup = "constant", None, 0 if kind == "constant" else warmup
     elif kind == "cosine_with_min_lr" and options.keys() <= {"min_lr", "min_lr_rate"}:
         style = "cosine"
-        least = float(options.get("min_lr") or peak * (options.get("min_lr_rate") or 0))
+        min_lr = float(options.get("min_lr") or peak * (options.get("min_lr_rate") or 0))
     elif kind == "polynomial" and options.get("power", 1) == 1:
-        style, least = "linear", float(options.get("lr_end", 1e-7))
+        style, min_lr = "linear", float(options.get("lr_end", 1e-7))
     schedule = Schedule(
-        style=style, peak_lr=peak, min_lr=least, warmup_steps=int(warmup), decay_steps=total
+        style=style, peak_lr=peak, min_lr=min_lr, warmup_steps=int(warmup), decay_steps=total
     )
     plain = {str(k): v for k, v in options.items() if isinstance(v, int | float | str)}
     return schedule, {"lr_scheduler_type": kind, "lr_scheduler_kwargs": plain}

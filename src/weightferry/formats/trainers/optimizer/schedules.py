@@ -26,8 +26,8 @@ def in_state(state: Mapping[str, Any]) -> dict[str, Any]:
     peak = state.get("max_lr") or next(iter(state.get("base_lrs") or ()), None)
     step, schedule = state.get("num_steps") or state.get("last_epoch"), None
     if peak and "T_max" in state:  # torch's CosineAnnealingLR
-        least, end = float(state["eta_min"]), int(state["T_max"])
-        schedule = Schedule(style="cosine", peak_lr=float(peak), min_lr=least, decay_steps=end)
+        min_lr, end = float(state["eta_min"]), int(state["T_max"])
+        schedule = Schedule(style="cosine", peak_lr=float(peak), min_lr=min_lr, decay_steps=end)
     elif peak and state.get("lr_decay_style") in _STYLES:  # NeMo Automodel's, which counts steps
         schedule = Schedule(
             style=state["lr_decay_style"],
@@ -46,14 +46,14 @@ def in_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def gives(schedule: Schedule, step: int, rate: float) -> bool:
     """Whether the schedule has this rate after `step` steps. One of another style may have any."""
-    warmup, least, expected = schedule.warmup_steps, schedule.min_lr, schedule.peak_lr
+    warmup, min_lr, expected = schedule.warmup_steps, schedule.min_lr, schedule.peak_lr
     if schedule.style not in _STYLES:
         return True
     if step < warmup:
         expected *= step / warmup
     elif schedule.style in _FALLS and schedule.decay_steps:
         done = min(1, (step - warmup) / max(1, schedule.decay_steps - warmup))
-        expected = least + (expected - least) * _FALLS[schedule.style][0](done)
+        expected = min_lr + (expected - min_lr) * _FALLS[schedule.style][0](done)
     return math.isclose(rate, expected, rel_tol=1e-6, abs_tol=1e-9 * schedule.peak_lr)
 
 
@@ -75,7 +75,7 @@ def fitted(
             continue
         for lag in (0, 1):  # some releases log the rate of the step, and others that of the next
             rates = {at - lag: logged for at, logged in log.items()}
-            is_told = any(warmup < at < step for at in rates)
-            if is_told and all(gives(schedule, *each) for each in rates.items()):
+            is_logged = any(warmup < at < step for at in rates)
+            if is_logged and all(gives(schedule, *each) for each in rates.items()):
                 found.append(schedule)
     return found[0] if len(set(found)) == 1 else None

@@ -66,13 +66,13 @@ class VerlAdam(SavedAdam):
         holders = mesh.without_copies(self._model, unit[0])
         if not (pieces := [ranks[r][key].local.flatten() for r in holders if key in ranks[r]]):
             return {}  # frozen
-        flat, weights = concat(pieces), [self.weights.tensors.get(name) for name in unit]
-        padding = flat.size - sum(weight.size for weight in weights if weight)
-        if not all(weights) or not 0 <= padding < len(holders):
+        flat, weights = concat(pieces), self.weights.tensors
+        sizes = [weights[name].size for name in unit if name in weights]
+        padding = flat.size - sum(sizes)
+        if len(sizes) < len(unit) or not 0 <= padding < len(holders):
             raise self._unknown_order()
-        shapes = [weight.shape for weight in weights if weight]
-        parts = flat.split(0, [*(weight.size for weight in weights if weight), padding])
-        return {n: part.reshape(shape) for n, part, shape in zip(unit, parts, shapes, strict=False)}
+        *parts, _ = flat.split(0, [*sizes, padding])
+        return {n: part.reshape(weights[n].shape) for n, part in zip(unit, parts, strict=True)}
 
     def _unknown_order(self) -> RefusedError:
         return RefusedError(

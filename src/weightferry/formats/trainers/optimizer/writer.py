@@ -6,6 +6,7 @@ from typing import Any
 from weightferry.containers import dcp, torch_file
 from weightferry.containers.documents import json_bytes
 from weightferry.dialects.hf import config
+from weightferry.dialects.hf.spelling import DTYPE_KEYS
 from weightferry.errors import RefusedError, some
 from weightferry.formats.trainers.optimizer import progress
 from weightferry.formats.trainers.optimizer.adam import MOMENTS
@@ -35,7 +36,7 @@ def with_masters(state: StateDict) -> StateDict:
     """Trainer keeps no master weights beside the model, so they are stored as its weights."""
     assert state.training
     file = state.configs[config.NAME]
-    recorded = {key: "float32" for key in ("dtype", "torch_dtype") if key in file.values}
+    recorded = {key: "float32" for key in DTYPE_KEYS if key in file.values}
     configs = {config.NAME: file._replace(values=file.values | recorded)}
     return replace(state, tensors=state.training.slots["master"], configs=configs)
 
@@ -65,7 +66,7 @@ def sharded(state: StateDict, most_file_bytes: int) -> list[OutputFile]:
     assert state.training
     entries, training = _entries(state), state.training
     pieces = [
-        dcp.Piece(f"optimizer.state.{name}.{kind}", tensor.shape, (0,) * len(tensor.shape), tensor)
+        whole_piece(f"optimizer.state.{name}.{kind}", tensor)
         for name, entry in entries.items()
         for kind, tensor in entry.items()
     ]
@@ -77,6 +78,10 @@ def sharded(state: StateDict, most_file_bytes: int) -> list[OutputFile]:
     }
     files = dcp.lay_out(f"{TRAINERS_FOLDER}/", pieces, objects, most_file_bytes)
     return [*files, *_progress(training.settings)]
+
+
+def whole_piece(key: str, tensor: Tensor) -> dcp.Piece:
+    return dcp.Piece(key, tensor.shape, (0,) * len(tensor.shape), tensor)
 
 
 def frozen(state: StateDict) -> list[str]:
