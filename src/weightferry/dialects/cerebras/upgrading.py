@@ -136,5 +136,6 @@ def _upgrade_scheduler(scheduler: dict[str, Any]) -> None:
             _rename(scheduler, old, new)
     if kind != "constant":
         first = "base_lr" if kind == "cyclic" else "initial_learning_rate"
-        for old in {"learning_rate", "base_lr", "initial_learning_rate"} - {first}:
-            _rename(scheduler, old, first)
+        for old in ("initial_learning_rate", "learning_rate", "base_lr"):
+            if old != first:
+                _rename(scheduler, old, first)
