@@ -4,6 +4,7 @@ Megatron's `iter_*` folders are a part of its format, which chooses among them i
 """
 
 import re
+from collections.abc import Reversible
 from typing import NamedTuple
 
 from weightferry.errors import DamagedError, UsageError, some
@@ -38,7 +39,7 @@ def find(location: Location, iteration: int | str | None, findings: Findings) ->
     run, saved = _saved(location)
     if iteration is not None and saved:
         if (number := _number(iteration)) not in saved:
-            raise UsageError(f"{run} has no step {iteration}. {_choices(saved)}")
+            raise UsageError(f"{run} has no step {iteration}. {choices(saved)}")
         return find(run / saved[number], None, findings)
     if iteration is not None and _number(iteration) in _steps_around(location):
         return find(location, None, findings)
@@ -49,7 +50,7 @@ def find(location: Location, iteration: int | str | None, findings: Findings) ->
         return Found(location, None)
     if name := _newest(run, saved):
         if len(saved) > 1:
-            findings.note(f"Took {name}, the latest complete step. {_choices(saved)}")
+            findings.note(f"Took {name}, the latest complete step. {choices(saved)}")
         return find(run / name, None, findings)
     if (location / _POLICY).is_dir():
         if (location / "critic").is_dir():
@@ -127,7 +128,7 @@ def _newest(run: Location, saved: dict[int, str]) -> str | None:
         file, text = tracker
         if saved and _number(text) not in saved:
             problem = f"it names the step {text!r}, which is not there"
-            raise DamagedError(file, problem, _choices(saved))
+            raise DamagedError(file, problem, choices(saved))
         return saved.get(_number(text))
     names = list(saved.values())
     signs = [sign for sign in _LAST_FILES if names and (run / names[0] / sign).is_file()]
@@ -148,11 +149,11 @@ def _steps_around(location: Location) -> list[int]:
 
 
 def _number(iteration: int | str) -> int:
-    """From a number or a step's name. No step has the number that anything else gives."""
+    """From a number or a step's name. Anything else gives -1, which no step has."""
     text = str(iteration).strip().lower()
     match = _STEP.fullmatch(text) or re.fullmatch(r"(\d{1,18})", text)
     return int(match[1]) if match else -1
 
 
-def _choices(saved: dict[int, str]) -> str:
-    return f"Saved steps: {some(reversed(saved), 10)}. Choose one with --iteration."
+def choices(numbers: Reversible[int]) -> str:
+    return f"Saved steps: {some(reversed(numbers), 10)}. Choose one with --iteration."

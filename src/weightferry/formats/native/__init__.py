@@ -16,7 +16,7 @@ def _is_meant(location: Location) -> bool:
 
 
 def _has_metas_names(location: Location) -> bool:
-    """InternLM2 has the same embedding in transformers, but not the same projections."""
+    """The queries tell. The embedding would not, since InternLM2 has that name in transformers."""
     folder = keys.folder_of(location)
     is_megatrons = (folder / "metadata.json").is_file()  # and its index can be very large
     return not is_megatrons and keys.mention(folder / keys.DCP_INDEX, *_QUERIES)

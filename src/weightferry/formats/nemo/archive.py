@@ -61,10 +61,7 @@ def _rename(key: str) -> str:
 
 def _read_ranks(root: Location, name: str, layout: Layout, findings: Findings) -> rank_reader.Ranks:
     files = {
-        (tp, stage, 0): (
-            root / _rank_folder(layout, tp, stage) if layout.tp * layout.pp > 1 else root
-        )
-        / name
+        (tp, stage, 0): _rank_folder(root, layout, tp, stage) / name
         for stage in range(layout.pp)
         for tp in range(layout.tp)
     }
@@ -84,8 +81,10 @@ def _read_ranks(root: Location, name: str, layout: Layout, findings: Findings) -
     return ranks
 
 
-def _rank_folder(layout: Layout, tp: int, stage: int) -> str:
-    return f"tp_rank_{tp:02d}_pp_rank_{stage:03d}" if layout.pp > 1 else f"mp_rank_{tp:02d}"
+def _rank_folder(root: Location, layout: Layout, tp: int, stage: int) -> Location:
+    if layout.pp > 1:
+        return root / f"tp_rank_{tp:02d}_pp_rank_{stage:03d}"
+    return root / f"mp_rank_{tp:02d}" if layout.tp > 1 else root
 
 
 def _with_halves_joined(chunk: rank_reader.Chunk) -> rank_reader.Chunk:

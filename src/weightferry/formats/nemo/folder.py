@@ -29,7 +29,9 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     weights, file = folder / WEIGHTS, folder / CONTEXT / MODEL_YAML
     if (weights / "modelopt_state").exists():
         findings.object_to(
-            "modelopt_state", f"{folder} was changed by ModelOpt, perhaps quantised."
+            "modelopt_state",
+            f"{weights} has a modelopt_state, so ModelOpt changed the model, perhaps by quantising "
+            "it. The output would have only the plain weights.",
         )
     document = read_yaml(file)
     if global_keys.backend_of(weights) == "zarr":
@@ -87,10 +89,9 @@ def _side_files(
     tokenizer = tokenizer if isinstance(tokenizer, dict) else {}
     files = collect(context / "artifacts") | collect(context / TOKENIZER)
     # A tokenizer that was given by its hub name or an absolute path was not saved.
-    if isinstance(path := tokenizer.get("model_path"), str) and path in context.names():
-        files |= side_files.take(context.inside(path, file), "tokenizer.model", folder, findings)
-    elif (
-        isinstance(path := tokenizer.get("pretrained_model_name"), str) and path in context.names()
-    ):
-        files |= collect(context.inside(path, file))
+    model, name = tokenizer.get("model_path"), tokenizer.get("pretrained_model_name")
+    if isinstance(model, str) and model in context.names():
+        files |= side_files.take(context.inside(model, file), "tokenizer.model", folder, findings)
+    elif isinstance(name, str) and name in context.names():
+        files |= collect(context.inside(name, file))
     return files

@@ -10,7 +10,7 @@ from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.nemo.nemo_1 import CONFIG, Nemo1
 from weightferry.errors import DamagedError, UsageError, some
 from weightferry.findings import Findings
-from weightferry.formats import nemo_runs
+from weightferry.formats import nemo_runs, runs
 from weightferry.formats.interface import Source, SourceFormat, Steps
 from weightferry.formats.megatron import global_keys, masters
 from weightferry.formats.nemo import archive
@@ -73,7 +73,7 @@ def _whole_by_step(saved: list[Location]) -> dict[int, Location]:
 def _choose(location: Location, iteration: int | str | None, findings: Findings) -> Location:
     saved = nemo_runs.named_by(location)
     steps = _whole_by_step(saved)
-    choices = f"Saved steps: {some(reversed(steps), 10)}. Choose one with --iteration."
+    choices = runs.choices(steps)
     if iteration is not None:
         chosen = next((p for step, p in steps.items() if str(step) == str(iteration).strip()), None)
         if chosen is None:

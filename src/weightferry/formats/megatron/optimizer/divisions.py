@@ -13,7 +13,7 @@ from weightferry.tensors import Tensor
 
 
 class Division(NamedTuple):
-    """One tensor's. `shard` is what the first rank holds, and `ranks` hold different ones."""
+    """One tensor as `ranks` different shards, of which the first rank holds `shard`."""
 
     shard: Tensor
     ranks: int
@@ -27,7 +27,7 @@ class Division(NamedTuple):
 
 
 class Divisions:
-    """Goes by the end of a name, so that it holds under any prefix and numbering of layers.
+    """Finds a tensor's division by the end of its name, whatever its prefix and layer.
 
     Some layers divide the down projections of latent attention, and norms across all heads. Others
     have `copies` of them on every rank, under the same keys.
