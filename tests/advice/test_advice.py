@@ -26,6 +26,7 @@ EXEMPT = {
     "Examples:": "It is the help.",
     "Give one source and one destination": "It shows the form of the command.",
     "has no place for the scales of --dtype fp8": "It names the flag that it complains of.",
+    "does not apply to --to": "It names the flags that it complains of.",
     "(to restore: --base)": _REMARK,
     "which --json lists": _REMARK,
     "is taken here too": _REMARK,

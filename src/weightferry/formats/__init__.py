@@ -1,6 +1,6 @@
 """The formats, one package for each ecosystem. A package is imported only when it is used."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
@@ -91,6 +91,17 @@ def require_read_options(entry: Entry, given: Mapping[str, object]) -> None:
             raise UsageError(
                 f"--{name} does not apply to a source in {entry.name}. "
                 f"It is for {', '.join(takers)}{also}."
+            )
+
+
+def require_write_options(entry: Entry, given: Iterable[str]) -> None:
+    """Refuse an option that only other formats have as a target."""
+    for name in given:
+        if not hasattr(entry.load(), name):
+            takers = ", ".join(other.name for other in ENTRIES if hasattr(other.load(), name))
+            raise UsageError(
+                f"--{name.replace('_', '-')} does not apply to --to {entry.name}. "
+                f"It is for {takers}."
             )
 
 

@@ -1,11 +1,10 @@
 """What is known of a format without importing it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from importlib import import_module
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from weightferry.errors import UsageError
 from weightferry.formats.interface import Format, SourceFormat
 from weightferry.storage import Location
 
@@ -32,18 +31,6 @@ class Entry(NamedTuple):
         found = self.reader()
         assert isinstance(found, Format)
         return found
-
-    def require_options(self, side: Literal["to"], given: Mapping[str, object]) -> None:
-        """Refuse an option that only other formats have as a target."""
-        from weightferry.formats import ENTRIES
-
-        for name, value in given.items():
-            if value is not None and not hasattr(self.load(), name):
-                takers = ", ".join(entry.name for entry in ENTRIES if hasattr(entry.load(), name))
-                raise UsageError(
-                    f"--{name.replace('_', '-')} does not apply to --{side} {self.name}. "
-                    f"It is for {takers}."
-                )
 
     def claims(self, location: Location, names: list[str]) -> bool:
         """`names` are those in the folder, or that of the file."""

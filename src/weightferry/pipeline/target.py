@@ -36,7 +36,7 @@ class Target:
             for name in TargetOptions.__annotations__
             if name not in _FOR_EVERY_FORMAT and (value := options.get(name)) is not None
         }
-        entry.require_options("to", own)
+        formats.require_write_options(entry, own)
         if "max_shard_size" in own:
             own["max_shard_size"] = parse_size(own["max_shard_size"], "--max-shard-size")
         if headless := own.get("model", "").lower().endswith(HEADLESS):
