@@ -43,7 +43,6 @@ def test_torch_loads_what_we_write(out):
 
 def test_we_read_what_torch_saves(out):
     tensors = files.of_every_dtype() | {"transposed": WHOLE.T}
-    del tensors["empty"]
     torch_dcp.save(tensors | {"step": 7}, checkpoint_id=out)
     checkpoint = dcp.DistributedCheckpoint(locate(out))
     found = {key: checkpoint.tensor(key) for key in checkpoint.keys if checkpoint.is_tensor(key)}

@@ -61,10 +61,10 @@ def fill_in(outline, contents):
     data = bytearray(outline.between[-1].offset + outline.between[-1].size)
     for offset, size, content, *_ in outline.between:
         data[offset : offset + size] = content
-    for content, room in zip(contents, outline.rooms, strict=True):
-        data[room.offset : room.offset + room.size] = content
-        for place in room.crc_at:
-            data[place : place + 4] = zlib.crc32(content).to_bytes(4, "little")
+    for content, place in zip(contents, outline.placeholders, strict=True):
+        data[place.offset : place.offset + place.size] = content
+        for at in place.crc_at:
+            data[at : at + 4] = zlib.crc32(content).to_bytes(4, "little")
     return bytes(data)
 
 
@@ -77,7 +77,10 @@ NAMES = st.text("abc/._0", min_size=1, max_size=80).filter(lambda name: name[-1]
 )
 def test_any_outline_is_a_zip_with_aligned_members(tmp_path_factory, members, at):
     outline = zips.outline(
-        [(n, zips.Room(len(data), at) if late else data) for n, (data, late) in members.items()]
+        [
+            (n, zips.Placeholder(len(data), at) if late else data)
+            for n, (data, late) in members.items()
+        ]
     )
     whole = fill_in(outline, [data for data, late in members.values() if late])
     theirs = zipfile.ZipFile(io.BytesIO(whole))
@@ -118,12 +121,20 @@ def test_members_past_4_gib_use_zip64(tmp_path):
         ({"a": torch.ones(2, dtype=torch.complex128)}, {}, "cannot decode"),
         ({"a": torch.ones(2)._neg_view()}, {}, "negates"),
         ([torch.ones(2)], {}, "no dictionary of weights"),
+        ({("a", 1): torch.ones(2)}, {}, "is a tuple, not a name"),
     ],
 )
 def test_what_is_no_plain_tensor_is_refused(tmp_path, content, options, complaint):
     torch.save(content, tmp_path / "a.pt", **options)
     with pytest.raises(DamagedError, match=f"a.pt.*{complaint}"):
         read(tmp_path / "a.pt")
+
+
+def test_the_format_before_zip_is_named_by_whatever_opens_it_first(tmp_path):
+    torch.save({"a": torch.ones(2000)}, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    for opening in (torch_file.require_archive, torch_file.pickle_in):
+        with pytest.raises(DamagedError, match=r"torch 1\.5"):
+            opening(locate(tmp_path / "a.pt"))
 
 
 def test_a_dictionary_that_holds_itself_is_refused(tmp_path):

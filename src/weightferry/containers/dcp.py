@@ -9,14 +9,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from weightferry.containers import torch_file, zips
-from weightferry.containers.documents import parsing
+from weightferry.containers.documents import MOST_AXES, parsing
 from weightferry.containers.pickling import Call, Global, Instance, Items, Shared, dumps
 from weightferry.containers.torch_file import TorchFile
 from weightferry.containers.unpickling import MOST_PICKLE_BYTES, is_record, unpickle
 from weightferry.errors import DamagedError
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
-from weightferry.tensors import DType, Region, Shape, Tensor
+from weightferry.tensors import DType, Region, Shape, Tensor, Zeros
 from weightferry.tensors.tensor import Runs, Unopened
 from weightferry.tensors.tiling import Chunk, CoverageError, assemble
 
@@ -58,6 +58,8 @@ class DistributedCheckpoint:
             properties = entry["properties"].state
             dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
             dtype, shape = torch_file.dtype_named(dtype), _sizes(entry["size"])
+            if not all(shape):  # no chunk holds any data of it
+                return Zeros(shape, dtype)
             chunks: list[Chunk] = []
             for chunk in entry["chunks"]:
                 corner, sizes = _sizes(chunk.state["offsets"]), _sizes(chunk.state["sizes"])
@@ -98,7 +100,9 @@ class DistributedCheckpoint:
 
 
 def _sizes(values: Any) -> Shape:
-    if len(values) > 8 or any(type(value) is not int or value < 0 for value in values):
+    if len(values) > MOST_AXES:
+        raise ValueError(f"it is past the limit of {MOST_AXES} axes")
+    if any(type(value) is not int or value < 0 for value in values):
         raise ValueError("a size or offset is not a whole number")
     return tuple(values)
 
@@ -162,6 +166,7 @@ def lay_out(
 ) -> list[OutputFile]:
     """The data files and then the index, all with names that start with `folder`."""
     files = [OutputFile(f"{folder}__0_0.distcp")]
+    # Cached, so that the places of all chunks in a file share one string.
     file_name = cache(lambda number: files[number - 1].name.removeprefix(folder))
 
     def place_from(start: int) -> _Place:
@@ -174,6 +179,7 @@ def lay_out(
             files[-1].append(torch_file.without_tensors(value))
             stored[id(value)] = Shared(place_from(start).record())
 
+    # The index stores each different `torch.Size` once.
     size = cache(lambda shape: Shared(_size(shape)))
     tensors: dict[str, _Chunks] = {}
     places: list[tuple[str, int, _Place]] = []
@@ -182,7 +188,7 @@ def lay_out(
             files.append(OutputFile(f"{folder}__{len(files)}_0.distcp"))
         files[-1].align(zips.ALIGNMENT)
         outline = torch_file.outline_of_one(tensor.shape, tensor.dtype)
-        files[-1].align_with_source(tensor, header=outline.rooms[0].offset)
+        files[-1].align_with_source(tensor, header=outline.placeholders[0].offset)
         start = files[-1].size
         outline.append_to(files[-1], [(key, tensor)])
         for name in (key, *also):

@@ -15,9 +15,11 @@ MOST_JSON_BYTES = 128 * MIB  # the index of Kimi K2 has 13 MB, Gemma 3's tokeniz
 MOST_CONFIG_BYTES = 4 * MIB
 MOST_JSON_CONTAINERS = 2_500_000  # a tokenizer has a list for each of 500,000 merges
 MOST_DEPTH = 64
+MOST_AXES = 8  # of a stored tensor
 MOST_YAML_VALUES = 200_000  # with aliases expanded
 
 _MEND = "Mend it, or restore it from the original."
+_TOO_DEEP = f"it nests deeper than the limit of {MOST_DEPTH} levels"
 
 
 @contextmanager
@@ -41,6 +43,12 @@ def parsing(file: object, what: str) -> Iterator[None]:
         ) from error
 
 
+def require_shallow(depth: int) -> None:
+    """For code that recurses inside `parsing`, which adds the file's name to the error."""
+    if depth > MOST_DEPTH:
+        raise ValueError(_TOO_DEEP)
+
+
 def read_json(file: Location, limit: int = MOST_CONFIG_BYTES, depth: int = MOST_DEPTH) -> Document:
     text = file.read_all(limit)
     # Each of these takes 70 bytes once it is read, and only two in the file.
@@ -53,18 +61,22 @@ def read_json(file: Location, limit: int = MOST_CONFIG_BYTES, depth: int = MOST_
         raise DamagedError(file, f"not valid JSON ({error})", _MEND) from None
     except RecursionError:
         raise _too_deep(file) from None
-    if limit < MOST_JSON_BYTES:  # configs are walked and written again; data files are not
-        level = [document]
-        for _ in range(depth):
-            level = [
-                value
-                for item in level
-                if isinstance(item, dict | list)
-                for value in (item.values() if isinstance(item, dict) else item)
-            ]
-        if level:
-            raise _too_deep(file)
+    is_config = limit < MOST_JSON_BYTES  # later code recurses into configs, but not into an index
+    if is_config and _is_deeper(document, depth):
+        raise _too_deep(file)
     return _mapping(document, file)
+
+
+def _is_deeper(document: object, depth: int) -> bool:
+    level = [document]
+    for _ in range(depth):
+        level = [
+            value
+            for item in level
+            if isinstance(item, dict | list)
+            for value in (item.values() if isinstance(item, dict) else item)
+        ]
+    return bool(level)
 
 
 def read_yaml(file: Location) -> Document:
@@ -106,7 +118,7 @@ def _check_yaml_limits(events: Iterator[Any], file: Location) -> None:
 
 
 def _too_deep(file: Location) -> DamagedError:
-    return DamagedError(file, f"it nests deeper than the limit of {MOST_DEPTH} levels", _MEND)
+    return DamagedError(file, _TOO_DEEP, _MEND)
 
 
 def _mapping(document: object, file: Location) -> Document:

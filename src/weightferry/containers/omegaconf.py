@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from weightferry.containers.documents import MOST_DEPTH
+from weightferry.containers.documents import require_shallow
 from weightferry.containers.unpickling import Record
 
 
@@ -11,8 +11,7 @@ def plain(value: Any) -> Any:
     done: dict[int, Any] = {}  # a pickle can use one container in many places
 
     def convert(value: Any, depth: int) -> Any:
-        if depth > MOST_DEPTH:
-            raise ValueError(f"it is past the limit of {MOST_DEPTH} levels")
+        require_shallow(depth)
         if isinstance(value, Record) and value.module.startswith("omegaconf."):
             state = value.state if isinstance(value.state, dict) else {}
             return convert(state.get("_content", state.get("_val")), depth + 1)

@@ -6,7 +6,7 @@ from math import prod
 
 import msgspec
 
-from weightferry.containers.documents import parsing
+from weightferry.containers.documents import MOST_AXES, parsing
 from weightferry.errors import DamagedError, RefusedError
 from weightferry.plan import OutputFile, block_offset
 from weightferry.storage import Location
@@ -50,7 +50,9 @@ def read_with_metadata(file: Location) -> tuple[dict[str, Tensor], bytes]:
         dtype, (start, stop) = _DTYPES[entry.dtype], entry.data_offsets
         if start != reached:
             raise DamagedError(file, f"the data of {name} overlaps another tensor or leaves a gap")
-        if len(entry.shape) > 8 or stop - start != prod(entry.shape) * dtype.itemsize:
+        if len(entry.shape) > MOST_AXES:
+            raise DamagedError(file, f"{name} is past the limit of {MOST_AXES} axes")
+        if stop - start != prod(entry.shape) * dtype.itemsize:
             raise DamagedError(file, f"the shape of {name} does not match its {stop - start} bytes")
         tensors[name] = Stored.at(Region(file, base + start, stop - start), entry.shape, dtype)
         reached = stop
@@ -81,7 +83,10 @@ def lay_out(name: str, tensors: Mapping[str, Tensor]) -> OutputFile:
 
 
 def _padding_to_share(tensors: list[Tensor], start: int) -> int:
-    """The header's length is all that is free. This one lets most bytes share source blocks."""
+    """The spaces to end the header with, so that most bytes can share their source's blocks.
+
+    Nothing else can move a tensor, since the format allows no gaps.
+    """
     votes = Counter[int]()
     for tensor in tensors:
         if (offset := block_offset(tensor)) is not None and not (offset - start) % 8:

@@ -7,6 +7,8 @@ from weightferry.storage import Location
 
 
 class Stream(io.RawIOBase):
+    """Reads and seeks in a file on any storage."""
+
     def __init__(self, file: Location) -> None:
         self._file, self._position = file, 0
 

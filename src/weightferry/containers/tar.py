@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from weightferry.containers.documents import MOST_DEPTH
 from weightferry.containers.stream import Stream
 from weightferry.errors import DamagedError, StorageError
 from weightferry.storage import LocalPath, Location
@@ -29,6 +30,8 @@ def is_compressed(file: Location) -> bool:
 
 
 class _Archive:
+    """Where each member lies. `data` is the file to read them from."""
+
     def __init__(self, file: Location) -> None:
         file.refuse_lfs_pointer()
         self.address = str(file)
@@ -52,7 +55,7 @@ class _Archive:
         path = posixpath.normpath(member.name)
         if (
             path.startswith(("/", ".."))
-            or path.count("/") > 64
+            or path.count("/") > MOST_DEPTH
             or not member.isreg()
             or member.issparse()
         ):

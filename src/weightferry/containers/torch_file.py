@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from weightferry.containers import zips
-from weightferry.containers.documents import MOST_DEPTH, parsing
+from weightferry.containers.documents import MOST_AXES, MOST_DEPTH, parsing
 from weightferry.containers.pickling import Call, Global, Reference, dumps
 from weightferry.containers.unpickling import MOST_PICKLE_BYTES, Record, is_record, unpickle
 from weightferry.errors import DamagedError
@@ -33,7 +33,6 @@ _STORAGES = {
     DType.bool: "BoolStorage",
 }
 _DTYPES = {name: dtype for dtype, name in _STORAGES.items()} | DType.__members__
-_PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 
 def dtype_named(value: Any) -> DType:
@@ -57,20 +56,13 @@ class TorchFile:
         self._folder, data = _pickle_of(self._archive)
         read = _unpickle_small if len(data) < KIB else partial(unpickle, busy=while_copying)
         self.content = read(data, self.file)
-        order = f"{self._folder}/byteorder"
+        order = f"{self._folder}/byteorder"  # "little" or "big", so its size tells without a read
         if order in self._archive.members and self._archive.members[order].size != len("little"):
-            raise DamagedError(self.file, "it is big-endian", "Save it again on a usual machine.")
+            raise DamagedError(self.file, "it is big-endian", "Save it on a little-endian machine.")
 
     @classmethod
     def open(cls, file: Location, *, while_copying: bool = False) -> "TorchFile":
-        file.refuse_lfs_pointer()
-        if file.read(0, min(file.size, len(_PRE_ZIP_MAGIC))) == _PRE_ZIP_MAGIC:
-            raise DamagedError(
-                file,
-                "it is in the format of torch 1.5 and older",
-                "Load it and save it again with a current torch.",
-            )
-        return cls(Region(file, 0, file.size), while_copying=while_copying)
+        return cls(_whole(file), while_copying=while_copying)
 
     def tensor(self, value: Any, name: str, *, lazily: bool = False) -> Tensor:
         """The tensor that a part of `content` describes.
@@ -94,14 +86,15 @@ class TorchFile:
             storage, offset, shape, strides = value.arguments[:4]
             _, storage_type, key, _device, _count = storage.arguments[0]
             dtype = dtype_named(value.arguments[6] if value.name.endswith("3") else storage_type)
-            if len(shape) > 8 or any(type(n) is not int for n in (offset, *shape, *strides)):
+            numbers = offset, *shape, *strides
+            if len(shape) > MOST_AXES or any(type(number) is not int for number in numbers):
                 raise ValueError("its shape or strides are malformed")
             strides = tuple(step * dtype.itemsize for step, _ in zip(strides, shape, strict=True))
             member, shape = self._folder + "/data/" + key, tuple(shape)
         find = partial(
             _stored, self._archive, member, shape, dtype, offset * dtype.itemsize, strides
         )
-        # Each member's header is a request of its own, so from afar the engine's threads make it.
+        # On remote storage each member's header costs a request, which the engine's threads make.
         return Deferred(shape, dtype, find) if lazily or self.file.remote else find()
 
     def entries(self, state: Any) -> Iterator[tuple[str, Any]]:
@@ -113,8 +106,15 @@ class TorchFile:
             prefix, items = stack.pop()
             for key, value in items:
                 seen += 1
-                if len(stack) > MOST_DEPTH or seen > MOST_ENTRIES or not isinstance(key, str | int):
-                    raise DamagedError(self.file, "its weights nest or repeat past the limits")
+                if len(stack) > MOST_DEPTH or seen > MOST_ENTRIES:
+                    limits = f"{MOST_DEPTH} levels and {MOST_ENTRIES:,} entries"
+                    raise DamagedError(self.file, f"its weights are past the limits of {limits}")
+                if not isinstance(key, str | int):
+                    raise DamagedError(
+                        self.file,
+                        f"a key among its weights is a {type(key).__name__}, not a name",
+                        "Save the model's state dict by itself.",
+                    )
                 if isinstance(value, dict) and not str(key).endswith("_extra_state"):
                     stack += [(prefix, items), (f"{prefix}{key}.", iter(value.items()))]
                     break
@@ -133,17 +133,17 @@ def _is_plain_with_attributes(value: Any) -> bool:
 
 def require_archive(file: Location) -> None:
     """Refuse a torch.save file that is cut short, without unpickling it."""
-    _archive_in(file)
+    zips.Archive(_whole(file))
 
 
 def pickle_in(file: Location) -> bytes:
     """The pickle of a torch.save file, unread."""
-    return _pickle_of(_archive_in(file))[1]
+    return _pickle_of(zips.Archive(_whole(file)))[1]
 
 
-def _archive_in(file: Location) -> zips.Archive:
+def _whole(file: Location) -> Region:
     file.refuse_lfs_pointer()
-    return zips.Archive(Region(file, 0, file.size))
+    return Region(file, 0, file.size)
 
 
 def _pickle_of(archive: zips.Archive) -> tuple[str, bytes]:
@@ -164,7 +164,8 @@ def _unpickle_small(data: bytes, file: Location) -> Any:
     return unpickle(data, file)
 
 
-def _describe(shape: Shape, dtype: DType, key: int) -> Call:
+def _rebuild_call(shape: Shape, dtype: DType, key: int) -> Call:
+    """The call with which torch rebuilds a dense tensor from the storage `key`."""
     size, hooks = prod(shape), Call(Global("collections", "OrderedDict"))
     view = 0, shape, dense_strides(shape, 1), False, hooks
     if dtype in _STORAGES:
@@ -175,21 +176,27 @@ def _describe(shape: Shape, dtype: DType, key: int) -> Call:
     return Call(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *view, dtype_global(dtype)))
 
 
-def _outline(pickle: bytes, rooms: Sequence[zips.Room]) -> zips.Outline:
-    storages = [(f"archive/data/{key}", room) for key, room in enumerate(rooms)]
+def _outline(pickle: bytes, placeholders: Sequence[zips.Placeholder]) -> zips.Outline:
+    storages = [(f"archive/data/{key}", place) for key, place in enumerate(placeholders)]
     return zips.outline([("archive/data.pkl", pickle), *storages, ("archive/version", b"3\n")])
 
 
 @lru_cache(maxsize=256)
 def outline_of_one(shape: Shape, dtype: DType) -> zips.Outline:
     """The archive of a bare tensor."""
-    return _outline(dumps(_describe(shape, dtype, 0)), [zips.Room(prod(shape) * dtype.itemsize)])
+    pickle = dumps(_rebuild_call(shape, dtype, 0))
+    return _outline(pickle, [zips.Placeholder(prod(shape) * dtype.itemsize)])
 
 
 def without_tensors(content: Any) -> bytes:
+    """The whole archive of a value that holds no tensor."""
     (whole,) = _outline(dumps(content), []).between
     assert isinstance(whole.content, bytes)
     return whole.content
+
+
+# By the structure of a file: its pickle, and its archive for each placing of the tensors in blocks.
+_Outlines = dict[Hashable, tuple[bytes, dict[Hashable, zips.Outline]]]
 
 
 def lay_out(
@@ -197,29 +204,31 @@ def lay_out(
     content: Mapping[str, Any],
     *,
     group: str = "",
-    outlines: dict[Hashable, tuple[bytes, dict[Hashable, zips.Outline]]] | None = None,
+    outlines: _Outlines | None = None,
 ) -> OutputFile:
     """A file that `torch.load` reads as `content`, nested dictionaries with tensors in them.
 
     Files that differ only in their tensors' data, as ranks do, share their headers in `outlines`.
     """
     tensors: list[tuple[str, Tensor]] = []
-    form, numbers = _form(content, tensors), count()
+    structure, keys = _structure(content, tensors), count()
     outlines = {} if outlines is None else outlines
-    if form not in outlines:
-        described = _replace_tensors(content, lambda t: _describe(t.shape, t.dtype, next(numbers)))
-        outlines[form] = dumps(described), {}
-    pickle, by_offsets = outlines[form]
+    if structure not in outlines:
+        calls = _replace_tensors(content, lambda t: _rebuild_call(t.shape, t.dtype, next(keys)))
+        outlines[structure] = dumps(calls), {}
+    pickle, by_offsets = outlines[structure]
     offsets = tuple(block_offset(tensor) for _, tensor in tensors)
     if offsets not in by_offsets:
-        rooms = [zips.Room(t.nbytes, at) for (_, t), at in zip(tensors, offsets, strict=True)]
-        by_offsets[offsets] = _outline(pickle, rooms)
+        placeholders = [
+            zips.Placeholder(t.nbytes, at) for (_, t), at in zip(tensors, offsets, strict=True)
+        ]
+        by_offsets[offsets] = _outline(pickle, placeholders)
     file = OutputFile(name, group=group)
     by_offsets[offsets].append_to(file, tensors)
     return file
 
 
-def _form(content: Mapping[str, Any], tensors: list[tuple[str, Tensor]]) -> Hashable:
+def _structure(content: Mapping[str, Any], tensors: list[tuple[str, Tensor]]) -> Hashable:
     """All of `content` but the data of its tensors, which are added to `tensors`."""
     parts: list[Hashable] = []
     for key, value in content.items():
@@ -227,7 +236,7 @@ def _form(content: Mapping[str, Any], tensors: list[tuple[str, Tensor]]) -> Hash
             tensors.append((key, value))
             parts.append((key, value.shape, value.dtype))
         elif isinstance(value, dict):
-            parts.append((key, _form(value, tensors)))
+            parts.append((key, _structure(value, tensors)))
         else:
             parts.append((key, None if value is None else dumps(value)))
     return tuple(parts)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from weightferry.containers.documents import MOST_DEPTH
+from weightferry.containers.documents import require_shallow
 from weightferry.containers.pickling import Global, Instance
 
 _KINDS = dict, list, tuple
@@ -25,12 +25,8 @@ def _built(kind: str, keys: Any, children: list[Any]) -> Any:
     return dict(zip(keys, children, strict=True))
 
 
-def _require_shallow(depth: int) -> None:
-    if depth > MOST_DEPTH:
-        raise ValueError(f"it is nested past the limit of {MOST_DEPTH} levels")
-
-
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no dictionary, list or tuple, with its dotted path."""
     if _kind(node) is None:
         yield path[1:], node
     for key, child in _items(node):
@@ -39,7 +35,7 @@ def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def mapped(node: Any, leaf_at: Callable[[str, Any], Any], path: str, depth: int = 0) -> Any:
     """The same tree with other leaves."""
-    _require_shallow(depth)
+    require_shallow(depth)
     if (kind := _kind(node)) is None:
         return leaf_at(path, node)
     children = [mapped(child, leaf_at, f"{path}.{key}", depth + 1) for key, child in _items(node)]
@@ -47,7 +43,7 @@ def mapped(node: Any, leaf_at: Callable[[str, Any], Any], path: str, depth: int 
 
 
 def pickled_spec(node: Any) -> Instance:
-    """With the counts that some of torch's releases keep."""
+    """The `TreeSpec` of a tree, with the counts that some of torch's releases keep in it."""
     kind, children = _kind(node), [pickled_spec(child) for _, child in _items(node)]
     state = {
         "type": kind and Global("builtins", kind.__name__),
@@ -61,7 +57,8 @@ def pickled_spec(node: Any) -> Instance:
 
 
 def from_pickled_spec(spec: Any, depth: int = 0) -> Any:
-    _require_shallow(depth)
+    """The tree that a `TreeSpec` describes, with None for each leaf."""
+    require_shallow(depth)
     if (kind := spec.state["type"]) is None:
         return None
     if isinstance(kind, type) and issubclass(kind, dict):  # an OrderedDict
@@ -88,7 +85,7 @@ def json_spec(tree: Any) -> list[Any]:
 
 def from_json_spec(spec: list[Any]) -> Any:
     def built(node: dict[str, Any], depth: int) -> Any:
-        _require_shallow(depth)
+        require_shallow(depth)
         if node["type"] is None:
             return None
         children = [built(child, depth + 1) for child in node["children_spec"]]

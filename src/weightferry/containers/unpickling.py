@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from weightferry.collection import without_collection
 from weightferry.containers import opcodes
-from weightferry.containers.documents import MOST_DEPTH, parsing
+from weightferry.containers.documents import parsing, require_shallow
 from weightferry.units import KIB, MIB
 
 MOST_PICKLE_BYTES = 1024 * MIB  # the `.metadata` of a run on thousands of ranks reaches 100s of MB
@@ -86,11 +86,12 @@ class _OrderedDict(dict[Any, Any]):
         return f"<OrderedDict of {len(self)}>"  # reprlib would not know to shorten it
 
 
-class _Tuples:
-    """Hashing a tuple visits all that it holds, shared or not, and recurses in C."""
+class _TupleLimits:
+    """Limits the depth and size of tuples. Hashing one visits all that it holds, recursing in C."""
 
     def __init__(self) -> None:
-        self._nested: dict[int, tuple[int, int, object]] = {}  # depth, values, and a reference
+        # By `id`. Holding the tuple keeps its id from being used again.
+        self._nested: dict[int, tuple[int, int, object]] = {}  # depth, count, and the tuple
 
     def checked(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         depth, count = 1, len(values)
@@ -98,8 +99,7 @@ class _Tuples:
             if type(value) is tuple:
                 inner_depth, inner_count, _ = self._nested.get(id(value)) or (1, len(value), None)
                 depth, count = max(depth, inner_depth + 1), count + inner_count
-        if depth > MOST_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MOST_DEPTH} levels")
+        require_shallow(depth)
         if count > MOST_TUPLE_VALUES:
             raise ValueError(f"a tuple is past the limit of {MOST_TUPLE_VALUES:,} values")
         if depth > 1:
@@ -111,7 +111,7 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, *, busy: bool) -> None:
         # With a file that it cannot peek into, the unpickler makes a call for each opcode.
         super().__init__(io.BufferedReader(opcodes.Screened(data, busy=busy), 16 * KIB))
-        self._tuples = tuples = _Tuples()
+        self._tuples = tuples = _TupleLimits()
 
         def size(values: Any) -> tuple[Any, ...]:
             if type(values) is tuple:

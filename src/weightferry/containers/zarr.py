@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from weightferry.containers.documents import parsing, read_json
+from weightferry.containers.documents import MOST_AXES, parsing, read_json
 from weightferry.errors import DamagedError
 from weightferry.storage import Location
 from weightferry.tensors import DType, Region, Stored, Tensor
@@ -18,7 +18,8 @@ from weightferry.tensors.tiling import assemble
 
 HEADER = ".zarray"
 
-_Sizes = Annotated[tuple[Annotated[int, msgspec.Meta(gt=0)], ...], msgspec.Meta(max_length=8)]
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+_Sizes = Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MOST_AXES)]
 
 _DTYPES = {"bfloat16": DType.bfloat16} | {
     np.dtype(dtype.name).str: dtype
@@ -43,6 +44,7 @@ def read(folder: Location) -> Tensor:
             raise ValueError("Megatron writes only raw, row-major chunks")
         dtype = _DTYPES[header.dtype]
         grid = [-(-size // step) for size, step in zip(header.shape, header.chunks, strict=True)]
+    # Where only a few chunks are missing, the loop below names the first.
     if prod(grid) > (present := len(folder.names())) + 1000:
         raise DamagedError(folder, f"it has {present} files for {prod(grid)} chunks")
 

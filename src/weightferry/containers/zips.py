@@ -18,6 +18,7 @@ from weightferry.units import BLOCK, KIB, MIB
 MOST_DIRECTORY_BYTES = 128 * MIB
 ALIGNMENT = 64  # of a member's data, as in torch's own files, unless it is to share blocks
 
+_PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # begins torch.save's older format
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
 _END = struct.Struct("<4sHHHHIIH")
@@ -27,6 +28,7 @@ _FULL = 0xFFFFFFFF  # in a 32-bit field: the value is in the zip64 extra field
 _VERSION = 45
 _CRC_FOLLOWS_DATA = 0x08
 _DATE = 0x21  # 1980-01-01, the earliest
+_COMMON = _VERSION, _CRC_FOLLOWS_DATA, 0, 0, _DATE  # the zeros: no compression, and midnight
 
 
 class _Member(NamedTuple):
@@ -78,6 +80,12 @@ class Archive:
 
     def _read_directory(self) -> dict[str, _Member]:
         end = self._tail.rfind(b"PK\5\6")
+        if end < 0 and (self._head or self._tail).startswith(_PRE_ZIP_MAGIC):
+            raise DamagedError(
+                self._region.file,
+                "it is in the format of torch 1.5 and older",
+                "Load it and save it again with a current torch.",
+            )
         if end < 0:
             raise self._damaged("it is truncated, or is not a zip archive as torch.save writes")
         *_, size, start, _ = _END.unpack_from(self._tail, end)
@@ -85,7 +93,8 @@ class Archive:
             end64 = _LOCATOR64.unpack_from(self._tail, end - _LOCATOR64.size)[2]
             *_, size, start = _END64.unpack(self._read(end64, _END64.size))
         if size > MOST_DIRECTORY_BYTES:
-            raise self._damaged("its zip directory is past the limit of 128 MiB")
+            limit = MOST_DIRECTORY_BYTES // MIB
+            raise self._damaged(f"its zip directory is past the limit of {limit} MiB")
 
         directory, position, members = self._read(start, size), 0, {}
         while position < size:
@@ -131,65 +140,84 @@ class Outline(NamedTuple):
     """An archive but for the tensors in it: the bytes around them, and where they will lie."""
 
     between: list[Extent]  # one more than there are tensors
-    rooms: list[Extent]  # without their content. Zeros fill the gap before each.
+    placeholders: list[Extent]  # without their content. Zeros fill the gap before each.
 
     def append_to(self, file: OutputFile, tensors: Sequence[tuple[str, Tensor]]) -> None:
         """Add the archive, with these labelled tensors, at the file's end, which is aligned."""
         extents = [self.between[0]]
-        for room, (label, tensor), after in zip(self.rooms, tensors, self.between[1:], strict=True):
-            if room.size:
-                extents.append(Extent(room.offset, room.size, tensor, label, room.crc_at))
+        rest = self.between[1:]
+        for place, (label, tensor), after in zip(self.placeholders, tensors, rest, strict=True):
+            if place.size:
+                extents.append(Extent(place.offset, place.size, tensor, label, place.crc_at))
             extents.append(after)
         # The files of many ranks begin with the same archive, and so share its extents in memory.
         file.extents += [extent.moved(file.size) for extent in extents] if file.size else extents
         file.size += extents[-1].offset + extents[-1].size
 
 
-class Room(NamedTuple):
+class Placeholder(NamedTuple):
     """A member that a tensor will fill."""
 
     size: int
     block_offset: int | None = None  # where in a block it should begin, to share its source's
 
 
-def outline(members: Sequence[tuple[str, bytes | Room]]) -> Outline:
-    between, rooms = [], []
+def outline(members: Sequence[tuple[str, bytes | Placeholder]]) -> Outline:
+    """Lay out an archive of these members, by name. The CRC of a `Placeholder` is left as zero."""
+    between, unfilled = [], []
     pending, directory, position = b"", bytearray(), 0  # `pending` starts at `position`
     for text, content in members:
         name, header = text.encode(), position + len(pending)
-        size, wanted = Room(len(content)) if isinstance(content, bytes) else content
+        size, wanted = Placeholder(len(content)) if isinstance(content, bytes) else content
         crc = crc32(content) if isinstance(content, bytes) else 0
         wide = max(size, header) >= _FULL
-        extra = struct.pack("<HHQQ", 1, 16, 0, 0) if wide else b""
-        unpadded = header + _LOCAL.size + len(name) + len(extra) + 4
-        padding = -unpadded % ALIGNMENT if wanted is None else (wanted - unpadded) % BLOCK
-        extra += b"FB" + struct.pack("<H", padding)
-        common = _VERSION, _CRC_FOLLOWS_DATA, 0, 0, _DATE
-        pending += _LOCAL.pack(b"PK\3\4", *common, 0, 0, 0, len(name), len(extra) + padding)
-        pending += name + extra
+        local, padding = _local_header(name, header, wanted, wide=wide)
+        pending += local
         if isinstance(content, bytes):
             pending += bytes(padding) + content
         else:
+            data = header + len(local) + padding
             between.append(Extent(position, len(pending), pending))
-            rooms.append((unpadded + padding, size, len(directory)))
-            pending, position = b"", unpadded + padding + size
+            unfilled.append((data, size, len(directory)))
+            pending, position = b"", data + size
         pending += struct.pack("<4sIQQ" if wide else "<4sIII", b"PK\7\x08", crc, size, size)
+        directory += _directory_entry(name, header, size, crc, wide=wide)
 
-        extra = struct.pack("<HHQQQ", 1, 24, size, size, header) if wide else b""
-        size, header = (_FULL, _FULL) if wide else (size, header)
-        directory += _CENTRAL.pack(
-            b"PK\1\2", _VERSION, *common, crc, size, size, len(name), len(extra), 0, 0, 0, 0, header
-        )
-        directory += name + extra
-
-    start, size, count = position + len(pending), len(directory), len(members)
-    end = _END64.pack(b"PK\6\6", 44, _VERSION, _VERSION, 0, 0, count, count, size, start)
-    end += _LOCATOR64.pack(b"PK\6\7", 0, start + size, 1)
-    end += _END.pack(b"PK\5\6", 0, 0, *[min(count, 0xFFFF)] * 2, size, min(start, _FULL), 0)
-    pending += directory + end
+    start = position + len(pending)
+    pending += directory + _end_records(start, len(directory), len(members))
     between.append(Extent(position, len(pending), pending))
     # A member's CRC is in the descriptor that follows its data, and in its entry of the directory.
-    return Outline(
-        between,
-        [Extent(at, n, b"", crc_at=(at + n + 4, start + entry + 16)) for at, n, entry in rooms],
+    placeholders = [
+        Extent(at, n, b"", crc_at=(at + n + 4, start + entry + 16)) for at, n, entry in unfilled
+    ]
+    return Outline(between, placeholders)
+
+
+def _local_header(
+    name: bytes, offset: int, block_offset: int | None, *, wide: bool
+) -> tuple[bytes, int]:
+    """The header, and how many zeros must follow it. They count as an extra field, as in torch."""
+    extra = struct.pack("<HHQQ", 1, 16, 0, 0) if wide else b""
+    end = offset + _LOCAL.size + len(name) + len(extra) + 4
+    padding = -end % ALIGNMENT if block_offset is None else (block_offset - end) % BLOCK
+    extra += b"FB" + struct.pack("<H", padding)
+    fields = _LOCAL.pack(b"PK\3\4", *_COMMON, 0, 0, 0, len(name), len(extra) + padding)
+    return fields + name + extra, padding
+
+
+def _directory_entry(name: bytes, header: int, size: int, crc: int, *, wide: bool) -> bytes:
+    extra = struct.pack("<HHQQQ", 1, 24, size, size, header) if wide else b""
+    size, header = (_FULL, _FULL) if wide else (size, header)
+    fields = _CENTRAL.pack(
+        b"PK\1\2", _VERSION, *_COMMON, crc, size, size, len(name), len(extra), 0, 0, 0, 0, header
+    )
+    return fields + name + extra
+
+
+def _end_records(start: int, size: int, count: int) -> bytes:
+    """What follows a directory of `count` entries and `size` bytes, which begins at `start`."""
+    return (
+        _END64.pack(b"PK\6\6", 44, _VERSION, _VERSION, 0, 0, count, count, size, start)
+        + _LOCATOR64.pack(b"PK\6\7", 0, start + size, 1)
+        + _END.pack(b"PK\5\6", 0, 0, *[min(count, 0xFFFF)] * 2, size, min(start, _FULL), 0)
     )
