@@ -107,6 +107,7 @@ class Findings:
         return [entry.text for entry in self._entries if entry.kind in kinds]
 
     def drops(self, name: str) -> bool:
+        """Whether `--drop` names this tensor. The globs that do are marked as used."""
         globs = [glob for glob in self.drop if name == glob or fnmatchcase(name, glob)]
         self._used_drops.update(globs)
         return bool(globs)
@@ -115,6 +116,7 @@ class Findings:
         return [glob for glob in self.drop if glob not in self._used_drops]
 
     def object_to(self, setting: str, reason: str) -> None:
+        """Refuse the conversion for a setting, or only warn if `--accept` names it."""
         self.objected_to[setting] = reason
         if setting in self.accept:
             self.warn(f"Accepted {setting}: {reason}", about=ACCEPTED)

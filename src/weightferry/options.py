@@ -11,9 +11,8 @@ class SourceOptions(TypedDict, total=False):
     """How to read a source."""
 
     source_format: str | None  # --from
-    config: (
-        Any  # the address of a file; for a state dict, also a dictionary or a transformers config
-    )
+    # The address of a file. For a state dict, also a dictionary or a transformers config.
+    config: Any
     iteration: int | str | None
     tokenizer: Address | None
     base: Address | None
@@ -77,5 +76,6 @@ def several(words: Collection[str] | None) -> Collection[str]:
 
 
 def settings_in(accept: Collection[str] | None) -> list[str]:
+    """The names in `--accept`, each value of which may list several with commas."""
     names = (name.strip() for listed in several(accept) for name in listed.split(","))
     return [name for name in names if name]

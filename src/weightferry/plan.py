@@ -57,9 +57,10 @@ class OutputFile:
                 yield extent, low, high
 
     def align_with_source(self, tensor: Tensor, header: int) -> None:
-        """Skip ahead, so that `header` bytes on, `tensor` lies in its blocks as it does on disk.
+        """Skip ahead, so that `tensor`, after a header of this size, has its source's block offset.
 
-        A file system can share only whole blocks. The gap is the same where it cannot.
+        A file system can share only whole blocks. The gap is left even on one that shares none,
+        so that the output has the same bytes everywhere.
         """
         offset = block_offset(tensor)
         if offset is not None:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from weightferry.findings import Findings
-from weightferry.model import Architecture, Model
+from weightferry.model import Architecture, Model, Weight
+from weightferry.model.adapter import Adapter, Update
 from weightferry.model.edits import losses, with_architecture
 from weightferry.tensors import DType, Zeros
 
@@ -22,21 +23,31 @@ LLAMA = Architecture(
 COMPRESSED = {"compressed_attention": True, "q_lora_rank": 8, "qk_rope_head_dim": 4}
 COMPRESSED |= {"o_groups": 2, "o_lora_rank": 8}
 COMPRESSED |= {"index_topk": 4, "index_n_heads": 2, "index_head_dim": 8}
+HYBRID = LLAMA.replace(
+    linear_attention_layers=(0,),
+    linear_num_key_heads=2,
+    linear_num_value_heads=2,
+    linear_key_head_dim=8,
+    linear_value_head_dim=8,
+)
 
 
 def test_each_norm_is_shifted_once_when_two_kinds_change_their_centring():
-    plain = LLAMA.replace(
-        linear_attention_layers=(0,),
-        linear_num_key_heads=2,
-        linear_num_value_heads=2,
-        linear_key_head_dim=8,
-        linear_value_head_dim=8,
-    )
-    centred = plain.replace(zero_centered_norms=True, zero_centered_gated_norm=True)
+    plain, centred = HYBRID, HYBRID.replace(zero_centered_norms=True, zero_centered_gated_norm=True)
     zeros = {weight: Zeros(shape, DType.float32) for weight, shape in centred.shapes().items()}
     weights = with_architecture(Model(centred, zeros), plain, Findings()).weights
     gains = [tensor.read() for weight, tensor in weights.items() if plain.param(weight).gain]
     assert set(np.concatenate(gains).view(np.float32).tolist()) == {1.0}
+
+
+def test_a_gated_norm_that_an_adapter_replaces_takes_the_centring_of_the_model():
+    update = Update(Zeros((48, 2), DType.float32), Zeros((2, 32), DType.float32), alpha=2)
+    norm, centred = Weight("delta_norm", layer=0), HYBRID.replace(zero_centered_gated_norm=True)
+    adapter = Adapter(
+        "a", centred, {Weight("up", layer=0): update}, {norm: Zeros((8,), DType.float32)}
+    )
+    moved = adapter.in_layout_of(HYBRID, Findings()).replaced[norm]
+    assert moved.read().view(np.float32).tolist() == [1.0] * 8
 
 
 @pytest.mark.parametrize("features", [{"attention_k_eq_v": True}, COMPRESSED])

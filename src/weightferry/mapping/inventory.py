@@ -54,6 +54,7 @@ class Inventory:
         self.take_copy(name, embedding, "its head is declared tied to its embedding", way_out)
 
     def close(self) -> None:
+        """Refuse each tensor that is left, unless `--drop` names it."""
         unused = self.untaken()
         if dropped := [name for name in unused if self._findings.drops(name)]:
             self._findings.leave_behind(f"dropped tensors: {some(dropped)}")

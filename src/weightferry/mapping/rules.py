@@ -168,6 +168,7 @@ def under(prefix: str, *rules: AnyRule) -> list[AnyRule]:
 
 
 def renamed_on_loading(*rules: Rule) -> list[Rule]:
+    """For stored names that the framework changes as it loads them, so no adapter has them."""
     marked = [copy(rule) for rule in rules]
     for rule in marked:
         rule.in_memory = False
@@ -228,6 +229,7 @@ def read_weights(
     architecture: Architecture,
     only: Mapping[Weight, Shape] | None = None,
 ) -> dict[Weight, Tensor]:
+    """Take every weight of the architecture, or `only` these, from the inventory."""
     expected = architecture.shapes() if only is None else only
     found: dict[Weight, Tensor] = {}
     stages: dict[tuple[Rule, int, Shape], list[list[Shape]]] = {}  # alike in layers of one block
@@ -272,7 +274,7 @@ def _lacking(
 
 
 def _take(inventory: Inventory, name: str, shape: Shape, *, is_exact: bool = False) -> Tensor:
-    """A weight that is never cast may be a table of indices."""
+    """Checks the type and the shape. A weight that `is_exact` may be a table of indices."""
     tensor, shown = inventory.take(name), inventory.stored_name(name)
     if tensor.dtype not in FLOATS and not (is_exact and tensor.dtype in _INDICES):
         raise RefusedError(

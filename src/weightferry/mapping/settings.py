@@ -3,13 +3,13 @@
     Carry("num_layers", "num_hidden_layers")     the same fact under another name
     Fixed(qk_norm=True)                          true of the family, and stored nowhere
     Switch("attention_output_gate", False)       changes the function; any other value stops the run
-    Derived(reader, writer)                       several keys or features that go together
+    Derived(reader, writer)                      several keys or features that go together
 
 Writing an architecture and reading it back shows what a format cannot hold, so no table needs a
 list of what it lacks.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -41,6 +41,7 @@ class Features(Values):
         return DEFAULTS[name]
 
     def learn(self, values: Mapping[str, Any]) -> None:
+        """Add these features, but for those that the user set."""
         corrected = self._cfg.corrections.features
         self.update({name: value for name, value in values.items() if name not in corrected})
 
@@ -114,11 +115,11 @@ class Carry(Setting):
             raise DamagedError(cfg.where, both, way_out)
         if not self.spelling:
             return {name: value}
-        meanings = {_folded(word): meaning for word, meaning in self.spelling.meanings.items()}
-        if _folded(value) not in meanings:
+        meanings = {_lowercased(word): meaning for word, meaning in self.spelling.meanings.items()}
+        if _lowercased(value) not in meanings:
             cfg.object_to(present[0], value)
             return {}
-        return {name: meanings[_folded(value)]}
+        return {name: meanings[_lowercased(value)]}
 
     def write(self, architecture: Architecture) -> Values:
         value = getattr(architecture, self.feature or self.key)
@@ -131,7 +132,7 @@ class Carry(Setting):
         return {self.key, *self.also} if self.spelling else set()
 
 
-def _folded(word: Any) -> Any:
+def _lowercased(word: Any) -> Any:
     return word.lower() if isinstance(word, str) else word
 
 
@@ -169,7 +170,7 @@ def _means(value: Any, meaning: Any) -> bool:
         with suppress(msgspec.ValidationError, UnicodeError):
             kind = bool if isinstance(meaning, bool) else float
             return msgspec.convert(value, kind, strict=False) == meaning
-    return bool(_folded(value) == meaning)
+    return bool(_lowercased(value) == meaning)
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ class Table(Setting):
     """Settings in the order in which they are read. With `when`, only if that feature is on."""
 
     def __init__(self, *settings: Setting, when: str | None = None) -> None:
-        self._settings: Iterable[Setting] = settings
+        self._settings = settings
         self._when = when
 
     def read(self, cfg: TypedConfig, features: Features) -> Values:

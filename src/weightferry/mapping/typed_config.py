@@ -19,7 +19,7 @@ class Corrections:
     """The pairs of `--set`. A key names a feature, or a setting in the source's own spelling."""
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
-        self.apply = values is not None  # `--set` is not for a base or an adapter
+        self.apply = values is not None  # false for a base or an adapter, which `--set` skips
         self.values = dict(values or {})
         self.features: dict[str, Any] = {}
         self.known: set[str] = set()  # grows as the source's table is read
@@ -95,7 +95,7 @@ class TypedConfig:
         """The advice to use `--set`, unless that would not reach these settings."""
         return by_correction if self.corrections.apply else "Correct it in that file."
 
-    def object_to(self, key: str, value: Any, *, accept_as: str | None = None) -> None:
+    def object_to(self, key: str, value: Any) -> None:
         self.findings.object_to(
             key,
             f"{self.where} has {key} = {show(value)}, which changes what the model computes "

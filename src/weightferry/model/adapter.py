@@ -9,7 +9,7 @@ from weightferry.errors import RefusedError, some
 from weightferry.findings import Findings
 from weightferry.model import Model
 from weightferry.model.architecture import Architecture
-from weightferry.model.edits import edit_weights, scales, with_architecture
+from weightferry.model.edits import LAYOUT_FEATURES, edit_weights, scales, with_architecture
 from weightferry.model.params import EMBEDDING, HEAD, Weight
 from weightferry.tensors import Tensor
 from weightferry.tensors.arithmetic import cast, scale
@@ -100,18 +100,13 @@ class Adapter:
     def _reordered_as(self, other: Architecture, findings: Findings) -> "Adapter":
         """For the other order of RoPE's rows and the other centring of norms."""
         old = self.architecture
-        new = old.replace(
-            rope_interleaved=other.rope_interleaved,
-            zero_centered_norms=other.zero_centered_norms,
-        )
+        new = old.replace(**{name: getattr(other, name) for name in LAYOUT_FEATURES})
         moved = edit_weights({w: u.b for w, u in self.updates.items()}, old, new, Findings())
         return replace(
             self,
             architecture=new,
             updates={w: update._replace(b=moved[w]) for w, update in self.updates.items()},
-            replaced=edit_weights(
-                self.replaced, old, new, findings if self.replaced else Findings()
-            ),
+            replaced=edit_weights(self.replaced, old, new, findings),
         )
 
 

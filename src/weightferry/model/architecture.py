@@ -13,9 +13,9 @@ from weightferry.model.blocks import (
     ADDITIONS,
     FEED_FORWARDS,
     FINAL_NORMS,
-    HEADS,
     KINDS,
     MIXERS,
+    OUTSIDE_LAYERS,
     PREDICTION_INPUTS,
     PREDICTION_NORMS,
     TOWERS,
@@ -43,14 +43,20 @@ def _features_of(kind: type[Block]) -> Iterator[tuple[str, Feature]]:
     yield from ((name, Feature(Layers, ())) for name in kind.layer_lists)
 
 
-_FEATURES = {
-    "num_hidden_layers": Feature(Depth, _REQUIRED),
-    "mixer_only_layers": Feature(Layers, ()),
-    "feed_forward_only_layers": Feature(Layers, ()),
-}
-for _name, _feature in (pair for kind in KINDS for pair in _features_of(kind)):
-    _FEATURES.setdefault(_name, _feature)
+def _all_features() -> dict[str, Feature]:
+    """Where several kinds have a feature, the first gives its type and its default."""
+    features = {
+        "num_hidden_layers": Feature(Depth, _REQUIRED),
+        "mixer_only_layers": Feature(Layers, ()),
+        "feed_forward_only_layers": Feature(Layers, ()),
+    }
+    for kind in KINDS:
+        for name, feature in _features_of(kind):
+            features.setdefault(name, feature)
+    return features
 
+
+_FEATURES = _all_features()
 FEATURES = tuple(_FEATURES)
 TYPES = {name: feature.type for name, feature in _FEATURES.items()}
 DEFAULTS = {name: f.default for name, f in _FEATURES.items() if f.default is not _REQUIRED}
@@ -100,7 +106,7 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
         layers = [build.layer(number) for number in range(self.num_hidden_layers)]
         placed = [Placed(None, build.block(Embedding))]
         placed += [Placed(n, block) for n, layer in enumerate(layers) for block in layer]
-        last = *build.those_present(FINAL_NORMS)[:1], *build.those_present(HEADS)
+        last = *build.those_present(FINAL_NORMS)[:1], *build.those_present(OUTSIDE_LAYERS)
         placed += [Placed(None, block) for block in last]
         for number in self.prediction_layers:
             placed += [Placed(number, block) for block in build.prediction_layer()]
@@ -135,6 +141,7 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
         return self._owners[weight.layer, weight.role][1]
 
     def use_of(self, weight: Weight) -> Use:
+        """That of its `Param`, except that the bias of a matrix is never quantised."""
         use = self.param(weight).use
         return "plain" if use == "matrix" and weight.part != "weight" else use
 
@@ -155,6 +162,7 @@ class Architecture(_Features, frozen=True, kw_only=True, dict=True):
         return owners
 
     def has_experts(self, layer: int) -> bool:
+        """A prediction layer counts as the decoder's last."""
         layer = min(layer, self.num_hidden_layers - 1)
         return layer not in self.mixer_only_layers and Experts.is_in(self, layer)
 
@@ -209,8 +217,7 @@ class _Builder:
         additions = [(kind, last) for kind in ADDITIONS if kind.is_in(self._features, last + 1)]
         blocks = self.those_present(PREDICTION_INPUTS)[:1]
         for kind, number in (*(attention or mixers)[:1], *feed_forwards[:1], *additions):
-            skipped = getattr(kind, "decoder_only_lists", ())
-            lists = tuple(name for name in self._lists(kind, number) if name not in skipped)
+            lists = tuple(n for n in self._lists(kind, number) if n not in kind.decoder_only_lists)
             blocks.append(self.block(kind, lists))
         return [*blocks, *self.those_present(PREDICTION_NORMS)[:1]]
 

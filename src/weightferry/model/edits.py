@@ -23,6 +23,10 @@ from weightferry.tensors.padding import Padded
 
 Weights = dict[Weight, Tensor]
 
+_CENTRINGS = "zero_centered_norms", "zero_centered_gated_norm"
+# The features that say only how weights are stored, and not what they compute.
+LAYOUT_FEATURES = "rope_interleaved", *_CENTRINGS
+
 
 class Edit(ABC):
     """Makes up for a difference in one feature."""
@@ -46,7 +50,9 @@ class Pad(Edit):
     rows: int
 
     def changes(self, weights: Weights, old: Architecture, findings: Findings) -> Weights:
-        return {w: self._resized(t) for w, p, t in _each(weights, old) if p.use == "vocabulary"}
+        return {
+            w: self._resized(t) for w, p, t in _with_params(weights, old) if p.use == "vocabulary"
+        }
 
     def _resized(self, tensor: Tensor) -> Tensor:
         if self.rows <= tensor.shape[0]:
@@ -60,7 +66,7 @@ class Permute(Edit):
     def changes(self, weights: Weights, old: Architecture, findings: Findings) -> Weights:
         return {
             weight: self._reordered(tensor, *param.rope, interleaved=old.rope_interleaved)
-            for weight, param, tensor in _each(weights, old)
+            for weight, param, tensor in _with_params(weights, old)
             if param.rope
         }
 
@@ -102,7 +108,7 @@ class Shift(Edit):
 
     def changes(self, weights: Weights, old: Architecture, findings: Findings) -> Weights:
         shifted = {}
-        for weight, param, tensor in _each(weights, old):
+        for weight, param, tensor in _with_params(weights, old):
             kept = param.gain and weight.part == "weight" and self.new.has_place_for(weight)
             if kept and param.gain != self.new.param(weight).gain:
                 amount = 1.0 if param.gain == "zero_centered" else -1.0
@@ -122,7 +128,7 @@ class AddBias(Edit):
         return {}  # `with_architecture` adds whichever are missing once the other edits are made
 
 
-def _each(weights: Weights, a: Architecture) -> Iterator[tuple[Weight, Param, Tensor]]:
+def _with_params(weights: Weights, a: Architecture) -> Iterator[tuple[Weight, Param, Tensor]]:
     return ((w, a.param(w), tensor) for w, tensor in weights.items() if a.has_place_for(w))
 
 
@@ -135,8 +141,8 @@ def _edit_for(name: str, old: Architecture, new: Architecture) -> Edit | None:
         case "rope_interleaved":
             can_reorder = all(block.can_reorder_rope for _, block in old.blocks)
             return Permute() if can_reorder else None
-        case "zero_centered_norms" | "zero_centered_gated_norm":
-            return Shift(new)
+    if name in _CENTRINGS:
+        return Shift(new)
     if name in BIASES:
         return AddBias() if getattr(new, name) else None
     return _scale_for(name, old, new)

@@ -11,8 +11,10 @@ Size = Annotated[int, Meta(ge=1, lt=2**40)]
 Count = Annotated[int, Meta(ge=0, le=MOST_EXPERTS)]
 Depth = Annotated[int, Meta(ge=1, le=MOST_LAYERS)]
 Positive = Annotated[float, Meta(gt=0)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
 Layers = tuple[int, ...]  # layer numbers from 0, ascending
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
+Bidirectional = Literal["all", "vision"]  # which tokens also see later ones
 
 # A feature that does nothing but add biases. A target that must have them gets zeros.
 HasBias = Annotated[bool, Meta(title="bias")]

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-_Positive = Annotated[float, Meta(gt=0)]
+from weightferry.model.features import Positive
 
 
 class _Scaling(Struct, frozen=True, tag_field="rope_type", omit_defaults=True):
-    factor: _Positive
+    factor: Positive
 
-    def is_idle(self) -> bool:
+    def has_no_effect(self) -> bool:
         return self.factor == 1
 
 
@@ -56,11 +56,11 @@ class LongRopeScaling(_Scaling, frozen=True, tag="longrope"):
     """Divides each frequency by its own factor: the long ones, past the original length."""
 
     original_max_position_embeddings: Annotated[int, Meta(ge=2)]
-    short_factor: tuple[_Positive, ...]
-    long_factor: tuple[_Positive, ...]
+    short_factor: tuple[Positive, ...]
+    long_factor: tuple[Positive, ...]
     attention_factor: float | None = None
 
-    def is_idle(self) -> bool:
+    def has_no_effect(self) -> bool:
         return False
 
 
@@ -69,7 +69,7 @@ class ProportionalScaling(_Scaling, frozen=True, tag="proportional"):
 
     partial_rotary_factor: Annotated[float, Meta(ge=0, le=1)] = 1.0
 
-    def is_idle(self) -> bool:
+    def has_no_effect(self) -> bool:
         return self.factor == self.partial_rotary_factor == 1
 
 

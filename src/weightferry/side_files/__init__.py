@@ -79,10 +79,8 @@ def without_unused_code(
     if not any(name.endswith(".py") for name in files):
         return dict(files)
     read = partial(_content, files)
-    named, modules = (
-        cited.by_tokenizer(read) | cited.by_model(config, read),
-        cited.module_folders(read),
-    )
+    named = cited.by_tokenizer(read) | cited.by_model(config, read)
+    modules = cited.module_folders(read)
     needed = {
         name: file
         for name, file in files.items()
@@ -143,6 +141,6 @@ def _content(files: Mapping[str, Tensor], name: str) -> bytes:
 
 
 def _recorded_config(checkpoint: Location) -> object:
-    """Both are searched, because every format but Hugging Face has the config in our own file."""
+    """config.json and weightferry.json, which holds the config beside every other format."""
     read = partial(_read, checkpoint, checkpoint)
     return {name: cited.document(read, name) for name in ("config.json", sidecar.NAME)}

@@ -16,6 +16,7 @@ Read = Callable[[str], bytes]  # the content of a path, which is empty if there 
 _PROCESSOR_CONFIGS = tuple(
     f"{kind}_config.json" for kind in ("preprocessor", "video_preprocessor", "processor")
 )
+_ROUTER_CONFIG = "router_config.json"
 _NAMES_A_FILE = re.compile(r"\w+_(files?|path|spm)")
 _CLASS = re.compile(r"([\w-]+(?:\.[\w-]+)*)\.\w+")  # `org/name--module.Class` lives elsewhere
 _RELATIVE_IMPORT = re.compile(
@@ -45,16 +46,18 @@ def by_model(config: object, read: Read) -> set[str]:
 
 def module_folders(read: Read) -> list[str]:
     """The folders of a sentence-transformers model. A router keeps further modules in its own."""
-    folders = _plain(module.get("path") for module in _modules(read))
+    folders = _allowed(module.get("path") for module in _modules(read))
     for folder in sorted(folders):
-        for name in ("router_config.json", "config.json"):
-            match document(read, f"{folder}/{name}"):
-                case {"types": dict(routes)}:
-                    folders |= _plain(f"{folder}/{route}" for route in routes)
-    match document(read, "router_config.json"):
+        for name in (_ROUTER_CONFIG, "config.json"):
+            folders |= _allowed(f"{folder}/{route}" for route in _routes(read, f"{folder}/{name}"))
+    return sorted(folders | _allowed(_routes(read, _ROUTER_CONFIG)))
+
+
+def _routes(read: Read, name: str) -> Iterable[str]:
+    match document(read, name):
         case {"types": dict(routes)}:
-            folders |= _plain(routes)
-    return sorted(folders)
+            return routes
+    return ()
 
 
 def document(read: Read, name: str) -> Any:
@@ -74,7 +77,7 @@ def _by_settings(settings: object, read: Read) -> set[str]:
     if not isinstance(settings, dict):
         return set()
     paths = [value for key, value in settings.items() if _NAMES_A_FILE.fullmatch(key)]
-    return _plain(_strings(paths)) | _code(_classes(settings), read)
+    return _allowed(_strings(paths)) | _code(_classes(settings), read)
 
 
 def _classes(config: object) -> Iterator[str]:
@@ -101,15 +104,15 @@ def _strings(value: object) -> Iterator[str]:
 def _code(classes: Iterable[object], read: Read) -> set[str]:
     """The modules of these classes, what they import, and the vocabulary files that they name."""
     matches = (_CLASS.fullmatch(name) for name in classes if isinstance(name, str))
-    pending = _plain(match[1].replace(".", "/") + ".py" for match in matches if match)
+    pending = _allowed(match[1].replace(".", "/") + ".py" for match in matches if match)
     code: set[str] = set()
     vocabularies: set[str] = set()
     while pending:
         code.add(name := pending.pop())
         text = read(name).decode("utf-8-sig", errors="replace")
-        pending |= _plain(_imports(name, text)) - code
+        pending |= _allowed(_imports(name, text)) - code
         for table in _VOCABULARY_NAMES.findall(text):
-            vocabularies |= _plain(_QUOTED_VALUE.findall(table))
+            vocabularies |= _allowed(_QUOTED_VALUE.findall(table))
     return code | vocabularies
 
 
@@ -124,6 +127,7 @@ def _imports(name: str, text: str) -> Iterator[str]:
             yield posixpath.normpath(posixpath.join(stem, "__init__.py"))
 
 
-def _plain(paths: Iterable[object]) -> set[str]:
+def _allowed(paths: Iterable[object]) -> set[str]:
+    """Those that a config may name."""
     texts = (path.removeprefix("./") for path in paths if isinstance(path, str))
     return {t for t in texts if _PLAIN_PATH.fullmatch(t) and not _OF_THE_CHECKPOINT.fullmatch(t)}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +10,12 @@ import msgspec
 
 from weightferry.containers.documents import Document, parsing
 from weightferry.side_files import vocabularies
+from weightferry.side_files.known import GENERATION, TOKENIZER_CONFIG
 from weightferry.side_files.vocabularies import TokenizerJson, Vocabulary, data_of, shown
 from weightferry.tensors import Tensor
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Llama 4's config has the ids of these. NeMo does not record them, so they are looked up.
 IMAGE_TOKENS = {
     "boi_token_index": "<|image_start|>",
     "eoi_token_index": "<|image_end|>",
@@ -69,7 +72,7 @@ class Tokenizer:
         tokens = {f"{key}_id": token for key, token in self.special_tokens.items()}
         tokens |= IMAGE_TOKENS if images else {}
         ids: dict[str, Any] = {key: self.id_of(token) for key, token in tokens.items()}
-        generation = self.document("generation_config.json")
+        generation = self.document(GENERATION)
         ids |= {key: generation[key] for key in SPECIAL_IDS if generation.get(key) is not None}
         return {key: number for key, number in ids.items() if number is not None}
 
@@ -77,7 +80,7 @@ class Tokenizer:
     def special_tokens(self) -> dict[str, str]:
         """The text of `bos_token`, `eos_token` and `pad_token`, of those that there are."""
         tokens = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name in ("special_tokens_map.json", TOKENIZER_CONFIG):
             stated = self._typed(name, _SpecialTokens)
             for key in (key.removesuffix("_id") for key in SPECIAL_IDS):
                 if token := getattr(stated, key):
@@ -90,16 +93,17 @@ class Tokenizer:
 
     @cached_property
     def config(self) -> Document:
-        return self.document("tokenizer_config.json")
+        return self.document(TOKENIZER_CONFIG)
 
     @cached_property
     def whole(self) -> TokenizerJson | None:
+        """tokenizer.json, which describes the whole tokenizer in one file."""
         content = self.files.get("tokenizer.json")
         return None if content is None else TokenizerJson.read(content)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        with self._parsing("tokenizer_config.json"):
+        with self._parsing(TOKENIZER_CONFIG):
             return self._stored | Vocabulary.of(self._added_ids)
 
     def document(self, name: str) -> Document:
@@ -112,7 +116,7 @@ class Tokenizer:
     @cached_property
     def _added_ids(self) -> dict[str, int]:
         ids: dict[str, int] = self._typed("added_tokens.json", dict[str, int])
-        decoder = self._typed("tokenizer_config.json", _SpecialTokens).added_tokens_decoder
+        decoder = self._typed(TOKENIZER_CONFIG, _SpecialTokens).added_tokens_decoder
         return ids | {token.content: number for number, token in decoder.items()}
 
     @cached_property
@@ -135,5 +139,5 @@ class Tokenizer:
         with self._parsing(name):
             return msgspec.convert(document, kind, str_keys=True)
 
-    def _parsing(self, name: str) -> Any:
+    def _parsing(self, name: str) -> AbstractContextManager[None]:
         return parsing(shown(self.files[name], name) if name in self.files else name, "JSON file")

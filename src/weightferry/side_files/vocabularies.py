@@ -7,6 +7,7 @@ decoded a few thousand at a time, and only numbers that stand for them are kept.
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -18,9 +19,11 @@ from numpy.typing import NDArray
 from weightferry.containers.documents import MOST_JSON_BYTES, Document, parsing
 from weightferry.errors import DamagedError
 from weightferry.tensors import Stored, Tensor
+from weightferry.units import MIB
 
 Batches = Callable[[], Iterable[dict[str, int]]]  # gives the ids by token, a part at a time
 
+# `_BATCH` matches up to 4,096 items of a JSON list or object, each of which may be a flat list.
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _ITEM = rb'(?:[^"\[\]{},]++|%s|\[(?:[^"\[\]]++|%s)*+\])++' % (_STRING, _STRING)
 _BATCH = re.compile(rb"(%s(?:,%s){0,4095}+),?" % (_ITEM, _ITEM))
@@ -35,9 +38,8 @@ def shown(content: Tensor, name: str) -> object:
 def data_of(content: Tensor, name: str) -> memoryview:
     """The bytes of a side file, without the byte order mark that some editors add."""
     if content.nbytes > MOST_JSON_BYTES:
-        raise DamagedError(
-            shown(content, name), "it is past the limit of 128 MiB", "Check the tokenizer."
-        )
+        problem = f"it is past the limit of {MOST_JSON_BYTES // MIB} MiB"
+        raise DamagedError(shown(content, name), problem, "Check the tokenizer.")
     data = content.read().data
     return data[len(BOM_UTF8) :] if bytes(data[: len(BOM_UTF8)]) == BOM_UTF8 else data
 
@@ -98,6 +100,7 @@ class Vocabulary:
         return len(np.union1d(ours, theirs)), list(examples)[:most]
 
     def _unlike(self, other: "Vocabulary") -> NDArray[np.int64]:
+        """The hashes of our tokens that `other` lacks, or has under another id."""
         if not len(other):
             return self._hashes
         places = np.searchsorted(other._hashes, self._hashes).clip(max=len(other) - 1)
@@ -117,6 +120,8 @@ class _AddedToken(msgspec.Struct):
 
 @dataclass(frozen=True)
 class TokenizerJson:
+    """A tokenizer.json, of which only the settings are held as they are."""
+
     content: Tensor
     vocabulary: Vocabulary  # with the added tokens
     settings: Document  # the rest of the file, but for the merges
@@ -173,7 +178,7 @@ def sentencepiece_pieces(data: bytes) -> list[str]:
         return []
 
 
-def _parsing(content: Tensor) -> Any:
+def _parsing(content: Tensor) -> AbstractContextManager[None]:
     return parsing(shown(content, "tokenizer.json"), "tokenizer file")
 
 
@@ -210,7 +215,7 @@ def _is_list(value: msgspec.Raw) -> bool:
 
 
 class _NestedError(ValueError):
-    pass
+    """The tokens are not in one flat list or table."""
 
 
 def _batches(container: msgspec.Raw, kind: Any) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """The kinds of block that models are made of.
 
 A module here lists its kinds as `MIXERS`, `FEED_FORWARDS`, `ADDITIONS`, `PREDICTION_INPUTS`,
-`PREDICTION_NORMS`, `FINAL_NORMS`, `HEADS` or `TOWERS`, and is found by itself.
+`PREDICTION_NORMS`, `FINAL_NORMS`, `OUTSIDE_LAYERS` or `TOWERS`, and is found by itself.
 """
 
 from weightferry.model.blocks.base import Block
@@ -27,7 +27,9 @@ PREDICTION_INPUTS: Kinds = (*_kinds("PREDICTION_INPUTS"), PredictionInput)
 PREDICTION_NORMS: Kinds = (*_kinds("PREDICTION_NORMS"), PredictionNorm)
 # The first of these whose `is_in` holds follows the last layer.
 FINAL_NORMS: Kinds = (*_kinds("FINAL_NORMS"), FinalNorm)
-HEADS, TOWERS = _kinds("HEADS"), _kinds("TOWERS")
+# A model has every one of these whose `is_in` holds: its heads, and whatever else it has only once.
+OUTSIDE_LAYERS = _kinds("OUTSIDE_LAYERS")
+TOWERS = _kinds("TOWERS")
 
 KINDS: Kinds = (
     Embedding,
@@ -35,7 +37,7 @@ KINDS: Kinds = (
     *FEED_FORWARDS[::-1],
     *ADDITIONS,
     *FINAL_NORMS[::-1],
-    *HEADS,
+    *OUTSIDE_LAYERS,
     *PREDICTION_INPUTS[::-1],
     *PREDICTION_NORMS[::-1],
     *TOWERS,

@@ -1,14 +1,21 @@
 """Softmax attention with RoPE, grouped queries and windows."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-from msgspec import Meta
 from msgspec.structs import replace
 
 from weightferry.model.blocks.base import Residual
 from weightferry.model.blocks.embedding import Positions
-from weightferry.model.features import ByLayer, Count, HasBias, Positive, Size
+from weightferry.model.features import (
+    Bidirectional,
+    ByLayer,
+    Count,
+    Fraction,
+    HasBias,
+    Positive,
+    Size,
+)
 from weightferry.model.params import GATED_QKV, QKV, Fusion, Param, RopeRows
 from weightferry.model.rope import RopeScaling, YarnScaling
 
@@ -47,7 +54,7 @@ class AnyAttention(Residual, frozen=True, kw_only=True):
     has_rope: ByLayer = True
     rope_theta: Positive = 10000.0
     rope_scaling: RopeScaling | None = None
-    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    partial_rotary_factor: Fraction = 1.0
     rope_interleaved: bool = False  # rotates neighbouring rows, not the two halves of a head
 
     def __post_init__(self) -> None:
@@ -85,7 +92,7 @@ class AnyAttention(Residual, frozen=True, kw_only=True):
         if isinstance(scaling := self.rope_scaling, YarnScaling):
             amplitude = float(f"{scaling.amplitude:.9g}")  # its formulas differ in the last digits
             return replace(scaling, attention_factor=amplitude, mscale=None, mscale_all_dim=None)
-        return None if scaling is None or scaling.is_idle() else scaling
+        return None if scaling is None or scaling.has_no_effect() else scaling
 
 
 class Attention(AnyAttention, frozen=True, kw_only=True):
@@ -109,7 +116,7 @@ class Attention(AnyAttention, frozen=True, kw_only=True):
     shares_kv: ByLayer = False
     omits_shared_kv: bool = False  # otherwise such a layer stores their weights all the same
     # Whether tokens also see later ones: all of them, or those of the same image.
-    use_bidirectional_attention: Literal["all", "vision"] | None = None
+    use_bidirectional_attention: Bidirectional | None = None
 
     # Layers with a window rotate whole heads with this base and no scaling, if it is set.
     rope_local_base_freq: Positive | None = None
@@ -140,8 +147,8 @@ class Attention(AnyAttention, frozen=True, kw_only=True):
         return values | changed | {"attention_k_eq_v": False}
 
     def in_effect(self, length: int) -> Self:
-        idle = ["mrope_section", "mrope_interleaved"]  # a tower answers for these
-        idle.append("omits_shared_kv")
+        # The first two act only on a tower's tokens, and its block compares them.
+        idle = ["mrope_section", "mrope_interleaved", "omits_shared_kv"]
         if self.use_bidirectional_attention == "vision":
             idle.append("use_bidirectional_attention")
         if not self.llama_4_scaling_beta or (self.llama_4_scaling_length or length) >= length:

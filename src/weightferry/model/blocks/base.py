@@ -25,6 +25,8 @@ class Block(Struct, frozen=True, kw_only=True):
     placed_by: ClassVar[Mapping[str, Feature]] = {}
     # Features that list layers, and the fields that the block has otherwise in those layers.
     layer_lists: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # Those of `layer_lists` that a prediction layer does not take over from the decoder's last.
+    decoder_only_lists: ClassVar[tuple[str, ...]] = ()
     # Fields that `in_layer` may set, and the features that it takes their values from.
     also_set_by: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
@@ -32,6 +34,7 @@ class Block(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def is_in(cls, features: Any, layer: int | None) -> bool:
+        """Whether a model has this block in `layer`, or outside its layers if that is None."""
         return True
 
     @classmethod

@@ -1,12 +1,10 @@
 """Qwen4's indexer, which chooses the blocks of tokens that ordinary attention sees."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
-
-from msgspec import Meta
+from typing import Any, ClassVar
 
 from weightferry.model.blocks.base import Normed
-from weightferry.model.features import Feature, Size
+from weightferry.model.features import Feature, Fraction, Size
 from weightferry.model.params import Param, RopeRows
 
 
@@ -22,7 +20,7 @@ class BlockIndexer(Normed, frozen=True, kw_only=True):
     indexer_head_dim: Size
     # It has the RoPE of attention.
     head_dim: Size
-    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    partial_rotary_factor: Fraction = 1.0
 
     @classmethod
     def is_in(cls, features: Any, layer: int | None) -> bool:

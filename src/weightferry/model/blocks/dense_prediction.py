@@ -33,4 +33,4 @@ class DensePrediction(Normed, frozen=True, kw_only=True):
                 yield param._replace(role=f"dense_{param.role}", fusion=None, absorbs=None)
 
 
-HEADS = [DensePrediction]
+OUTSIDE_LAYERS = [DensePrediction]

@@ -60,4 +60,4 @@ class ValueHead(Block, frozen=True, kw_only=True):
         yield Param("value", (1, self.hidden_size), "plain", bias=True)
 
 
-HEADS = [LmHead, ScoreHead, ValueHead]
+OUTSIDE_LAYERS = [LmHead, ScoreHead, ValueHead]

@@ -113,5 +113,5 @@ class AveragedPredictionInput(_Streams, frozen=True, kw_only=True):
 
 
 ADDITIONS = [HyperConnections]
-HEADS = [StreamJoin]
+OUTSIDE_LAYERS = [StreamJoin]
 PREDICTION_INPUTS = [StreamPredictionInput, AveragedPredictionInput]

@@ -11,6 +11,7 @@ from msgspec import Meta
 from weightferry.model.blocks.base import Normed
 from weightferry.model.features import Feature, Layers, Size
 from weightferry.model.params import Param
+from weightferry.units import round_up
 
 _MOST_TABLES = 1024  # in all layers together, since the size of each takes a search for a prime
 
@@ -50,8 +51,11 @@ class NgramEmbeddings(Normed, frozen=True, kw_only=True):
         # The heads of all layers take the successive primes from the base as their sizes.
         size, multiple = self.ngram_vocab_size_base - 1, self.make_ngram_vocab_size_divisible_by
         for layer in self.ngram_layers:
-            rows = sum([size := _prime_after(size) for _ in range(self._heads)])
-            for param in self._of_one_layer(rows + -rows % multiple):
+            rows = 0
+            for _ in range(self._heads):
+                size = _prime_after(size)
+                rows += size
+            for param in self._of_one_layer(round_up(rows, multiple)):
                 yield param._replace(layer=layer)
 
     def _of_one_layer(self, rows: int) -> Iterator[Param]:
@@ -71,4 +75,4 @@ def _prime_after(number: int) -> int:
     return next(n for n in count(number + 1) if all(n % d for d in range(2, isqrt(n) + 1)))
 
 
-HEADS = [NgramEmbeddings]
+OUTSIDE_LAYERS = [NgramEmbeddings]

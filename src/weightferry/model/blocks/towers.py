@@ -1,12 +1,12 @@
 """Towers: the encoders of images or sound that feed a language model."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
 from weightferry.model.blocks.base import MultimodalRope
-from weightferry.model.features import Count, Depth, Feature, Positive, Size
+from weightferry.model.features import Bidirectional, Count, Depth, Feature, Positive, Size
 from weightferry.model.params import QKV, Fusion, Param
 from weightferry.tensors import Shape
 
@@ -27,7 +27,7 @@ class OpaqueTower(Tower, frozen=True, kw_only=True):
 
     tower: str  # the `model_type` in its config
     # "vision" lets the tokens of one image see each other in the language model.
-    use_bidirectional_attention: Literal["all", "vision"] | None = None
+    use_bidirectional_attention: Bidirectional | None = None
 
     @classmethod
     def is_in(cls, features: Any, layer: int | None) -> bool:
