@@ -292,3 +292,10 @@ def test_the_adapter_of_an_unknown_architecture_is_not_lost(tmp_path):
 def test_a_format_that_is_only_read_is_no_target(out):
     with pytest.raises(UsageError, match="verl is only read"):
         weightferry.convert(FOLDERS["verl_fsdp2"] / "expected_hf", out, "verl")
+
+
+def test_config_may_name_the_folder_that_holds_it(tmp_path, out):
+    twin = FOLDERS["verl_fsdp2"] / "expected_hf"
+    bare = shutil.copytree(twin, tmp_path / "bare", ignore=shutil.ignore_patterns("config.json"))
+    weightferry.convert(bare, out, config=twin)
+    assert weights(out) == weights(twin)

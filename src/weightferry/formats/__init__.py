@@ -8,6 +8,7 @@ from weightferry.dialects.cerebras import releases
 from weightferry.errors import UsageError, WeightferryError, some, suggestion
 from weightferry.formats import native, runs, trainers
 from weightferry.formats.entry import Entry
+from weightferry.formats.folders import folder_of
 from weightferry.storage import Location
 
 # The formats that are read and written, in the order of detection.
@@ -152,7 +153,7 @@ def _marked(location: Location) -> Entry | None:
 
 def _checkpoints_near(location: Location) -> list[Location]:
     """The usual slip is a folder one level too high or too deep."""
-    folder = location if location.is_dir() else location.parent
+    folder = folder_of(location)
     below = [location / name for name in location.names()[:20]] if folder is location else []
     for places in (below, [folder], [folder.parent]):
         with suppress(WeightferryError):  # a neighbour may be damaged, or closed to us

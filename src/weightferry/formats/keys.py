@@ -18,7 +18,3 @@ def mention(file: Location, *words: str) -> bool:
     is_index = file.name == DCP_INDEX
     data = file.read_all(unpickling.MOST_PICKLE_BYTES) if is_index else torch_file.pickle_in(file)
     return any(word.encode() in data for word in words)
-
-
-def folder_of(location: Location) -> Location:
-    return location if location.is_dir() else location.parent

@@ -13,6 +13,7 @@ from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import UsageError, show
 from weightferry.findings import Findings
+from weightferry.formats.folders import file_of
 from weightferry.formats.interface import Source
 from weightferry.mapping.wrappers import without_wrappers
 from weightferry.side_files.known import GENERATION
@@ -66,7 +67,7 @@ def _is_model(source: Any) -> bool:
 
 def _document(config: Any) -> Document:
     if isinstance(config, Location):
-        return read_json(config / hf_config.NAME if config.is_dir() else config)
+        return read_json(file_of(config, hf_config.NAME))
     if hasattr(config, "to_json_string"):
         return dict(json.loads(config.to_json_string()))
     if not isinstance(config, Mapping):

@@ -6,7 +6,8 @@ a folder of that name, one file NAME.ckpt, or such a file in a folder for each r
 
 import re
 
-from weightferry.formats import keys, runs
+from weightferry.formats import keys
+from weightferry.formats.folders import file_of, folder_of, holds_model
 from weightferry.storage import Location
 
 COMMON = "common.pt"
@@ -19,7 +20,7 @@ _STEP = re.compile(r"(?<![a-z])step=(\d{1,18})")
 
 def root_of(location: Location) -> Location:
     """The folder that holds the checkpoints, or the folders of their ranks."""
-    folder = keys.folder_of(location)
+    folder = folder_of(location)
     if RANK_FOLDER.fullmatch(folder.name):
         return folder.parent
     return folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
@@ -29,8 +30,8 @@ def named_by(location: Location) -> list[Location]:
     """The checkpoints that a location stands for, each as its folder or its first rank's file."""
     if location.name.endswith(SUFFIX) and location.is_file():
         return [location]
-    if (keys.folder_of(location) / COMMON).is_file():
-        return [keys.folder_of(location)]
+    if (folder_of(location) / COMMON).is_file():
+        return [folder_of(location)]
     if not location.is_dir():
         return []
     root = root_of(location)
@@ -59,11 +60,11 @@ def is_unfinished(checkpoint: Location) -> bool:
 
 def is_training_checkpoint(location: Location) -> bool:
     """Lightning saves the settings with it. A `.nemo` has them in a file of their own."""
-    folder = keys.folder_of(location)
-    if location.is_dir() and (runs.holds_model(folder) or (folder / "model_config.yaml").exists()):
+    folder = folder_of(location)
+    if location.is_dir() and (holds_model(folder) or (folder / "model_config.yaml").exists()):
         return False
     whole = (place for place in named_by(location) if not is_unfinished(place))
     if (first := next(whole, None)) is None:
         return False
-    file = first / COMMON if first.is_dir() else first
+    file = file_of(first, COMMON)
     return keys.mention(file, "hyper_parameters") and keys.mention(file, "encoder_seq_length")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from weightferry.errors import DamagedError, UsageError, some
 from weightferry.findings import Findings
+from weightferry.formats.folders import holds_model
 from weightferry.formats.interface import Steps
 from weightferry.storage import Location
 
@@ -23,7 +24,6 @@ _MOST_TRACKER_BYTES = 1024
 _LAST_FILES = ("trainer_state.json", ".metadata", "model/.metadata", "optim/.metadata")
 _POLICY = "actor"  # the model that a step of verl is trained for
 _WEIGHTS = "model"  # NeMo Automodel has this folder in a step, beside `optim`
-_MODEL_FILES = re.compile(r"(pytorch_|adapter_)?model(-.+)?\.(safetensors|bin)(\.index\.json)?")
 _DEEPEST_WEIGHTS = 3  # levels below a step's folder, as in actor/dist_ckpt/.metadata
 
 
@@ -72,11 +72,6 @@ def steps(location: Location) -> Steps:
         {number: name for number, name in saved.items() if number <= last},
         [name for number, name in saved.items() if number > last],
     )
-
-
-def holds_model(folder: Location) -> bool:
-    """Whether transformers or peft has saved weights in it."""
-    return any(map(_MODEL_FILES.fullmatch, folder.names()))
 
 
 def is_step(folder: Location) -> bool:

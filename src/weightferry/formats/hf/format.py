@@ -12,6 +12,7 @@ from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError
 from weightferry.findings import Findings
+from weightferry.formats.folders import file_of, folder_of
 from weightferry.formats.hf import other_files, shards
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source
 from weightferry.model import Model
@@ -42,12 +43,13 @@ class HuggingFaceFolder(Format):
         return HuggingFace(self.model)
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
-        folder = location if location.is_dir() else location.parent
-        where = options.config or folder / config.NAME
+        folder = folder_of(location)
+        where = file_of(options.config or folder, config.NAME)
         if not where.is_file() and not options.config and options.base_folder:
             where = options.base_folder / config.NAME
         if not where.is_file():
-            raise DamagedError(folder, "it has no config.json", "Put the model's config there.")
+            problem = f"it has no {where.name}"
+            raise DamagedError(where.parent, problem, "Put the model's config there.")
         document = read_json(where)
         named = document.pop(shards.ENTRY_KEY, None)  # the output's files have the usual names
         if location.is_file() and location.name != config.NAME:
@@ -79,7 +81,7 @@ class HuggingFaceFolder(Format):
     ) -> Source | None:
         if not _holds_adapter(location, also_beside_a_model=options.wants_adapter):
             return None
-        folder = location if location.is_dir() else location.parent
+        folder = folder_of(location)
         file = folder / adapter_config.NAME
         configs = {adapter_config.NAME: ConfigFile(read_json(file), file)}
         weights = next((folder / n for n in _ADAPTER_WEIGHTS if (folder / n).is_file()), None)

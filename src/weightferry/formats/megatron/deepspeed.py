@@ -20,7 +20,7 @@ from weightferry.dialects.megatron.settings import arguments
 from weightferry.dialects.megatron.source import run_settings
 from weightferry.errors import DamagedError, RefusedError, show, some
 from weightferry.findings import OPTIMIZER_STATE, Findings
-from weightferry.formats import keys
+from weightferry.formats.folders import folder_of
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.megatron import fpdt, legacy, rank_reader
 from weightferry.formats.megatron.deepspeed_masters import with_masters
@@ -44,7 +44,7 @@ class MegatronDeepSpeed(SourceFormat):
     """One step's folder. `formats.runs` finds that in a run."""
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
-        folder = keys.folder_of(location)
+        folder = folder_of(location)
         listed = folder.names()
         if experts := [name for name in listed if "expert" in name and name.endswith("_states.pt")]:
             raise RefusedError(

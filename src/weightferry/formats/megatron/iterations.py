@@ -3,6 +3,7 @@
 import re
 
 from weightferry.errors import DamagedError, UsageError, some
+from weightferry.formats.folders import folder_of
 from weightferry.formats.interface import Steps
 from weightferry.storage import Location
 
@@ -66,7 +67,7 @@ def steps(run: Location) -> Steps:
 
 def weights_folder(location: Location) -> Location:
     """That of the run or of the iteration, whichever the user pointed into."""
-    folder = location if location.is_dir() else location.parent
+    folder = folder_of(location)
     if folder.name.startswith("mp_rank_"):
         return folder.parent
     return folder / VERL_WEIGHTS if (folder / VERL_WEIGHTS).is_dir() else folder

@@ -4,27 +4,23 @@ from fnmatch import fnmatchcase
 
 from weightferry.formats import keys, nemo_runs, runs
 from weightferry.formats.entry import Entry
+from weightferry.formats.folders import folder_of, holds_model, is_not_model_folder
 from weightferry.storage import Location
 
 _DEEPSPEED_RANK = "*mp_rank_*_model_states.pt"  # ZeRO 3 puts the data-parallel rank first
 _QUERIES = (".attention.wq.", ".attention.wq_a.", ".attention.qkv_linear.")
 
 
-def _is_meant(location: Location) -> bool:
-    """Mistral's repositories also hold each model in transformers' form, which comes first."""
-    return not location.is_dir() or not runs.holds_model(location)
-
-
 def _has_metas_names(location: Location) -> bool:
     """The queries tell. The embedding would not, since InternLM2 has that name in transformers."""
-    folder = keys.folder_of(location)
+    folder = folder_of(location)
     is_megatrons = (folder / "metadata.json").is_file()  # and its index can be very large
     return not is_megatrons and keys.mention(folder / keys.DCP_INDEX, *_QUERIES)
 
 
 def _has_megatrons_state(location: Location) -> bool:
     """DeepSpeed names its files alike for every trainer, and adds what the trainer gives it."""
-    folder = keys.folder_of(location)
+    folder = folder_of(location)
     files = [name for name in folder.names() if fnmatchcase(name, _DEEPSPEED_RANK)]
     files = [name for name in files if "expert" not in name]
     signs = ("checkpoint_version", "num_attention_heads")  # the second is among its args
@@ -38,7 +34,7 @@ def _is_verls_actor(location: Location) -> bool:
     if any((location / "model" / name).is_dir() for name in ("dist_ckpt", "huggingface")):
         return True
     exported = location / "huggingface"
-    return (location / "dist_ckpt").is_dir() and exported.is_dir() and runs.holds_model(exported)
+    return (location / "dist_ckpt").is_dir() and exported.is_dir() and holds_model(exported)
 
 
 SOURCES: tuple[Entry, ...] = (
@@ -47,14 +43,14 @@ SOURCES: tuple[Entry, ...] = (
         "Mistral's consolidated.safetensors, with params.json.",
         "native.consolidated:CONSOLIDATED",
         ("consolidated.safetensors", "consolidated.safetensors.index.json"),
-        confirms=_is_meant,
+        confirms=is_not_model_folder,
     ),
     Entry(
         "meta",
         "Meta's consolidated.NN.pth, with params.json.",
         "native.consolidated:CONSOLIDATED",
         ("consolidated.[0-9]*.pth", "consolidated.pth"),
-        confirms=_is_meant,
+        confirms=is_not_model_folder,
     ),
     Entry(
         "torchtitan",

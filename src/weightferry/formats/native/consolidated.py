@@ -12,7 +12,7 @@ from weightferry.dialects.native import names, params, ranks
 from weightferry.dialects.native.release import Release
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
-from weightferry.formats import keys
+from weightferry.formats.folders import folder_of
 from weightferry.formats.hf import shards as weight_files
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.native import tokenizers
@@ -32,7 +32,7 @@ class Consolidated(SourceFormat):
     read_options: ClassVar = frozenset({"config"})
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
-        folder = keys.folder_of(location)
+        folder = folder_of(location)
         configs = _configs(folder, options)
         stated = configs[params.NAME].values if params.NAME in configs else {}
         whole = next((folder / name for name in _SAFETENSORS if (folder / name).is_file()), None)

@@ -11,7 +11,8 @@ from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.native import names
 from weightferry.dialects.native.torchtitan import Torchtitan
 from weightferry.findings import Findings
-from weightferry.formats import keys, plain_dcp
+from weightferry.formats import plain_dcp
+from weightferry.formats.folders import file_of, folder_of
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.native.torchtitan_optimizer import TorchtitanAdam
 from weightferry.formats.trainers.optimizer.adam import Weights
@@ -26,8 +27,8 @@ class TorchtitanStep(SourceFormat):
     read_options: ClassVar = frozenset({"config"})
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
-        folder = keys.folder_of(location)
-        file, configs = options.config or folder / config.NAME, {}
+        folder = folder_of(location)
+        file, configs = file_of(options.config or folder, config.NAME), {}
         if options.config or file.is_file():
             configs[config.NAME] = ConfigFile(read_json(file), file)
         state = StateDict(where=folder, configs=configs, files=side_files.collect(folder, findings))

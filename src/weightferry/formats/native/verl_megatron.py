@@ -11,7 +11,7 @@ from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.megatron.blocks.embedding import EMBEDDING
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
-from weightferry.formats import runs
+from weightferry.formats.folders import holds_model
 from weightferry.formats.hf.format import HUGGING_FACE
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.megatron import reader
@@ -24,7 +24,7 @@ from weightferry.storage import Location
 class VerlMegatron(SourceFormat):
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         weights, exported = _root(location) / VERL_WEIGHTS, _root(location) / VERL_MODEL
-        if weights.is_dir() and not (exported.is_dir() and runs.holds_model(exported)):
+        if weights.is_dir() and not (exported.is_dir() and holds_model(exported)):
             return reader.read(weights, options, findings)
         stored = dcp.DistributedCheckpoint(weights).keys if (weights / dcp.INDEX).is_file() else []
         if EMBEDDING in map(unwrapped, stored):

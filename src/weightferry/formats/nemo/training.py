@@ -11,6 +11,7 @@ from weightferry.dialects.nemo.nemo_1 import CONFIG, Nemo1
 from weightferry.errors import DamagedError, UsageError, some
 from weightferry.findings import Findings
 from weightferry.formats import nemo_runs, runs
+from weightferry.formats.folders import file_of, folder_of
 from weightferry.formats.interface import Source, SourceFormat, Steps
 from weightferry.formats.megatron import global_keys, masters
 from weightferry.formats.nemo import archive
@@ -30,7 +31,7 @@ class NemoTraining(SourceFormat):
         if options.iteration is None and (final := _final_model(location)):
             return NEMO.read(final, options, findings)
         chosen = _choose(location, options.iteration, findings)
-        file = chosen / nemo_runs.COMMON if chosen.is_dir() else chosen
+        file = file_of(chosen, nemo_runs.COMMON)
         configs = {CONFIG: ConfigFile(_settings(TorchFile.open(file)), file)}
         if chosen.is_dir():
             state = replace(global_keys.read(chosen, findings, archive.strip), configs=configs)
@@ -42,7 +43,7 @@ class NemoTraining(SourceFormat):
             state=masters.if_wanted(state, options, findings),
             dialect=Nemo1(),
             format="nemo-training",
-            folder=chosen if chosen.is_dir() else chosen.parent,
+            folder=folder_of(chosen),
             container="NeMo 1",
         )
 

@@ -2,6 +2,7 @@
 
 from weightferry.formats import keys, runs
 from weightferry.formats.entry import Entry
+from weightferry.formats.folders import folder_of, holds_model, is_not_model_folder
 from weightferry.storage import Location
 
 FSDP_WEIGHTS = "pytorch_model_fsdp_0"  # the folder in a step of Trainer or accelerate
@@ -10,25 +11,20 @@ _MEGATRON_FILES = ("metadata.json", "common.pt", "run_config.yaml")
 _MEGATRON_KEYS = ("embedding.word_embeddings.", "self_attention.linear_", "common_state")
 
 
-def _has_no_whole_model(location: Location) -> bool:
-    """If transformers has saved the model in the same folder, that is quicker to read."""
-    return not location.is_dir() or not runs.holds_model(location)
-
-
 def _is_dcp(location: Location) -> bool:
-    folder = keys.folder_of(location)
+    folder = folder_of(location)
     if any((folder / name).is_file() for name in _MEGATRON_FILES):
         return False
-    return _has_no_whole_model(location) and not keys.mention(
+    return is_not_model_folder(location) and not keys.mention(
         folder / keys.DCP_INDEX, *_MEGATRON_KEYS
     )
 
 
 def _is_deepspeed(location: Location) -> bool:
     """Trainer's step has the whole model, and the master weights in a folder beside that."""
-    names = keys.folder_of(location).names()
+    names = folder_of(location).names()
     if any(name.endswith("_states.pt") for name in names):
-        return _has_no_whole_model(location)
+        return is_not_model_folder(location)
     step = runs.deepspeed_step(location) if location.is_dir() else None
     is_trainers = runs.is_step(location) or "trainer_state.json" in names
     return step is not None and is_trainers and "adapter_config.json" not in names
@@ -39,7 +35,7 @@ FSDP = Entry(
     "The sharded checkpoint of Trainer and accelerate, which loads on any number of ranks.",
     "trainers.fsdp:FSDP",
     (FSDP_WEIGHTS,),
-    confirms=_has_no_whole_model,
+    confirms=is_not_model_folder,
 )
 SOURCES = (
     Entry(
@@ -54,7 +50,7 @@ SOURCES = (
         "The same as safetensors, with a slice of each tensor in each rank's file.",
         "trainers.sliced_safetensors:SLICED_SAFETENSORS",
         ("shard-[0-9]*-model-[0-9]*-of-[0-9]*.safetensors",),
-        confirms=_has_no_whole_model,
+        confirms=is_not_model_folder,
     ),
     Entry(
         "verl",

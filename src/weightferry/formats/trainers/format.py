@@ -9,7 +9,7 @@ from weightferry.dialects.hf import adapter_summary, config
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
 from weightferry.findings import OPTIMIZER_STATE, Findings
-from weightferry.formats import keys
+from weightferry.formats.folders import folder_of
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.trainers import lora, model_files
 from weightferry.formats.trainers.optimizer.adam import Opener, Weights
@@ -46,7 +46,7 @@ class TrainerFormat(SourceFormat):
         """For files that cannot themselves show that a rank is missing."""
 
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
-        joined = self.join(keys.folder_of(location), options, findings)
+        joined = self.join(folder_of(location), options, findings)
         folder = joined.folder
         tensors, adapter = lora.split(_plain(joined), folder)
         if adapter and joined.optimizer:
@@ -70,7 +70,7 @@ class TrainerFormat(SourceFormat):
     ) -> Source | None:
         if not options.wants_adapter:  # `read` finds out, without joining the ranks twice
             return None
-        joined = self.join(keys.folder_of(location), options, findings)
+        joined = self.join(folder_of(location), options, findings)
         adapter = lora.split(_plain(joined), joined.folder)[1]
         return self._adapter(adapter, joined.folder, findings) if adapter else None
 

@@ -12,6 +12,7 @@ from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.formats import runs
+from weightferry.formats.folders import file_of
 from weightferry.formats.hf.shards import ENTRY_KEY
 from weightferry.state_dict import ConfigFile
 from weightferry.storage import Location
@@ -40,9 +41,7 @@ def find(
 ) -> tuple[ConfigFile, dict[str, Tensor]]:
     """The config, made to describe how `tensors` are stored, and the side files."""
     own = next((place for place in places(folder) if _has_model_config(place)), None)
-    given = options.config
-    if given and given.is_dir():
-        given = given / config.NAME
+    given = file_of(options.config, config.NAME) if options.config else None
     home = own or options.base_folder
     if not (file := given or (home and home / config.NAME)):
         raise UsageError(
