@@ -7,8 +7,9 @@ from msgspec import Struct
 from weightferry.errors import show, some
 
 Slot = Literal["master", "exp_avg", "exp_avg_sq"]
-# What Adam keeps for each parameter: its value in float32, and the two moments.
-SLOTS: tuple[Slot, ...] = "master", "exp_avg", "exp_avg_sq"
+# What Adam keeps for each parameter: the two moments, and its value in float32.
+MOMENTS: tuple[Slot, ...] = "exp_avg", "exp_avg_sq"
+SLOTS: tuple[Slot, ...] = "master", *MOMENTS
 
 
 class Schedule(Struct, frozen=True, kw_only=True):

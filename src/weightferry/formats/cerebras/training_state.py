@@ -11,15 +11,13 @@ from weightferry.dialects.cerebras.params import section
 from weightferry.dialects.cerebras.releases import OLDEST, Release
 from weightferry.errors import RefusedError, show
 from weightferry.findings import Findings
+from weightferry.formats import scalars
 from weightferry.formats.cerebras import mdl, param_groups
 from weightferry.model import Model
-from weightferry.model.training import Slot, TrainingSettings
+from weightferry.model.training import MOMENTS, Slot, TrainingSettings
 from weightferry.state_dict import ConfigFile, SavedTraining, StateDict, cannot_keep_training
 from weightferry.storage import Location
-from weightferry.tensors import DType, Tensor
-from weightferry.tensors.arithmetic import cast
-
-_MOMENTS: tuple[Slot, ...] = "exp_avg", "exp_avg_sq"
+from weightferry.tensors import Tensor
 
 
 @dataclass
@@ -116,21 +114,17 @@ class SavedRun(SavedTraining):
                     "The run used Adam without bias correction. When it goes on from the output, "
                     "Adam will apply the correction."
                 )
-            slots = {slot: StateDict() for slot in _MOMENTS}
+            slots = {slot: StateDict() for slot in MOMENTS}
             for name, number in numbers.items():
                 # The dialect reads the final norm under its second name.
                 for key in {name, name.replace("ln_f.", "transformer_decoder.norm.")}:
-                    for slot in _MOMENTS:
+                    for slot in MOMENTS:
                         slots[slot].tensors[key] = states[number][slot]
             return slots
 
 
 def _number(value: Any) -> float:
-    if not isinstance(value, Tensor):
-        return float(value)
-    one = value.reshape((1,))
-    one = cast(one, DType.float32) if one.dtype is DType.bfloat16 else one
-    return float(one.read().view(one.dtype.name)[0])
+    return scalars.item(value) if isinstance(value, Tensor) else float(value)
 
 
 def _scheduler_at(step: int, saved: dict[str, Any]) -> dict[str, Any]:

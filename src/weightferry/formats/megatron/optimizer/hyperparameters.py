@@ -9,13 +9,9 @@ import msgspec
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.megatron.launch import run_arguments
 from weightferry.errors import RefusedError, show, some
-from weightferry.formats.megatron.optimizer.run import (
-    Recorded,
-    Values,
-    has_growing_batches,
-    number,
-    plain,
-)
+from weightferry.formats import scalars
+from weightferry.formats.megatron.optimizer.run import Recorded, has_growing_batches, plain
+from weightferry.mapping.settings import Values
 from weightferry.model.training import Schedule, TrainingSettings
 
 _NEMO_NAMES = {"pre_wd_mult": "wd_mult", "pre_lr_mult": "lr_mult"}
@@ -46,7 +42,7 @@ def groups_in(saved: Any, file: TorchFile) -> list[Values]:
         step = state.get("common_step", next(steps, None))
         for group in adam.get("param_groups", ()):
             values = {_NEMO_NAMES.get(k, k): v for k, v in plain(group).items() if k != "params"}
-            groups.append(values | {"step": number(file, group.get("step", step))})
+            groups.append(values | {"step": scalars.count(file, group.get("step", step))})
     return groups
 
 

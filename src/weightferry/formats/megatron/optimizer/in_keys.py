@@ -13,8 +13,8 @@ from weightferry.findings import Findings
 from weightferry.formats.megatron import global_keys
 from weightferry.formats.megatron.global_keys import COMMON, COMMON_STATE, Rename
 from weightferry.formats.megatron.optimizer import buffers, hyperparameters, rank_buffers, run
-from weightferry.formats.megatron.optimizer.run import Values
 from weightferry.formats.megatron.optimizer.stored import StoredState, as_slots, check_of
+from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot
 from weightferry.state_dict import StateDict

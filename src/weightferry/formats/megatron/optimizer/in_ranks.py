@@ -9,7 +9,6 @@ from weightferry.errors import DamagedError, RefusedError
 from weightferry.findings import Findings
 from weightferry.formats.megatron.optimizer import buffers, hyperparameters
 from weightferry.formats.megatron.optimizer.places import Parameter, Place, locate
-from weightferry.formats.megatron.optimizer.run import Values
 from weightferry.formats.megatron.optimizer.stored import (
     NoFitError,
     Slots,
@@ -19,6 +18,7 @@ from weightferry.formats.megatron.optimizer.stored import (
     rounds_to,
 )
 from weightferry.formats.megatron.rank_reader import Ranks
+from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot
 from weightferry.state_dict import Shard, StateDict

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from weightferry.containers.documents import read_json
 from weightferry.containers.torch_file import TorchFile
-from weightferry.containers.unpickling import Record
 from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.megatron.launch import run_arguments
 from weightferry.dialects.megatron.parallel import Layout
@@ -14,12 +13,11 @@ from weightferry.dialects.megatron.settings import arguments
 from weightferry.dialects.megatron.settings.arguments import ARGS
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.source import run_settings
+from weightferry.formats import scalars
+from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location
-from weightferry.tensors.arithmetic import to_floats
-
-Values = dict[str, Any]
 
 _LIGHTNING = "global_step"  # where Megatron has `iteration`
 _TRAIN_STATE = "train_state.pt"
@@ -48,8 +46,8 @@ def recorded(common: Values, configs: Mapping[str, ConfigFile], folder: Location
         args |= plain(configs[ARGS].values)
     if (folder / _TRAIN_STATE).is_file():
         file = TorchFile.open(folder / _TRAIN_STATE)
-        iteration = number(file, file.content["step"])
-        args["consumed_train_samples"] = number(file, file.content["consumed_train_samples"])
+        iteration = scalars.count(file, file.content["step"])
+        args["consumed_train_samples"] = scalars.count(file, file.content["consumed_train_samples"])
     return Recorded(iteration, args, plain(common.get("opt_param_scheduler")))
 
 
@@ -84,15 +82,6 @@ def plain(values: Any) -> Values:
             isinstance(v, _SCALARS) for v in (value if isinstance(value, list | tuple) else [value])
         )
     }
-
-
-def number(file: TorchFile, value: Any) -> Any:
-    """torch saves some counters as tensors."""
-    if not isinstance(value, Record):
-        return value
-    tensor = file.tensor(value, "a counter").reshape((1,))
-    bits = tensor.read()
-    return int((bits if "int" in tensor.dtype.name else to_floats(bits, tensor.dtype))[0])
 
 
 def _of_nemo(common: Values, configs: Mapping[str, ConfigFile], folder: Location) -> Recorded:

@@ -11,7 +11,7 @@ from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.findings import Findings
 from weightferry.formats.megatron.optimizer import hyperparameters, run
 from weightferry.model import Model
-from weightferry.model.training import SLOTS, Slot, TrainingSettings
+from weightferry.model.training import MOMENTS, Slot, TrainingSettings
 from weightferry.plan import Check
 from weightferry.state_dict import StateDict
 from weightferry.storage import Location
@@ -85,7 +85,7 @@ def as_slots(tensors: Mapping[str, Tensor], subject: str, where: object) -> Slot
             "weightferry cannot carry the state of Muon, SGD or any other optimizer."
         )
     slots = {slot: tensors[kind] for kind, slot in _SLOT_NAMES.items() if kind in tensors}
-    if absent := [slot for slot in SLOTS[1:] if slot not in slots]:
+    if absent := [slot for slot in MOMENTS if slot not in slots]:
         raise RefusedError(
             f"{where}: the optimizer has no {some(absent)} for {subject}, so it is not Adam, which "
             "is the only one whose state weightferry can carry."

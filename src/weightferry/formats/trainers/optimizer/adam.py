@@ -6,21 +6,19 @@ from typing import Any, NamedTuple
 
 from weightferry.containers.documents import Document, parsing
 from weightferry.containers.torch_file import TorchFile
-from weightferry.containers.unpickling import Record
 from weightferry.errors import RefusedError, some
 from weightferry.findings import Findings
+from weightferry.formats import scalars
 from weightferry.formats.trainers.optimizer import progress
 from weightferry.formats.trainers.optimizer.parameters import Parameters
 from weightferry.mapping.wrappers import without_wrappers
 from weightferry.model import Model
-from weightferry.model.training import Slot, TrainingSettings
+from weightferry.model.training import MOMENTS, Slot, TrainingSettings
 from weightferry.plan import Check
 from weightferry.state_dict import SavedTraining, StateDict
 from weightferry.storage import Location
-from weightferry.tensors import DType, Tensor
+from weightferry.tensors import Tensor
 from weightferry.tensors.arithmetic import cast
-
-MOMENTS: tuple[Slot, ...] = "exp_avg", "exp_avg_sq"
 
 Slots = dict[Slot, dict[str, Tensor]]
 
@@ -113,15 +111,9 @@ def summary_of(file: TorchFile, state: Any) -> Summary:
     steps = (entry["step"] for entry in entries if "step" in entry)
     return Summary(
         [group for group in state["param_groups"] if group.get("params", True)],
-        {count(file.tensor(s, "step")) if isinstance(s, Record) else int(s) for s in steps},
+        {int(scalars.count(file, step)) for step in steps},
         {str(key) for entry in entries for key in entry},
     )
-
-
-def count(step: Tensor) -> int:
-    if step.size != 1 or step.dtype not in (DType.float32, DType.float64, DType.int64, DType.int32):
-        raise ValueError("its step is not a number")
-    return int(step.read().view(step.dtype.name).item())
 
 
 def _common(values: Iterable[Any], name: str, where: object) -> Any:

@@ -8,16 +8,11 @@ from typing import Any
 
 from weightferry.containers.dcp import INDEX, DistributedCheckpoint
 from weightferry.findings import Findings
+from weightferry.formats import scalars
 from weightferry.formats.trainers import FSDP_WEIGHTS
-from weightferry.formats.trainers.optimizer import adam, schedules
-from weightferry.formats.trainers.optimizer.adam import (
-    MOMENTS,
-    Opener,
-    SavedAdam,
-    Slots,
-    Summary,
-    Weights,
-)
+from weightferry.formats.trainers.optimizer import schedules
+from weightferry.formats.trainers.optimizer.adam import Opener, SavedAdam, Slots, Summary, Weights
+from weightferry.model.training import MOMENTS
 from weightferry.storage import Location
 
 TRAINERS_FOLDER = "optimizer_0"
@@ -66,7 +61,7 @@ class DcpAdam(SavedAdam):
             if field in _GROUP_KEYS and not checkpoint.is_tensor(key):
                 groups[group][field] = checkpoint.object(key)
         steps = {
-            adam.count(checkpoint.tensor(k)) if checkpoint.is_tensor(k) else checkpoint.object(k)
+            scalars.item(checkpoint.tensor(k)) if checkpoint.is_tensor(k) else checkpoint.object(k)
             for k, _, kind in state
             if kind == "step"
         }

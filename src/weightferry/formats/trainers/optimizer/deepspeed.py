@@ -7,8 +7,9 @@ from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.formats.trainers.optimizer import adam
-from weightferry.formats.trainers.optimizer.adam import MOMENTS, SavedAdam, Slots, Summary, Weights
+from weightferry.formats.trainers.optimizer.adam import SavedAdam, Slots, Summary, Weights
 from weightferry.formats.trainers.zero_files import ZeroStep
+from weightferry.model.training import MOMENTS
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
 

@@ -12,8 +12,9 @@ from weightferry.findings import Findings
 from weightferry.formats.trainers import mesh
 from weightferry.formats.trainers.mesh import Ranks
 from weightferry.formats.trainers.optimizer import adam, parameters, schedules
-from weightferry.formats.trainers.optimizer.adam import MOMENTS, SavedAdam, Slots, Summary, Weights
+from weightferry.formats.trainers.optimizer.adam import SavedAdam, Slots, Summary, Weights
 from weightferry.formats.trainers.rank_files import RankFiles
+from weightferry.model.training import MOMENTS
 from weightferry.storage import Location
 from weightferry.tensors import Tensor, concat
 

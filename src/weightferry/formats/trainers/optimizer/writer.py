@@ -9,10 +9,9 @@ from weightferry.dialects.hf import config
 from weightferry.dialects.hf.spelling import DTYPE_KEYS
 from weightferry.errors import RefusedError, some
 from weightferry.formats.trainers.optimizer import progress
-from weightferry.formats.trainers.optimizer.adam import MOMENTS
 from weightferry.formats.trainers.optimizer.dcp import TRAINERS_FOLDER
 from weightferry.formats.trainers.optimizer.parameters import Parameters
-from weightferry.model.training import TrainingSettings
+from weightferry.model.training import MOMENTS, TrainingSettings
 from weightferry.plan import OutputFile
 from weightferry.state_dict import StateDict, cannot_keep_training
 from weightferry.tensors import DType, Tensor
