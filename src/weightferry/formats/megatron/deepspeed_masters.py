@@ -5,7 +5,7 @@ from collections.abc import Callable
 from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.findings import Findings
-from weightferry.formats.megatron.masters import NOT_TAKEN, TAKEN
+from weightferry.formats.masters import NOT_TAKEN, TAKEN, report_absent
 from weightferry.formats.megatron.rank_reader import Chunk, Entry
 from weightferry.formats.trainers.zero_files import ZeroStep
 from weightferry.mapping.wrappers import unwrapped
@@ -30,10 +30,7 @@ def with_masters(
     first = ZeroStep(folder, 0)
     # Without ZeRO, the bfloat16 optimizer does not say which parameters its masters are.
     if not first.is_stage_3 and not (unrounded and first.has_optimizer and first.shapes):
-        if unrounded:
-            findings.warn(f"{NOT_TAKEN} The step has no master weights that can be read.")
-        else:
-            findings.note(NOT_TAKEN)
+        report_absent(findings, wanted=unrounded)
         return chunks
 
     taken = [dict(chunk) for chunk in chunks]

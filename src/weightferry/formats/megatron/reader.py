@@ -14,13 +14,13 @@ from weightferry.dialects.megatron.settings import arguments
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.source import run_settings
 from weightferry.findings import Findings
+from weightferry.formats import masters
 from weightferry.formats.interface import Source
 from weightferry.formats.megatron import (
     fpdt,
     fsdp_dtensor,
     global_keys,
     iterations,
-    masters,
     optimizer,
     rank_reader,
 )

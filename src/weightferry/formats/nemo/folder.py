@@ -12,8 +12,9 @@ from weightferry.dialects.nemo import adapter, vision
 from weightferry.dialects.nemo.dialect import TOKENIZER, Nemo
 from weightferry.dialects.nemo.model_yaml import MODEL_YAML
 from weightferry.findings import Findings
+from weightferry.formats import masters
 from weightferry.formats.interface import Source
-from weightferry.formats.megatron import global_keys, masters, optimizer
+from weightferry.formats.megatron import global_keys, optimizer
 from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.state_dict import ConfigFile

@@ -10,10 +10,10 @@ from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.nemo.nemo_1 import CONFIG, Nemo1
 from weightferry.errors import DamagedError, UsageError, some
 from weightferry.findings import Findings
-from weightferry.formats import nemo_runs, runs
+from weightferry.formats import masters, nemo_runs, runs
 from weightferry.formats.folders import file_of, folder_of
 from weightferry.formats.interface import Source, SourceFormat, Steps
-from weightferry.formats.megatron import global_keys, masters
+from weightferry.formats.megatron import global_keys
 from weightferry.formats.nemo import archive
 from weightferry.formats.nemo.format import NEMO
 from weightferry.formats.nemo_runs import is_unfinished, name_of, step_of

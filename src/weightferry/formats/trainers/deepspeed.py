@@ -16,6 +16,7 @@ from weightferry.findings import Findings
 from weightferry.formats import runs
 from weightferry.formats.hf.format import HUGGING_FACE
 from weightferry.formats.interface import Source
+from weightferry.formats.masters import NOT_TAKEN, TAKEN, report_absent
 from weightferry.formats.trainers import zero
 from weightferry.formats.trainers.format import Joined, TrainerFormat
 from weightferry.formats.trainers.optimizer.adam import Weights
@@ -55,7 +56,7 @@ class DeepSpeed(TrainerFormat):
         step = ZeroStep(folder)
         model, tensors = step.model, dict[str, Tensor]()
         if takes_masters := options.wants_masters and step.has_optimizer:
-            findings.note("Took the optimizer's float32 master weights, not the rounded ones.")
+            findings.note(TAKEN)
         else:
             _note_run_weights(options, findings, has_masters=step.has_optimizer)
         if takes_masters or step.is_stage_3:
@@ -80,16 +81,11 @@ class DeepSpeed(TrainerFormat):
 def _note_run_weights(options: ReadOptions, findings: Findings, *, has_masters: bool) -> None:
     if has_masters:
         findings.note(
-            "Took the weights that the model ran with. For the optimizer's float32 master "
-            "weights, which are more precise, pass --dtype float32."
-        )
-    elif options.wants_masters:
-        findings.warn(
-            "Took the weights that the model ran with. The step has no master weights that can "
-            "be read."
+            f"{NOT_TAKEN} For the optimizer's float32 master weights, which are more precise, pass "
+            "--dtype float32."
         )
     else:
-        findings.note("Took the weights that the model ran with.")
+        report_absent(findings, wanted=options.wants_masters)
 
 
 def _type_in_run(step: ZeroStep, name: str) -> DType:

@@ -1,4 +1,4 @@
-"""`--dtype float32` takes the masters in the state of Megatron's optimizer as the weights."""
+"""`--dtype float32` takes the masters in an optimizer's state as the weights."""
 
 from dataclasses import replace
 
@@ -9,6 +9,14 @@ from weightferry.state_dict import StateDict
 
 TAKEN = "Took the optimizer's float32 master weights, not the model's rounded copies of them."
 NOT_TAKEN = "Took the weights that the model ran with."
+
+
+def report_absent(findings: Findings, *, wanted: bool) -> None:
+    """For a step of DeepSpeed that has only the weights that the model ran with."""
+    if wanted:
+        findings.warn(f"{NOT_TAKEN} The step has no master weights that can be read.")
+    else:
+        findings.note(NOT_TAKEN)
 
 
 def if_wanted(state: StateDict, options: ReadOptions, findings: Findings) -> StateDict:
