@@ -34,3 +34,12 @@ def test_a_hub_model_without_its_scheme(given):
 def test_an_unknown_format_gets_the_list(saved, out):
     with pytest.raises(UsageError, match=r"cerebras, fsdp, hf, megatron, .* cs-1\.9 to cs-2\.10"):
         weightferry.convert(saved("llama"), out, "onnx")
+
+
+def test_an_unfinished_nemo_folder_is_not_told_to_choose_an_iteration(saved, tmp_path):
+    weightferry.convert(saved("llama"), tmp_path / "n", "nemo")
+    (tmp_path / "n/weights/metadata.json").unlink()
+    with pytest.raises(
+        weightferry.DamagedError, match=r"no metadata\.json.*save the checkpoint again"
+    ):
+        weightferry.open(tmp_path / "n")

@@ -19,7 +19,7 @@ from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.errors import UsageError
 from weightferry.findings import Findings
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source, Steps
-from weightferry.formats.megatron import global_keys, iterations, reader
+from weightferry.formats.megatron import dist_writer, iterations, reader
 from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.plan import OutputFile
@@ -144,7 +144,7 @@ class TorchDist(_MegatronRun):
             header |= resuming.common_state(training.settings, experts_apart=apart)
             more = list(_optimizer_pieces(state, training))
         return [
-            *global_keys.lay_out(state, folder, header, most_file_bytes=most, more=more),
+            *dist_writer.lay_out(state, folder, header, most_file_bytes=most, more=more),
             OutputFile(folder + RUN_CONFIG, yaml_bytes(run_config)),
         ]
 
@@ -153,7 +153,7 @@ def _optimizer_pieces(state: StateDict, training: Training) -> Iterator[dcp.Piec
     """Without the distributed optimizer, Megatron looks for the masters under `fp32_param`."""
     for slot, tensors in training.slots.items():
         kind, *others = ("param", "fp32_param") if slot == "master" else (slot,)
-        for piece in global_keys.pieces_of(replace(state, tensors=tensors))[0]:
+        for piece in dist_writer.pieces_of(replace(state, tensors=tensors))[0]:
             key, *also = (f"optimizer.state.{each}.{piece.key}" for each in (kind, *others))
             yield piece._replace(key=key, also=tuple(also))
 

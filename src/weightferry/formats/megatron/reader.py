@@ -13,6 +13,7 @@ from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.settings import arguments
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.source import run_settings
+from weightferry.errors import DamagedError
 from weightferry.findings import Findings
 from weightferry.formats import masters
 from weightferry.formats.interface import Source
@@ -24,7 +25,7 @@ from weightferry.formats.megatron import (
     optimizer,
     rank_reader,
 )
-from weightferry.formats.megatron.global_keys import COMMON
+from weightferry.formats.megatron.global_keys import BACKENDS_FILE, COMMON
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.side_files import sidecar
 from weightferry.state_dict import ConfigFile, StateDict
@@ -53,14 +54,11 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         fsdp_dtensor.require_parts_apart(state, run_settings.layout_of(state, options))
         state = optimizer.with_state_in_keys(state, folder, index, fsdp_dtensor.rename)
     else:
-        container = global_keys.backend_of(folder)
-        index = dcp.DistributedCheckpoint(folder) if container == "torch_dist" else None
+        _require_backends_file(folder)
+        index = global_keys.index_in(folder)
+        container = "torch_dist" if index else "zarr"
         configs = _configs(*_common_state(folder, index), folder)
-        if index:
-            state = global_keys.read_torch_dist(index, folder, findings, unwrapped)
-        else:
-            state = global_keys.read_zarr(folder, findings, unwrapped)
-        state = replace(state, configs=configs)
+        state = replace(global_keys.read(folder, index, findings, unwrapped), configs=configs)
         state = optimizer.with_state_in_keys(state, folder, index, unwrapped)
 
     if container != fsdp_dtensor.NAME:  # which has only masters
@@ -91,6 +89,21 @@ def read_adapter(folder: Location, findings: Findings) -> Source | None:
         format="megatron",
         folder=folder,
         summarise_adapter=adapter.summarise,
+    )
+
+
+def _require_backends_file(folder: Location) -> None:
+    """Without it, the folder is unfinished, or in torch_dcp, or not Megatron's at all."""
+    if (folder / BACKENDS_FILE).is_file():
+        return
+    is_dcp = (folder / dcp.INDEX).is_file() and not (folder / COMMON).is_file()
+    if is_dcp and any(key.startswith("model") for key in dcp.DistributedCheckpoint(folder).keys):
+        raise global_keys.unread_format(folder, "torch_dcp")
+    raise DamagedError(
+        folder,
+        f"it has no mp_rank folders and no {BACKENDS_FILE}, which Megatron writes last, "
+        "so it may be half written",
+        "Choose another one with --iteration, or leave out --from if it is in another format.",
     )
 
 

@@ -29,8 +29,8 @@ _TOKENIZER_FILES = {
 def read(root: Location, options: ReadOptions, findings: Findings) -> Source:
     document = read_yaml(root / CONFIG)
     configs = {CONFIG: ConfigFile(document, root / CONFIG)}
-    if (root / "model_weights").is_dir():
-        state = global_keys.read(root / "model_weights", findings, strip)
+    if (weights := root / "model_weights").is_dir():
+        state = global_keys.read(weights, global_keys.index_in(weights), findings, strip)
     else:
         state = StateDict(where=root, configs=configs)
         state = with_ranks(state, root, _WEIGHTS, options, findings)

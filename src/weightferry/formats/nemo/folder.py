@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 from weightferry import side_files
-from weightferry.containers import dcp
 from weightferry.containers.documents import Document, read_json, read_yaml
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.interface import ReadOptions
@@ -35,11 +34,8 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
             "it. The output would have only the plain weights.",
         )
     document = read_yaml(file)
-    if global_keys.backend_of(weights) == "zarr":
-        index, state = None, global_keys.read_zarr(weights, findings, _strip)
-    else:
-        index = dcp.DistributedCheckpoint(weights)
-        state = global_keys.read_torch_dist(index, weights, findings, _strip)
+    index = global_keys.index_in(weights)
+    state = global_keys.read(weights, index, findings, _strip)
     state = replace(
         state,
         configs={MODEL_YAML: ConfigFile(document, file)},

@@ -13,7 +13,7 @@ from weightferry.dialects.nemo.nemo_1 import CONFIG, Nemo1
 from weightferry.errors import UsageError, some
 from weightferry.findings import Findings
 from weightferry.formats.interface import SHARD_BYTES, Format, Output, Source
-from weightferry.formats.megatron import global_keys
+from weightferry.formats.megatron import dist_writer
 from weightferry.formats.nemo import archive, fiddle, folder
 from weightferry.formats.nemo.folder import CONTEXT, WEIGHTS
 from weightferry.model import Model
@@ -78,7 +78,7 @@ class NemoFolder(Format):
             "trainer": trainer,
         }
         files = [
-            *global_keys.lay_out(
+            *dist_writer.lay_out(
                 state, f"{WEIGHTS}/", common={}, most_file_bytes=most, prefix=folder.PREFIX
             ),
             *side_files.lay_out(state.files, f"{CONTEXT}/{TOKENIZER}/"),

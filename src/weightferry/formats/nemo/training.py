@@ -34,7 +34,8 @@ class NemoTraining(SourceFormat):
         file = file_of(chosen, nemo_runs.COMMON)
         configs = {CONFIG: ConfigFile(_settings(TorchFile.open(file)), file)}
         if chosen.is_dir():
-            state = replace(global_keys.read(chosen, findings, archive.strip), configs=configs)
+            state = global_keys.read(chosen, global_keys.index_in(chosen), findings, archive.strip)
+            state = replace(state, configs=configs)
         else:
             root = nemo_runs.root_of(chosen)
             state = StateDict(where=root, configs=configs)
