@@ -18,7 +18,7 @@ from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.settings import arguments
 from weightferry.dialects.megatron.source import run_settings
-from weightferry.errors import DamagedError, RefusedError, show, some
+from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.findings import OPTIMIZER_STATE, Findings
 from weightferry.formats.folders import folder_of
 from weightferry.formats.interface import Source, SourceFormat
@@ -107,16 +107,12 @@ def _layer_file(number: int, rank: int) -> str:
 def _read_ranks(
     folder: Location, files: dict[int, Location], first: TorchFile, tp: int, findings: Findings
 ) -> list[Chunk]:
-    if absent := [_rank_file(rank) for rank in range(tp) if rank not in files]:
-        raise DamagedError(folder, f"its args say TP={tp}, but these are missing: {some(absent)}")
-    if surplus := [file.name for rank, file in files.items() if rank >= tp]:
-        raise DamagedError(folder, f"its args say TP={tp}, with no {some(surplus)}", "Remove it.")
+    expected = [_rank_file(rank) for rank in range(tp)]
+    rank_reader.require_ranks(folder, f"TP={tp}", expected, [_rank_file(rank) for rank in files])
     chunks = []
     for archive in (first, *read_each(TorchFile.open, [files[rank] for rank in range(1, tp)])):
-        content = archive.content if isinstance(archive.content, dict) else {}
-        if show(content.get("iteration")) != show(first.content.get("iteration")):
-            raise DamagedError(archive.file, f"it is from another iteration than {first.file}")
-        module = content.get("module")
+        rank_reader.require_same_iteration(archive, first)
+        module = archive.content.get("module") if isinstance(archive.content, dict) else None
         chunks.append(rank_reader.read_chunk(archive, module, legacy.to_core, findings))
     return chunks
 
@@ -131,9 +127,8 @@ def _read_layers(
     # Forks of the fork number their steps otherwise, but none has fewer with weights.
     expected = range(1, 1 + steps) if len(files) < steps else sorted(files)
     places = [(number, rank) for number in expected for rank in range(tp)]
-    if absent := [
-        _layer_file(number, rank) for number, rank in places if rank not in files[number]
-    ]:
+    absent = [_layer_file(number, rank) for number, rank in places if rank not in files[number]]
+    if absent:
         raise DamagedError(folder, f"its args say TP={tp}, but these are missing: {some(absent)}")
 
     chunks: list[Chunk] = [{} for _ in range(tp)]
@@ -144,9 +139,8 @@ def _read_layers(
         if any("attention." in key for key in stored):
             layers.setdefault(number, len(layers))
         rename = partial(_from_step, layers, number)
-        for name, entry in rank_reader.read_chunk(
-            archive, archive.content, rename, findings
-        ).items():
+        chunk = rank_reader.read_chunk(archive, archive.content, rename, findings)
+        for name, entry in chunk.items():
             if chunks[rank].setdefault(name, entry) is not entry:
                 raise DamagedError(archive.file, f"another layer's file has {name} too")
     return chunks, layers

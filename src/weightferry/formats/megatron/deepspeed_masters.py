@@ -6,7 +6,7 @@ from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.findings import Findings
 from weightferry.formats.masters import NOT_TAKEN, TAKEN, report_absent
-from weightferry.formats.megatron.rank_reader import Chunk, Entry
+from weightferry.formats.megatron.rank_reader import Chunk, SavedShard
 from weightferry.formats.trainers.zero_files import ZeroStep
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.state_dict import Shard
@@ -43,7 +43,7 @@ def with_masters(
             if not unrounded:
                 master = cast(master, next(iter(step.model.module.values()), master).dtype)
             name = Name.parse(rename(unwrapped(key)))
-            taken[mp_rank % layout.tp][name] = Entry(Shard(master, folder), key)
+            taken[mp_rank % layout.tp][name] = SavedShard(Shard(master, folder), key)
     findings.note(
         TAKEN
         if unrounded

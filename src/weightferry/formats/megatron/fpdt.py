@@ -1,6 +1,7 @@
 """What changed in Megatron-DeepSpeed's attention when it gained FPDT, in December 2024.
 
-No version records the change, but every run since has FPDT's switch among its args.
+FPDT is its Fully Pipelined Distributed Transformer. No version records the change, but every run
+since has FPDT's switch among its args.
 """
 
 from weightferry.dialects.interface import ReadOptions

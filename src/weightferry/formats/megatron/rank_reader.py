@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from weightferry.state_dict import Shard, StateDict
 from weightferry.storage import Location, read_each
 
 FILE = "model_optim_rng.pt"
+OPTIMIZER_FILE = "distrib_optim.pt"  # of the distributed optimizer
 FOLDER = re.compile(r"mp_rank_\d+(_\d+){0,2}")
 
 _SEQUENTIAL = ".experts.local_experts."
@@ -27,7 +28,7 @@ _PIPELINED = names.DECODER, names.TEXT + names.DECODER  # each stage numbers the
 _GROUPED = re.compile(r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$")
 
 
-class Entry(NamedTuple):
+class SavedShard(NamedTuple):
     """A shard, and the key that it has in its rank's file."""
 
     shard: Shard
@@ -35,7 +36,7 @@ class Entry(NamedTuple):
 
 
 # One model chunk of one rank: its shards under megatron-core's names, numbered as in the file.
-Chunk = dict[Name, Entry]
+Chunk = dict[Name, SavedShard]
 Ranks = dict[tuple[int, int, int], list[Chunk]]  # by tensor rank, stage and expert rank
 
 
@@ -69,11 +70,8 @@ def read_ranks(folder: Location, first: TorchFile, layout: Layout, findings: Fin
         for tp, ep in layout.ranks()
     }
     present = set(filter(FOLDER.fullmatch, folder.names()))
-    sizes = f"its args say TP={layout.tp}, PP={layout.pp} and EP={layout.ep}"
-    if absent := sorted(set(places) - present):
-        raise DamagedError(folder, f"{sizes}, but these ranks are missing: {some(absent)}")
-    if surplus := sorted(present - set(places)):
-        raise DamagedError(folder, f"{sizes}, which has no rank {some(surplus)}", "Remove it.")
+    sizes = f"TP={layout.tp}, PP={layout.pp} and EP={layout.ep}"
+    require_ranks(folder, sizes, places, present)
 
     ranks = {}
     order = sorted(present)
@@ -83,17 +81,36 @@ def read_ranks(folder: Location, first: TorchFile, layout: Layout, findings: Fin
     )
     for name, archive in zip(order, archives, strict=True):
         rename = legacy.to_core if is_legacy(archive) else from_core
-        if show(archive.content.get("iteration")) != show(first.content.get("iteration")):
-            raise DamagedError(archive.file, f"it is from another iteration than {first.file}")
+        require_same_iteration(archive, first)
         for key in archive.content:
             if isinstance(key, str) and (group := non_weights.entry_for(key)):
                 findings.add(group)
-        if (folder / name / "distrib_optim.pt").is_file():
+        if (folder / name / OPTIMIZER_FILE).is_file():
             findings.add(OPTIMIZER_STATE)
         ranks[places[name]] = [
             read_chunk(archive, state, rename, findings) for state in _model_chunks(archive)
         ]
     return ranks
+
+
+def require_ranks(
+    folder: Location, sizes: str, expected: Collection[str], present: Collection[str]
+) -> None:
+    """`sizes` are those in the args, for which the folder should have the `expected` entries."""
+    if absent := sorted({*expected} - {*present}):
+        raise DamagedError(folder, f"its args say {sizes}, but these are missing: {some(absent)}")
+    if surplus := sorted({*present} - {*expected}):
+        raise DamagedError(
+            folder,
+            f"its args say {sizes}, but it also holds {some(surplus)}",
+            "Move away what an earlier save left there.",
+        )
+
+
+def require_same_iteration(archive: TorchFile, first: TorchFile) -> None:
+    content = archive.content if isinstance(archive.content, dict) else {}
+    if show(content.get("iteration")) != show(first.content.get("iteration")):
+        raise DamagedError(archive.file, f"it is from another iteration than {first.file}")
 
 
 def from_core(key: str) -> str:
@@ -110,7 +127,7 @@ def read_chunk(
             findings.add(group)
         elif value is not None and (tensor := archive.tensor(value, key)).size:
             # Transformer Engine saves an empty tensor for a bias that a layer does not have.
-            entry = Entry(Shard(tensor, archive.file), key)
+            entry = SavedShard(Shard(tensor, archive.file), key)
             if (other := chunk.setdefault(Name.parse(rename(unwrapped(key))), entry)) is not entry:
                 raise DamagedError(archive.file, f"{key} and {other.key} are the same weight")
     return chunk
@@ -118,7 +135,7 @@ def read_chunk(
 
 def with_shards(state: StateDict, ranks: Ranks, layout: Layout, findings: Findings) -> StateDict:
     """`state` with the shards of each tensor, whose layer and expert are numbered model-wide."""
-    found: dict[str, dict[int, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[str, dict[int, list[SavedShard]]] = defaultdict(lambda: defaultdict(list))
     every = (name for chunks in ranks.values() for chunk in chunks for name in chunk)
     local_experts, first_layer = 1 + max((name.expert or 0 for name in every), default=0), 0
     for virtual in range(max(map(len, ranks.values()))):
@@ -150,7 +167,7 @@ def with_shards(state: StateDict, ranks: Ranks, layout: Layout, findings: Findin
 
 
 def _one_for_each_rank(
-    by_rank: dict[int, list[Entry]], count: int, folder: object, findings: Findings
+    by_rank: dict[int, list[SavedShard]], count: int, folder: object, findings: Findings
 ) -> list[Shard]:
     """Expert ranks and pipeline stages can hold copies of one tensor rank's shard."""
     entries = [entry for rank in sorted(by_rank) for entry in by_rank[rank]]

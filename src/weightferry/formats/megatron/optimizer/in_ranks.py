@@ -17,15 +17,13 @@ from weightferry.formats.megatron.optimizer.stored import (
     check_of,
     rounds_to,
 )
-from weightferry.formats.megatron.rank_reader import Ranks
+from weightferry.formats.megatron.rank_reader import OPTIMIZER_FILE, Ranks
 from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot
 from weightferry.state_dict import Shard, StateDict
 from weightferry.storage import Location
 from weightferry.tensors import DType, Tensor
-
-_DISTRIBUTED = "distrib_optim.pt"
 
 
 class StateInRanks(StoredState):
@@ -98,11 +96,11 @@ class StateInRanks(StoredState):
         saved = hyperparameters.chained(self.common["optimizer"])
         if any("state" in optimizer.get("optimizer", optimizer) for optimizer in saved):
             return _numbered(TorchFile.open(file), every, by_kind)
-        if not (file.parent / _DISTRIBUTED).is_file():
+        if not (file.parent / OPTIMIZER_FILE).is_file():
             raise DamagedError(
-                file.parent, f"it lacks {_DISTRIBUTED}, which has the optimizer state"
+                file.parent, f"it lacks {OPTIMIZER_FILE}, which has the optimizer state"
             )
-        archive, state = TorchFile.open(file.parent / _DISTRIBUTED), {}
+        archive, state = TorchFile.open(file.parent / OPTIMIZER_FILE), {}
         parts = [(archive.content, every)]
         if isinstance(archive.content, list):
             parts = list(zip(archive.content, by_kind.values(), strict=True))
@@ -110,7 +108,7 @@ class StateInRanks(StoredState):
             if not any(id(each.weight) in used for each in parameters):
                 continue
             if content is None:
-                raise NoFitError(f"{_DISTRIBUTED} has nothing for {parameters[0].name}")
+                raise NoFitError(f"{OPTIMIZER_FILE} has nothing for {parameters[0].name}")
             stages = [buffers.joined(content, archive)]
             # The ranks of a stage are alike, so looking at one of them is enough.
             alike = stage, buffers.sizes(stages), *((name, w.size) for name, w in parameters)
