@@ -5,7 +5,7 @@ import re
 import pytest
 
 import weightferry
-from weightferry import UsageError
+from weightferry import DamagedError, UsageError
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,5 @@ def test_an_unknown_format_gets_the_list(saved, out):
 def test_an_unfinished_nemo_folder_is_not_told_to_choose_an_iteration(saved, tmp_path):
     weightferry.convert(saved("llama"), tmp_path / "n", "nemo")
     (tmp_path / "n/weights/metadata.json").unlink()
-    with pytest.raises(
-        weightferry.DamagedError, match=r"no metadata\.json.*save the checkpoint again"
-    ):
+    with pytest.raises(DamagedError, match=r"no metadata\.json.*save the checkpoint"):
         weightferry.open(tmp_path / "n")

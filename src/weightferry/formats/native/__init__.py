@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from weightferry.formats import keys, nemo_runs, runs
+from weightferry.formats import keys, nemo_runs
 from weightferry.formats.entry import Entry
 from weightferry.formats.folders import folder_of, holds_model, is_not_model_folder
 from weightferry.storage import Location

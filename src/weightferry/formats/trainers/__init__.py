@@ -2,7 +2,7 @@
 
 from weightferry.formats import keys, runs
 from weightferry.formats.entry import Entry
-from weightferry.formats.folders import folder_of, holds_model, is_not_model_folder
+from weightferry.formats.folders import folder_of, is_not_model_folder
 from weightferry.storage import Location
 
 FSDP_WEIGHTS = "pytorch_model_fsdp_0"  # the folder in a step of Trainer or accelerate
