@@ -284,3 +284,10 @@ def test_a_run_is_not_given_the_params_of_another_run_beside_it(run, tmp_path, o
     convert(source, out, "cerebras", config=source / "params.yaml")
     optimizer = params(out)["trainer"]["init"]["optimizer"]
     assert optimizer == params(run)["trainer"]["init"]["optimizer"]
+
+
+def test_a_date_in_the_params_is_kept(run, tmp_path, out):
+    file = shutil.copytree(run, tmp_path / "run") / "params.yaml"
+    file.write_text(file.read_text().replace("./model_dir", "2024-05-01"))
+    convert(file.parent, out, "cerebras")
+    assert params(out)["trainer"]["init"]["model_dir"] == "2024-05-01"

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import msgspec
+
 from weightferry.containers.documents import Document, parsing
 from weightferry.dialects.cerebras import schedule, upgrading
 from weightferry.dialects.cerebras.dialect import Cerebras
@@ -182,4 +184,5 @@ def to_write(
         sections = sections | {"optimizer": optimizer | {"param_groups": groups}}
     run = mdl.Run(sections, saved["order"])
     with parsing("The run's params", "params file"):
-        return run, upgrading.upgraded(saved["params"], written, release)
+        # YAML reads a value such as 2024-05-01 as a date, which is written again as text.
+        return run, msgspec.to_builtins(upgrading.upgraded(saved["params"], written, release))
