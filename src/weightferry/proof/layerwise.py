@@ -23,7 +23,7 @@ from weightferry.proof.paused_pass import PausedPass
 from weightferry.proof.undoings import Mender
 from weightferry.tensors import Tensor
 
-_TOKENS_AT_ONCE = 256  # through the head: their logits take 4 bytes for each row of it
+_TOKENS_AT_ONCE = 512  # through the head: their logits take 4 bytes for each row of it
 
 
 def unchanged(weight: Weight) -> None:

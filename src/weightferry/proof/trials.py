@@ -13,6 +13,7 @@ from weightferry.proof.verdict import NEAR_CHANCE, Losses, noise
 
 TRIAL_TOKENS = 128  # a slip is named by the loss on this many
 SCREEN_TOKENS = 16  # in a large model, most slips are ruled out on this many
+ROPE_SCREEN_TOKENS = 64  # a slip in RoPE shows only over a distance
 MOST_RETRIED = 3
 LARGE = 250_000_000  # parameters. A smaller model has all its trials in full within seconds.
 
@@ -51,25 +52,23 @@ def run_trials(
     `run` makes one pass over the weights. A second is made only if a screened slip is promising.
     """
     full = min(tokens, TRIAL_TOKENS)
-    variants = {
-        slip: Variant(mend, SCREEN_TOKENS, approximate=True)
-        if full > SCREEN_TOKENS and _is_screened(slip, model)
-        else Variant(mend, full)
-        for slip, mend in menders.items()
-    }
+    is_large = sum(tensor.size for tensor in model.weights.values()) > LARGE
+    variants = {}
+    for slip, mend in menders.items():
+        few = ROPE_SCREEN_TOKENS if slip.name.startswith("rope") else SCREEN_TOKENS
+        is_screened = is_large and few < full
+        variants[slip] = Variant(mend, few if is_screened else full, approximate=is_screened)
     as_it_is, *others = run([Variant(unchanged, tokens), *variants.values()])
     undone = {slip: other.of_model for slip, other in zip(menders, others, strict=True)}
-    screened = {slip: undone.pop(slip) for slip in menders if variants[slip].approximate}
-    if retried := promising(as_it_is.of_model, screened, vocab_size):
+    retried = []
+    for few in (SCREEN_TOKENS, ROPE_SCREEN_TOKENS):  # only losses on the same tokens compare
+        alike = [slip for slip, v in variants.items() if v.approximate and v.tokens == few]
+        screened = {slip: undone.pop(slip) for slip in alike}
+        retried += promising(as_it_is.of_model, screened, vocab_size)
+    if retried:
         others = run([Variant(menders[slip], full) for slip in retried])
         undone |= {slip: other.of_model for slip, other in zip(retried, others, strict=True)}
     return as_it_is, undone
-
-
-def _is_screened(slip: Slip, model: Model) -> bool:
-    """Whether to run the slip on `SCREEN_TOKENS` first. One in RoPE shows only over a distance."""
-    size = sum(tensor.size for tensor in model.weights.values())
-    return size > LARGE and not slip.name.startswith("rope")
 
 
 def promising(losses: Losses, screened: Mapping[Slip, Losses], vocab_size: int) -> list[Slip]:
