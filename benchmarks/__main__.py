@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import chart, conversions, start_up
 from benchmarks.conversions import CONDITIONS
-from benchmarks.routes import SOURCES, VARIED
+from benchmarks.routes import HEADLINE, SOURCES, VARIED
 from benchmarks.tables import print_table
 
 CHART = Path(__file__).parents[1] / "docs/speed.svg"
@@ -48,7 +48,7 @@ def run_conversions(sources, folder, tmpfs_folder, arguments):
         condition, usual = CONDITIONS[title], title == "warm"
         out = (tmpfs_folder if condition.in_memory else folder) / "out"
         out.parent.mkdir(exist_ok=True)
-        routes = [r for r in source.routes if usual or (source.name, r.target) in VARIED]
+        routes = (source if usual else source.with_only(VARIED)).routes
         if not routes:
             return
         for result in conversions.time_routes(source, routes, path, out, condition, arguments.runs):
@@ -79,24 +79,26 @@ def main():
     )
     parser.add_argument("--conditions", nargs="+", choices=possible, default=possible)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--headline", action="store_true", help="only the routes of the chart")
     arguments = parser.parse_args()
     chosen = [name for name in names if any(fnmatch(name, p) for p in arguments.patterns or ["*"])]
 
+    sources = [source for source in SOURCES if source.name in chosen]
+    if arguments.headline:
+        sources = [kept for source in sources if (kept := source.with_only(HEADLINE)).routes]
+
+    results = []
     folders = [place / f"run-{os.getpid()}" for place in (arguments.folder.absolute(), TMPFS)]
     try:
         if "start-up" in chosen:
             print_table(start_up.TITLES, start_up.rows(folders[0]))
-        if sources := [source for source in SOURCES if source.name in chosen]:
+        if sources:
             results = run_conversions(sources, *folders, arguments)
     finally:
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
-    if not arguments.patterns and results:
-        shown = [
-            r
-            for r in results
-            if r.source.model != "llama" or "hf" in (r.source.stored_as, r.route.target)
-        ]
+    shown = [result for result in results if (result.source.name, result.route.target) in HEADLINE]
+    if len(shown) == len(HEADLINE):
         CHART.write_text(chart.draw(shown, "Time to convert 3 GB, as a share of copying it"))
 
 

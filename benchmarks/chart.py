@@ -2,24 +2,24 @@
 
 from xml.sax.saxutils import escape
 
-_ROW, _LABELS, _SCALE, _TOP = 20, 270, 360, 44
-_INK, _BAR, _MISSED = "#24292f", "#2a78b8", "#c2571a"
+_ROW, _LABELS, _SCALE, _TOP = 20, 210, 360, 44
+_INK, _BAR = "#24292f", "#2a78b8"
 
 
 def draw(results, title):
     height = _TOP + _ROW * len(results) + 26
-    width = _LABELS + round(_SCALE * max(1.15, *(result.ratio + 0.15 for result in results)))
+    ratios = [result.ours.seconds / result.copy_seconds for result in results]
+    width = _LABELS + round(_SCALE * (max(1, *ratios) + 0.15))
     parts = [
         f'<rect width="{width}" height="{height}" fill="#fff"/>',
         f'<text x="12" y="24" font-size="14" font-weight="bold">{escape(title)}</text>',
     ]
-    for row, result in enumerate(results):
-        y, length = _TOP + row * _ROW, round(_SCALE * result.ratio)
-        colour, mark = (_BAR, "") if result.met else (_MISSED, " (target missed)")
+    for row, (result, ratio) in enumerate(zip(results, ratios, strict=True)):
+        y, length = _TOP + row * _ROW, round(_SCALE * ratio)
         parts += [
             f'<text x="{_LABELS - 8}" y="{y + 12}" text-anchor="end">{escape(result.name)}</text>',
-            f'<rect x="{_LABELS}" y="{y + 1}" width="{length}" height="14" fill="{colour}"/>',
-            f'<text x="{_LABELS + 6}" y="{y + 12}" fill="#fff">{result.ratio:.2f}{mark}</text>',
+            f'<rect x="{_LABELS}" y="{y + 1}" width="{length}" height="14" fill="{_BAR}"/>',
+            f'<text x="{_LABELS + length + 6}" y="{y + 12}">{ratio:.2f}</text>',
         ]
     x = _LABELS + _SCALE
     parts += [

@@ -36,6 +36,10 @@ class Source(NamedTuple):
     def name(self):
         return f"{self.model}/{self.stored_as}"
 
+    def with_only(self, chosen):
+        """The same source, with those of its routes that are among `chosen`."""
+        return self._replace(routes=[r for r in self.routes if (self.name, r.target) in chosen])
+
 
 def _to_every_format(source):
     peers = {("hf", "megatron"): ("bridge", "from_hf"), ("megatron", "hf"): ("bridge", "to_hf")}
@@ -113,6 +117,17 @@ SOURCES = [
     *_both_ways("odd", "megatron", dtype="--dtype float32"),
     *_both_ways("huge", "megatron"),
 ]
+
+# The routes that docs/speed.md and its chart show.
+HEADLINE = {
+    *(("llama/hf", target) for target in ("megatron", "cerebras", "ranks")),
+    *((f"{name}/hf", "megatron") for name in ("hybrid", "gpt-oss")),
+    *((name, "hf") for name in ("llama/megatron", "experts/megatron")),
+    *((name, "hf") for name in ("gpt-oss/mxfp4", "kimi/int4")),
+    ("llama4/hf", "nemo"),
+    ("llama/bfloat16", "fp8"),
+    ("llama/fp8", "bfloat16"),
+}
 
 # These are also timed from a cold cache, into tmpfs and through the API.
 VARIED = {
