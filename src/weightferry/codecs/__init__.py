@@ -142,7 +142,8 @@ def encoded(state: StateDict, tensors: dict[str, Tensor], config: Document) -> S
     return replace(_with_settings(state, {KEYS[0]: config}), tensors=tensors)
 
 
-def without_config(document: dict[str, Any]) -> dict[str, Any]:
+def without_config(document: Document) -> Document:
+    """A model's config without the keys that describe its quantisation."""
     return {
         key: without_config(value) if key == _TEXT and isinstance(value, dict) else value
         for key, value in document.items()

@@ -14,7 +14,7 @@ from weightferry.tensors import Shape
 from weightferry.tensors.mxfp4 import GROUP as MX_GROUP
 
 
-class _UnknownError(Exception):
+class _UnknownSchemeError(Exception):
     """Says what the config has that no scheme decodes."""
 
 
@@ -63,7 +63,7 @@ def schemes_of(document: object, key: str, where: object) -> list[Scheme]:
         what = f"quant_method {show(config.quant_method)}" if method else show(document)
     except ValidationError as error:
         what = f"the value {show(document)}: {error}"
-    except _UnknownError as error:
+    except _UnknownSchemeError as error:
         what = str(error)
     raise RefusedError(
         f"{where}: the model is quantised in a way that weightferry cannot decode ({key} has "
@@ -74,53 +74,56 @@ def schemes_of(document: object, key: str, where: object) -> list[Scheme]:
 
 def _fp8(config: _Config, usual: Shape = PER_TENSOR) -> list[Scheme]:
     if config.expert_dtype not in (None, "fp8", "fp4"):
-        raise _UnknownError(f"expert_dtype {show(config.expert_dtype)}")
+        raise _UnknownSchemeError(f"expert_dtype {show(config.expert_dtype)}")
     return [Fp8(frozenset({config.weight_block_size or usual})), mxfp4.DeepSeek()]
 
 
 def _compressed_tensors(config: _Config) -> list[Scheme]:
     if config.transform_config:
-        raise _UnknownError("a transform_config, which rotates the weights")
+        raise _UnknownSchemeError("a transform_config, which rotates the weights")
     if (sparse := (config.sparsity_config or {}).get("format", "dense")) != "dense":
-        raise _UnknownError(f"the sparsity format {show(sparse)}")
-    blocks: set[Shape] = set()
-    groups: set[int | None] = set()
-    sizes: set[int | None] = set()  # of the groups of FP4
+        raise _UnknownSchemeError(f"the sparsity format {show(sparse)}")
+    fp8_blocks: set[Shape] = set()
+    int4_groups: set[int | None] = set()
+    fp4_groups: set[int] = set()
     for group in (config.config_groups or {}).values():
         if (weights := group.weights) is None:
             continue
         kind = weights.type.lower(), weights.num_bits
         if not weights.symmetric or kind not in (("float", 8), ("float", 4), ("int", 4)):
             symmetry = "symmetric" if weights.symmetric else "asymmetric"
-            raise _UnknownError(f"{symmetry} {weights.num_bits}-bit {show(weights.type)} weights")
+            raise _UnknownSchemeError(
+                f"{symmetry} {weights.num_bits}-bit {show(weights.type)} weights"
+            )
         block = _block_of(weights)
         if kind == ("float", 8):
-            blocks.add(block)
+            fp8_blocks.add(block)
         elif kind == ("float", 4) and block in ((1, nvfp4.GROUP), (1, MX_GROUP)):
-            sizes.add(block[1])
+            fp4_groups.add(block[1])
         elif kind == ("int", 4) and block[0] == 1 and not block[1] % int4.PER_WORD:
             if (stored_as := group.format or config.format) not in (None, "pack-quantized"):
-                raise _UnknownError(f"4-bit weights in the format {show(stored_as)}")
-            groups.add(block[1] or None)
+                raise _UnknownSchemeError(f"4-bit weights in the format {show(stored_as)}")
+            int4_groups.add(block[1] or None)
         else:
-            raise _UnknownError(f"4-bit weights scaled as {show(weights)}")
+            raise _UnknownSchemeError(f"4-bit weights scaled as {show(weights)}")
     declared: list[tuple[object, Scheme]] = [
-        (MX_GROUP in sizes, mxfp4.CompressedTensors()),
-        (nvfp4.GROUP in sizes, nvfp4.COMPRESSED_TENSORS),
-        (groups, int4.Int4(frozenset(groups))),
-        (blocks, Fp8(frozenset(blocks))),
+        (MX_GROUP in fp4_groups, mxfp4.CompressedTensors()),
+        (nvfp4.GROUP in fp4_groups, nvfp4.COMPRESSED_TENSORS),
+        (int4_groups, int4.Int4(frozenset(int4_groups))),
+        (fp8_blocks, Fp8(frozenset(fp8_blocks))),
     ]
     return [scheme for used, scheme in declared if used]
 
 
 def _block_of(weights: _Weights) -> Shape:
+    """The rows and columns that share a scale."""
     blocks = {"tensor": PER_TENSOR, "channel": PER_CHANNEL, "block": weights.block_structure}
     # Any other activation order stores the columns in groups that are not neighbours.
     in_order = weights.actorder in (None, False, "weight", "static")
     if weights.group_size and weights.group_size > 0 and in_order:
         blocks["group"] = blocks["tensor_group"] = (1, weights.group_size)
     if (block := blocks.get(weights.strategy.lower())) is None:
-        raise _UnknownError(f"weights scaled as {show(weights)}")
+        raise _UnknownSchemeError(f"weights scaled as {show(weights)}")
     return block
 
 
@@ -130,7 +133,7 @@ def _modelopt(config: _Config) -> list[Scheme]:
     algorithms = {str(name).upper() for name in named}
     blocks = {"FP8": PER_TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": PER_CHANNEL}
     if unknown := algorithms - {*blocks, "NVFP4", "W4A16_NVFP4"}:
-        raise _UnknownError(f"quant_algo {show(min(unknown))}")
+        raise _UnknownSchemeError(f"quant_algo {show(min(unknown))}")
     return [nvfp4.MODELOPT, Fp8(frozenset(blocks[name] for name in algorithms & blocks.keys()))]
 
 

@@ -9,7 +9,8 @@ from weightferry.errors import DamagedError, some
 from weightferry.tensors import DType, Shape, Tensor
 from weightferry.tensors.arithmetic import Cast
 from weightferry.tensors.dtypes import FLOATS
-from weightferry.tensors.fp8 import CODES, Dequantised, grid, quantise
+from weightferry.tensors.fp8 import CODES, Dequantised, quantise
+from weightferry.tensors.tiling import grid
 
 _BLOCK = (128, 128)  # of what we write, as in DeepSeek-V3
 
@@ -33,7 +34,7 @@ class Fp8(Scheme):
         scale = scale_of(name, stored)
         scales = stored.scales(name, scale, *FLOATS, *EXPONENT_TYPES)
         if (shapes := (codes.shape, scales.shape)) not in self._fitted:
-            self._fitted[shapes] = _fit(self, *shapes, scale, stored.where)
+            self._fitted[shapes] = _fit(self.blocks, *shapes, scale, stored.where)
         block, shape = self._fitted[shapes]
         return Decoded(name, Dequantised(codes, scales.reshape(shape), block), (scale,))
 
@@ -44,11 +45,13 @@ def scale_of(weight: str, stored: Parts) -> str:
     return next((name for name in names if name in stored.tensors), names[0])
 
 
-def _fit(scheme: Fp8, codes: Shape, scales: Shape, name: str, where: object) -> tuple[Shape, Shape]:
+def _fit(
+    blocks: Collection[Shape], codes: Shape, scales: Shape, name: str, where: object
+) -> tuple[Shape, Shape]:
     """The block that the config declares for these shapes, and the shape of its grid."""
     stack, matrix = codes[:-2], codes[-2:]
     fitting, expected = {}, []
-    for declared in sorted(scheme.blocks):
+    for declared in sorted(blocks):
         sides = (
             max(1, min(side or size, size)) for side, size in zip(declared, matrix, strict=True)
         )
@@ -77,7 +80,7 @@ def encode(
     stored, skipped = {}, {"lm_head": None}  # a loader would quantise even a tied head
     for name, tensor in tensors.items():
         if name in matrices:
-            stored[name], scales = quantise(tensor, _BLOCK, _misread(tensor.shape))
+            stored[name], scales = quantise(tensor, _BLOCK, _ambiguous_axes(tensor.shape))
             stored[name + _BLOCK_SCALE] = _widened(scales)
             continue
         stored[name] = tensor
@@ -102,7 +105,7 @@ def _widened(scales: Tensor) -> Tensor:
     return scales if scales.dtype is DType.float32 else Cast(scales, DType.float32)
 
 
-def _misread(shape: Shape) -> Shape:
+def _ambiguous_axes(shape: Shape) -> Shape:
     """The axes along which transformers, when it dequantises, would put scales on the wrong codes.
 
     It takes 192 rows with two scales for 96 + 96, not 128 + 64. Equal scales suit both readings.

@@ -17,7 +17,7 @@ from weightferry.errors import DamagedError
 from weightferry.plan import OutputFile
 from weightferry.storage import Location
 from weightferry.tensors import DType, Region, Shape, Tensor, Zeros
-from weightferry.tensors.tensor import Runs, Unopened
+from weightferry.tensors.tensor import StoredRuns, Unopened
 from weightferry.tensors.tiling import Chunk, CoverageError, assemble
 
 INDEX = ".metadata"
@@ -119,7 +119,7 @@ class _Chunk(Unopened):
         self._region, self._key, self._data_starts = region, key, data_starts
         self._tensor: Tensor | None = None
 
-    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> StoredRuns:
         if not guess:
             yield from self.opened().stored_runs(first, count)
         elif (start := self._likely_data_start()) is not None:

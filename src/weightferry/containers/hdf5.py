@@ -20,6 +20,7 @@ from weightferry.storage import Location
 from weightferry.storage.memo import Memo
 from weightferry.tensors import DType, Region, Shape, Stored, Tensor
 from weightferry.tensors.dtypes import Bits
+from weightferry.tensors.tiling import grid
 from weightferry.units import BLOCK, MIB, round_up
 
 with needing("h5py", "A Cerebras checkpoint"):
@@ -153,13 +154,13 @@ def _find_tiles(
     file: Location, name: str, shape: Shape, tile: Shape, kind: int, largest: int
 ) -> Bits:
     found: list[tuple[Shape, int, int, int]] = []
-    grid = tiles.grid_of(shape, tile)
+    counts = grid(shape, tile)
     with _opened(file) as root:
         root[name].id.chunk_iter(found.append)
-        if len(found) != prod(grid):
-            raise DamagedError(file, f"{name} has {len(found):,} of its {prod(grid):,} chunks")
+        if len(found) != prod(counts):
+            raise DamagedError(file, f"{name} has {len(found):,} of its {prod(counts):,} chunks")
         corners, skipped, offsets, sizes = (np.array(c, np.int64) for c in zip(*found, strict=True))
-        places = np.zeros((3, *grid), np.int64)
+        places = np.zeros((3, *counts), np.int64)
         cells = (slice(None), *(corners // tile).T)
         places[cells] = offsets, sizes, np.where(skipped, tiles.PLAIN, kind)
         if places[1].min() <= 0 or sizes.max() > largest or offsets.min() < 0:

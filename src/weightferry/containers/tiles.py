@@ -19,6 +19,7 @@ from weightferry.storage.memo import Memo
 from weightferry.tensors import DType, Reader, Region, Shape, Tensor
 from weightferry.tensors.copying import copy
 from weightferry.tensors.dtypes import Bits
+from weightferry.tensors.tiling import grid
 from weightferry.units import MIB
 
 PLAIN, DEFLATE, LZ4 = 0, 1, 32004  # HDF5's numbers for its filters
@@ -38,10 +39,6 @@ class Places(NamedTuple):
     offsets: Bits
     sizes: Bits
     filters: Bits
-
-
-def grid_of(shape: Shape, tile: Shape) -> Shape:
-    return tuple(-(-size // step) for size, step in zip(shape, tile, strict=True))
 
 
 class Tiled(Tensor):
@@ -66,8 +63,8 @@ class Tiled(Tensor):
 
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
         *leading, width = self._tile
-        count = prod(grid_of(self.shape, self._tile))
-        places = self._cache.get(self._name, self._find, 24 * count)
+        count = prod(grid(self.shape, self._tile))
+        places = self._cache.get(self._name, self._find, 24 * count)  # three int64 a tile
         # A slab ends within a row. That row and the whole rows beside it must share their strips.
         one_row = out.ndim > 1 and out.size == out.shape[-1]
         left, right = (0, self.shape[-1]) if one_row else (start[-1], start[-1] + out.shape[-1])
@@ -79,10 +76,8 @@ class Tiled(Tensor):
             used_up = all(cut.inside == slice(0, n) for cut, n in zip(cuts, leading, strict=True))
             for first in columns[::per_strip]:
                 stop = min(first + per_strip, columns.stop)
-                low, high = (
-                    max(start[-1], first * width),
-                    min(start[-1] + out.shape[-1], stop * width),
-                )
+                low = max(start[-1], first * width)
+                high = min(start[-1] + out.shape[-1], stop * width)
                 if low >= high:
                     continue
                 wanted = Places(*(array[cell][first:stop] for array in places))

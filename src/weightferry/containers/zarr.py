@@ -14,7 +14,7 @@ from weightferry.containers.documents import MOST_AXES, parsing, read_json
 from weightferry.errors import DamagedError
 from weightferry.storage import Location
 from weightferry.tensors import DType, Region, Stored, Tensor
-from weightferry.tensors.tiling import assemble
+from weightferry.tensors.tiling import assemble, grid
 
 HEADER = ".zarray"
 
@@ -43,13 +43,13 @@ def read(folder: Location) -> Tensor:
         if header.compressor or header.filters or header.order != "C":
             raise ValueError("Megatron writes only raw, row-major chunks")
         dtype = _DTYPES[header.dtype]
-        grid = [-(-size // step) for size, step in zip(header.shape, header.chunks, strict=True)]
+        counts = grid(header.shape, header.chunks)
     # Where only a few chunks are missing, the loop below names the first.
-    if prod(grid) > (present := len(folder.names())) + 1000:
-        raise DamagedError(folder, f"it has {present} files for {prod(grid)} chunks")
+    if prod(counts) > (present := len(folder.names())) + 1000:
+        raise DamagedError(folder, f"it has {present} files for {prod(counts)} chunks")
 
     chunks = []
-    for cell in product(*map(range, grid)):
+    for cell in product(*map(range, counts)):
         file = folder / (".".join(map(str, cell)) or "0")
         file.refuse_lfs_pointer()
         if file.size != (size := prod(header.chunks) * dtype.itemsize):

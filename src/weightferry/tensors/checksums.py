@@ -12,18 +12,10 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from weightferry.errors import DamagedError
 from weightferry.storage import Location
+from weightferry.tensors.region import Region
 from weightferry.units import MIB
 
 Run = tuple[int, int, int]  # start, end and CRC-32
-
-
-class Region(NamedTuple):
-    """A range of a file that holds arrays, with its CRC-32 if the container recorded one."""
-
-    file: Location
-    offset: int
-    size: int
-    crc: int | None = None
 
 
 class Runs:
@@ -60,7 +52,7 @@ class Runs:
         return ((start, *self._by_start[start]) for start in sorted(self._by_start))
 
 
-class _Name(NamedTuple):
+class _RegionKey(NamedTuple):
     """A region in terms that hold in any process."""
 
     address: str
@@ -72,7 +64,7 @@ class _Name(NamedTuple):
 class Sums(NamedTuple):
     """The CRCs of the parts of one source region that have been read."""
 
-    region: _Name
+    region: _RegionKey
     task: int  # one that reads this region
     runs: list[Run]
 
@@ -83,13 +75,13 @@ class ChecksumLedger:
     def __init__(self, *, shared: bool = False) -> None:
         """A shared ledger also keeps what it records for `take_recorded`."""
         self._lock = threading.Lock()
-        self._open: dict[_Name, tuple[int, Runs]] = {}
-        self._verified: set[_Name] = set()
+        self._open: dict[_RegionKey, tuple[int, Runs]] = {}
+        self._verified: set[_RegionKey] = set()
         self._files: dict[str, Location] = {}
-        self._recorded: dict[_Name, tuple[int, Runs]] | None = {} if shared else None
+        self._recorded: dict[_RegionKey, tuple[int, Runs]] | None = {} if shared else None
 
     def record(self, region: Region, offset: int, data: memoryview, task: int = 0) -> None:
-        name = _Name(str(region.file), region.offset, region.size, region.crc)
+        name = _RegionKey(str(region.file), region.offset, region.size, region.crc)
         self._files[name.address] = region.file
         if name in self._verified:
             return
@@ -111,7 +103,7 @@ class ChecksumLedger:
                 for run in runs:
                     self._add(name, task, run)
 
-    def _add(self, name: _Name, task: int, run: Run) -> None:
+    def _add(self, name: _RegionKey, task: int, run: Run) -> None:
         if name not in self._verified:
             _, runs = self._open.setdefault(name, (task, Runs()))
             runs.add(*run)
@@ -139,7 +131,7 @@ class ChecksumLedger:
                     position, crc = end, crc32_combine(crc, run_crc, end - start)
             self._verify(name, crc)
 
-    def _verify(self, name: _Name, crc: int) -> None:
+    def _verify(self, name: _RegionKey, crc: int) -> None:
         if crc != name.crc:
             raise DamagedError(
                 name.address, f"the {name.size:,} bytes at offset {name.offset:,} fail their CRC"

@@ -28,16 +28,12 @@ from weightferry.tensors.dtypes import Bits, DType
 from weightferry.tensors.quantised import Quantised
 from weightferry.tensors.reader import Reader
 from weightferry.tensors.tensor import Shape, Tensor, spliced
+from weightferry.tensors.tiling import grid
 
 CODES = (DType.float8_e4m3fn, DType.float8_e5m2)
 
 _EVERY_CODE = np.arange(256, dtype=np.uint8)
 _LARGEST_CODE = np.float32(448)
-
-
-def grid(shape: Shape, block: Shape) -> Shape:
-    """The shape of the scales. The last block along an axis may be short."""
-    return tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
 
 
 class Dequantised(Quantised):
@@ -204,6 +200,8 @@ class _FromBlocks(Piecewise):
 
 
 class _Peaks(_FromBlocks):
+    """The largest magnitude in each block."""
+
     __slots__ = ()
 
     def __init__(self, matrix: Tensor, block: Shape) -> None:

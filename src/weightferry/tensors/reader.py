@@ -6,13 +6,12 @@ from operator import mul
 import numpy as np
 
 from weightferry.storage.memory import allocate
-from weightferry.tensors.checksums import ChecksumLedger, Region
+from weightferry.tensors.checksums import ChecksumLedger
 from weightferry.tensors.copying import copy
 from weightferry.tensors.dtypes import Bits
+from weightferry.tensors.region import Region
 from weightferry.tensors.windows import Rows, Windows
 from weightferry.units import MIB
-
-__all__ = ["Reader", "Region"]
 
 _MOST_SCRATCH = 8 * MIB
 

@@ -7,8 +7,9 @@ from operator import mul
 from weightferry.errors import DamagedError
 from weightferry.storage import Location
 from weightferry.tensors.dtypes import Bits, DType
-from weightferry.tensors.reader import Reader, Region
-from weightferry.tensors.tensor import Runs, Shape, Tensor, long_turns, spliced
+from weightferry.tensors.reader import Reader
+from weightferry.tensors.region import Region
+from weightferry.tensors.tensor import Shape, StoredRuns, Tensor, cut_by_period, spliced
 
 
 @lru_cache(maxsize=256)  # thousands of experts have the same few shapes
@@ -72,19 +73,19 @@ class Stored(Tensor):
         offset = self._offset + sum(map(mul, start, self._strides))
         reader.read(self._region, self._origin, offset, self._strides, out)
 
-    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> StoredRuns:
         size = self.dtype.itemsize
         # The axes from `outer` on have no gaps, so each index of those before them is one run.
         outer, period = len(self.shape), 1
         while outer and (self._strides[outer - 1] == period * size or self.shape[outer - 1] == 1):
             outer -= 1
             period *= self.shape[outer]
-        for turn, within, length in long_turns(first, count, period, self.dtype):
-            offset, rest = self._offset + within * size, turn
+        for cycle, within, length in cut_by_period(first, count, period, self.dtype):
+            offset, rest = self._offset + within * size, cycle
             for axis in reversed(range(outer)):
                 rest, index = divmod(rest, self.shape[axis])
                 offset += index * self._strides[axis]
-            yield turn * period + within, Region(self.file, offset, length * size)
+            yield cycle * period + within, Region(self.file, offset, length * size)
 
     def _narrow(self, axis: int, start: int, length: int) -> Tensor:
         offset = self._offset + start * self._strides[axis]

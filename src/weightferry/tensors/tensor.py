@@ -10,11 +10,12 @@ import numpy as np
 
 from weightferry.tensors.copying import copy
 from weightferry.tensors.dtypes import Bits, DType
-from weightferry.tensors.reader import Reader, Region
+from weightferry.tensors.reader import Reader
+from weightferry.tensors.region import Region
 from weightferry.units import KIB, MIB
 
 Shape = tuple[int, ...]
-Runs = Iterator[tuple[int, Region]]
+StoredRuns = Iterator[tuple[int, Region]]
 
 LEAST_RUN = 64 * KIB  # a shorter run is not worth sharing
 
@@ -39,7 +40,7 @@ class Tensor(ABC):
             self.fill((0,) * out.ndim, out, reader or Reader())
         return out
 
-    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> StoredRuns:
         """The long runs of these elements, in row-major order, that lie in a file just as they are.
 
         Each comes with the number of its first element. To give none is always right. With `guess`,
@@ -102,15 +103,17 @@ def spliced(shape: Shape, axis: int, *sizes: int, count: int = 1) -> Shape:
     return shape[:axis] + sizes + shape[axis + count :]
 
 
-def long_turns(first: int, count: int, period: int, dtype: DType) -> Iterator[tuple[int, int, int]]:
+def cut_by_period(
+    first: int, count: int, period: int, dtype: DType
+) -> Iterator[tuple[int, int, int]]:
     """Cuts a range of elements at each multiple of `period`, unless that leaves only short runs.
 
     Each piece is the number of its period, its start within that, and its length.
     """
     stop = first + count if period * dtype.itemsize >= LEAST_RUN else first
     while first < stop:
-        turn, within = divmod(first, period)
-        yield turn, within, (length := min(stop - first, period - within))
+        cycle, within = divmod(first, period)
+        yield cycle, within, (length := min(stop - first, period - within))
         first += length
 
 
@@ -171,12 +174,12 @@ class Narrowed(Tensor):
     def fill(self, start: Shape, out: Bits, reader: Reader) -> None:
         self._base.fill(spliced(start, self._axis, start[self._axis] + self._start), out, reader)
 
-    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> StoredRuns:
         inner = prod(self.shape[self._axis + 1 :])
         period, base_period = self.shape[self._axis] * inner, self._base.shape[self._axis] * inner
-        for turn, within, length in long_turns(first, count, period, self.dtype):
-            skipped = turn * (base_period - period) + self._start * inner
-            own = turn * period + within + skipped
+        for cycle, within, length in cut_by_period(first, count, period, self.dtype):
+            skipped = cycle * (base_period - period) + self._start * inner
+            own = cycle * period + within + skipped
             for start, region in self._base.stored_runs(own, length, guess=guess):
                 yield start - skipped, region
 
@@ -220,7 +223,7 @@ class Merged(Tensor):
             self._base.fill(spliced(start, axis, *corner), part, reader)
             done += length
 
-    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> StoredRuns:
         return self._base.stored_runs(first, count, guess=guess)
 
     def _reshape(self, shape: Shape) -> Tensor:
@@ -296,7 +299,7 @@ class Unflattened(Tensor):
         strides = spliced(covering.strides, axis, *(s * covering.strides[axis] for s in steps))
         copy(np.ndarray(out.shape, out.dtype, covering, 0, strides), out)
 
-    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> StoredRuns:
         return self._base.stored_runs(first, count, guess=guess)
 
     def _reshape(self, shape: Shape) -> Tensor:
@@ -327,17 +330,17 @@ class Concatenated(Tensor):
             part.fill(spliced(start, axis, first), _along(out, axis, done, length), reader)
             done += length
 
-    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> Runs:
+    def stored_runs(self, first: int, count: int, *, guess: bool = False) -> StoredRuns:
         """The parts take turns, once for each index of the axes before theirs."""
         inner, stop = prod(self.shape[self._axis + 1 :]), first + count
         period = self.shape[self._axis] * inner
         if period * self.dtype.itemsize < LEAST_RUN * len(self._parts):
             return
         while first < stop:
-            turn, within = divmod(first, period)
+            cycle, within = divmod(first, period)
             index = bisect_right(self._starts, within // inner) - 1
             begin, end = self._starts[index] * inner, self._starts[index + 1] * inner
-            length, own = min(stop - first, end - within), turn * (end - begin) + within - begin
+            length, own = min(stop - first, end - within), cycle * (end - begin) + within - begin
             for start, region in self._parts[index].stored_runs(own, length, guess=guess):
                 yield first + start - own, region
             first += length

@@ -12,6 +12,11 @@ class CoverageError(ValueError):
     """The chunks leave a hole, overlap or reach outside."""
 
 
+def grid(shape: Shape, tile: Shape) -> Shape:
+    """How many equal tiles cover each axis. The last along an axis may be short."""
+    return tuple(-(-size // step) for size, step in zip(shape, tile, strict=True))
+
+
 def assemble(shape: Shape, chunks: Sequence[Chunk]) -> Tensor:
     return _assemble((0,) * len(shape), shape, [chunk for chunk in chunks if chunk[1].size])
 

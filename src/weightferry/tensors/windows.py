@@ -15,8 +15,8 @@ from itertools import count
 from typing import NamedTuple
 
 from weightferry.storage.memory import allocate
-from weightferry.tensors.checksums import Region
 from weightferry.tensors.dtypes import Bits
+from weightferry.tensors.region import Region
 from weightferry.units import MIB
 
 _LOAD_STEP = 4 * MIB
