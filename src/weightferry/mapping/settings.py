@@ -132,6 +132,15 @@ class Carry(Setting):
         return {self.key, *self.also} if self.spelling else set()
 
 
+@dataclass(frozen=True)
+class CarryIfSet(Carry):
+    """A key that older releases lack, so it is left out while its feature has the default."""
+
+    def write(self, architecture: Architecture) -> Values:
+        name = self.feature or self.key
+        return {} if getattr(architecture, name) == DEFAULTS[name] else super().write(architecture)
+
+
 def _lowercased(word: Any) -> Any:
     return word.lower() if isinstance(word, str) else word
 

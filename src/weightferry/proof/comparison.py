@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from weightferry.dialects.common import tower_settings
 from weightferry.engine import Progress
-from weightferry.mapping import tower_settings
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Model, Weight, parameters_by_dtype
 from weightferry.model.compare import differences_in_use

@@ -7,12 +7,12 @@ from typing import Any
 
 from weightferry.codecs import without_config
 from weightferry.containers.documents import Document
+from weightferry.dialects.common import tower_settings
 from weightferry.dialects.hf import spelling, unread, value_types
 from weightferry.dialects.hf.families import EXPORTED, by_model_type
 from weightferry.dialects.hf.family import SEQUENCE, TOKEN, Family
 from weightferry.errors import DamagedError, RefusedError, UsageError, show, suggestion
 from weightferry.findings import Findings
-from weightferry.mapping import tower_settings
 from weightferry.mapping.typed_config import Corrections, TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.compare import real_differences

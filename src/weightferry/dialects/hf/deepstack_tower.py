@@ -2,9 +2,9 @@
 
 import msgspec
 
+from weightferry.dialects.common.tower_settings import VISION, with_rope_theta
 from weightferry.mapping.rules import Fuse, Rule, under
 from weightferry.mapping.settings import Derived, Features, Values
-from weightferry.mapping.tower_settings import VISION, with_rope_theta
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 

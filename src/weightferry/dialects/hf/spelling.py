@@ -1,7 +1,7 @@
 """The shapes that one config comes in: flat or nested, as transformers 4 or 5 saves it."""
 
 from weightferry.containers.documents import Document
-from weightferry.mapping import tower_settings
+from weightferry.dialects.common import tower_settings
 
 PRIVATE = "_weightferry_"  # starts the keys of `Model.hf_config` that are never written to a config
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Any
 
+from weightferry.dialects.common import layer_pattern
 from weightferry.dialects.hf import blocks
 from weightferry.dialects.hf.family import Family
 from weightferry.errors import DamagedError
-from weightferry.mapping import layer_pattern
 from weightferry.mapping.rules import Fuse, Rule, under, write_weights
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from weightferry.dialects.common import qwen4_names
 from weightferry.dialects.hf import ngram_tables
 from weightferry.dialects.hf.blocks import LAYER
 from weightferry.dialects.hf.families.qwen3_5 import FUSED_PREDICTION, QWEN3_5_MOE_TEXT
 from weightferry.dialects.hf.families.vision_qwen3_5 import with_its_tower
-from weightferry.mapping import qwen4_names
 from weightferry.mapping.rules import Rule
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig

@@ -2,9 +2,16 @@
 
 from weightferry.dialects.megatron.settings.common import layers_marked, pattern_of
 from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, ROWS, ShardedRule
-from weightferry.mapping.optional import CarryIfSet
 from weightferry.mapping.rules import Fuse, key_value_heads, under
-from weightferry.mapping.settings import Carry, Derived, Features, Spelling, Table, Values
+from weightferry.mapping.settings import (
+    Carry,
+    CarryIfSet,
+    Derived,
+    Features,
+    Spelling,
+    Table,
+    Values,
+)
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.params import GATED_QKV

@@ -1,9 +1,8 @@
 """The dense MLP."""
 
 from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, SECTIONS, ShardedRule
-from weightferry.mapping.optional import CarryIfSet
 from weightferry.mapping.rules import Fuse
-from weightferry.mapping.settings import Table
+from weightferry.mapping.settings import CarryIfSet, Table
 
 SETTINGS = Table(
     CarryIfSet("activation_func_clamp_value", "swiglu_limit"), CarryIfSet("glu_linear_offset")

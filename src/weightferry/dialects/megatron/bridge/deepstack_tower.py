@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import msgspec
 
+from weightferry.dialects.common.tower_settings import VISION
 from weightferry.dialects.megatron.bridge import towers
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.sharding import COLUMNS, COPIED, ROWS, ShardedRule
 from weightferry.mapping.rules import Fuse, under
 from weightferry.mapping.settings import Derived, Features, Switch, Values
-from weightferry.mapping.tower_settings import VISION
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.blocks.towers import DeepstackTower, DeepstackVision

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from weightferry.dialects.common import tower_settings
 from weightferry.dialects.megatron.bridge.provider import OpaqueNames
 from weightferry.errors import DamagedError
-from weightferry.mapping import tower_settings
 from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from weightferry.dialects.common.tower_settings import VISION
 from weightferry.dialects.megatron.blocks import hyper_connections, kimi_delta
 from weightferry.dialects.megatron.bridge import towers
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
 from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
-from weightferry.mapping.tower_settings import VISION
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.features import Layers

@@ -1,10 +1,10 @@
 """The language models of Qwen3.5 and 3.6, which Bridge 0.8 builds as hybrid models."""
 
+from weightferry.dialects.common.layer_pattern import ATTENTION
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
 from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.dialects.megatron.settings.pattern import DELTA_NET
-from weightferry.mapping.layer_pattern import ATTENTION
 from weightferry.model import Model
 
 _PACKAGE = "megatron.bridge.models.qwen.modeling_qwen35"

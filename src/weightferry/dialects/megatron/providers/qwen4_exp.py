@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from weightferry.dialects.common import qwen4_names
+from weightferry.dialects.common.tower_settings import QWEN3_5_IDS, VISION
 from weightferry.dialects.megatron import padding
 from weightferry.dialects.megatron.bridge import deepstack_tower
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
 from weightferry.dialects.megatron.settings import pattern
 from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.sharding import COPIED, ROWS, ShardedRule
-from weightferry.mapping import qwen4_names
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
-from weightferry.mapping.tower_settings import QWEN3_5_IDS, VISION
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Model
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from weightferry.dialects.common.tower_settings import AUDIO, VISION
 from weightferry.dialects.megatron.bridge import towers
 from weightferry.dialects.megatron.bridge.provider import OpaqueNames, Provider
 from weightferry.dialects.megatron.providers.gemma3 import GEMMA3_TEXT
 from weightferry.dialects.megatron.providers.gemma4 import GEMMA4_DENSE, GEMMA4_EXPERTS
 from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.mapping.settings import Derived, Features, Fixed, Values
-from weightferry.mapping.tower_settings import AUDIO, VISION
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.features import Size

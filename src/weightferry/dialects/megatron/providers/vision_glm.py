@@ -1,9 +1,9 @@
 """GLM-4.5V and 4.6V."""
 
+from weightferry.dialects.common.tower_settings import VISION
 from weightferry.dialects.megatron.bridge import towers
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.mapping.settings import Fixed, Values
-from weightferry.mapping.tower_settings import VISION
 from weightferry.model import Model
 
 _TOWER = "glm4v_moe_vision"

@@ -1,10 +1,10 @@
 """Mistral Small 3 and Ministral 3, which have Pixtral's tower."""
 
+from weightferry.dialects.common.tower_settings import VISION
 from weightferry.dialects.megatron.bridge import towers
 from weightferry.dialects.megatron.bridge.provider import OpaqueNames, Provider
 from weightferry.dialects.megatron.settings.model_config import name_of, named
 from weightferry.mapping.settings import Derived, Features, Fixed, Values
-from weightferry.mapping.tower_settings import VISION
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 

@@ -1,9 +1,9 @@
 """Qwen2.5-VL, and Qwen3-VL with experts and without."""
 
+from weightferry.dialects.common.tower_settings import VISION
 from weightferry.dialects.megatron.bridge import deepstack_tower, towers
 from weightferry.dialects.megatron.bridge.provider import OpaqueNames, Provider
 from weightferry.mapping.settings import Fixed, Values
-from weightferry.mapping.tower_settings import VISION
 from weightferry.model import Architecture, Model
 
 _MODULE = "megatron.bridge.models.qwen_vl."

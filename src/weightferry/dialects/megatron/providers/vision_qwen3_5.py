@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from weightferry.dialects.common.tower_settings import QWEN3_5_IDS, VISION
 from weightferry.dialects.megatron.bridge import deepstack_tower
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
 from weightferry.dialects.megatron.providers.qwen3_5 import QWEN3_5
 from weightferry.dialects.megatron.settings.model_config import named
-from weightferry.mapping.tower_settings import QWEN3_5_IDS, VISION
 
 _PACKAGE = "megatron.bridge.models.qwen_vl"
 _LAYERS = "qwen35_vl_hybrid_stack_spec"

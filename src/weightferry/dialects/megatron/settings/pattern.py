@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
+from weightferry.dialects.common import layer_pattern
+from weightferry.dialects.common.layer_pattern import EXPERTS, MLP
 from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.errors import DamagedError, show
-from weightferry.mapping import layer_pattern
-from weightferry.mapping.layer_pattern import EXPERTS, MLP
 from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
