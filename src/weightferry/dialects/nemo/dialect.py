@@ -75,7 +75,7 @@ class Nemo(Dialect):
             findings.object_to(
                 "rope_scaling",
                 "NeMo's Llama 4 records RoPE scaling but never applies it, and no stock config "
-                "can. In NeMo this model would compute something else, more so on longer input.",
+                "can.\nIn NeMo this model would compute something else, more so on longer input.",
             )
         if name := own_class(Tokenizer(model.files)):
             findings.object_to(
