@@ -304,6 +304,6 @@ def _report_what_changes(training: Training, dtype: DType, findings: Findings) -
         findings.warn("The run applied weight decay to norms and biases too. Megatron will not.")
     if frozen := sorted(name for name in training.untrained if not name.endswith("expert_bias")):
         findings.warn(
-            f"{some(frozen, 2)} had no optimizer state, so the output has zeros in its place. "
+            f"The run has no optimizer state for {some(frozen, 2)}, so their moments are zero. "
             "Megatron will train these weights unless your script freezes them."
         )
