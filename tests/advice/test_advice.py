@@ -37,7 +37,6 @@ EXEMPT = {
     "To mend it, convert": "test_diff.py and test_check.py follow --undo.",
     " --atol 1e-4": "test_diff.py follows the tolerances that diff prints.",
     " --atol 3e-8": "test_diff.py follows the tolerances that diff prints.",
-    "give diff the same --base": "test_tokenizers.py follows it, with a real tokenizer.",
     "Out of memory": "It takes a process that has run out of memory.",
     "--max-memory must be": "It takes a checkpoint whose plan needs more than 100 MiB.",
     "Cannot use Ray": "It takes a cluster.",

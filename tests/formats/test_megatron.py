@@ -366,3 +366,25 @@ def test_torch_dcp_is_refused_by_name(tmp_path):
     dcp.save(state, checkpoint_id=tmp_path / "iter_0000001", no_dist=True)
     with pytest.raises(RefusedError, match="torch_dcp"):
         weightferry.open(tmp_path)
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-torch"])
+def test_a_model_that_modelopt_quantised_stops_and_a_distilled_one_does_not(to, trained, out):
+    run = trained(to=to)
+    (iteration,) = run.glob("iter_*")
+
+    def record(mode):
+        state = {"modelopt_state_dict": [(mode, {"config": {}})], "modelopt_version": "0.40.0"}
+        if to == "megatron":
+            (iteration / "modelopt_state").mkdir(exist_ok=True)
+            torch.save(state, iteration / "modelopt_state/common.pt")
+        else:
+            file = iteration / "mp_rank_00/model_optim_rng.pt"
+            torch.save(torch.load(file, weights_only=False) | {"modelopt_state": state}, file)
+
+    record("quantize")
+    with pytest.raises(RefusedError, match="--accept modelopt_state"):
+        weightferry.convert(run, out)
+    weightferry.convert(run, out, accept=["modelopt_state"])
+    record("kd_loss")
+    weightferry.convert(run, out, overwrite=True)

@@ -22,6 +22,7 @@ from weightferry.formats.megatron import (
     fsdp_dtensor,
     global_keys,
     iterations,
+    modelopt,
     optimizer,
     rank_reader,
 )
@@ -36,8 +37,10 @@ SIDE_FILES = "tokenizer"  # where Megatron-Bridge keeps them too
 
 def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     name, dialect = "megatron", Megatron(written_by_us=(folder / sidecar.NAME).is_file())
+    modelopt.check_folder(folder, findings)
     if ranks := list(filter(rank_reader.FOLDER.fullmatch, folder.names())):
         first = TorchFile.open(folder / ranks[0] / rank_reader.FILE)
+        modelopt.check_rank_file(first, findings)
         container, is_legacy = "a file for each rank", rank_reader.is_legacy(first)
         name = "megatron-legacy" if is_legacy else "megatron-torch"
         state = StateDict(where=folder, configs=_configs(first.content, first.file, folder))

@@ -13,7 +13,7 @@ from weightferry.dialects.nemo.model_yaml import MODEL_YAML
 from weightferry.findings import Findings
 from weightferry.formats import masters
 from weightferry.formats.interface import Source
-from weightferry.formats.megatron import global_keys, optimizer
+from weightferry.formats.megatron import global_keys, modelopt, optimizer
 from weightferry.formats.megatron.global_keys import COMMON
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.state_dict import ConfigFile
@@ -27,12 +27,7 @@ PREFIX = "module."
 
 def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
     weights, file = folder / WEIGHTS, folder / CONTEXT / MODEL_YAML
-    if (weights / "modelopt_state").exists():
-        findings.object_to(
-            "modelopt_state",
-            f"{weights} has a modelopt_state, so ModelOpt changed the model, perhaps by quantising "
-            "it. The output would have only the plain weights.",
-        )
+    modelopt.check_folder(weights, findings)
     document = read_yaml(file)
     index = global_keys.index_in(weights)
     state = global_keys.read(weights, index, findings, _strip)
