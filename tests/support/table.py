@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import weightferry
-from support import family_samples, models, samples
+from support import edited_samples, family_samples, models, samples
 from support.rank_cases import OF_BRIDGE, OF_MEGATRON_LM
 from support.recipes import ALL_RECIPES, BRIDGE_RECIPES, RECIPES
 from weightferry import formats
@@ -42,9 +42,13 @@ FAMILIES = {kind: recipe for recipe, (kind, _) in reversed(ALL_RECIPES.items())}
     "llama4": "maverick"
 }
 IN_RANK_FILES = [recipe for recipe in FAMILIES.values() if recipe in RECIPES]
+# This family has neither. test_qwen4_judged.py puts its model together from two samples.
+_WHOLE_QWEN4 = "qwen4_exp"
 
 
 def _model_type(name):
+    if name == _WHOLE_QWEN4:
+        return name
     sample = family_samples.by_name().get(name)
     return samples.about(sample)["model_type"] if sample else ALL_RECIPES[name][0]
 
@@ -56,7 +60,7 @@ def _judged_families(to):
         "megatron-torch": IN_RANK_FILES,
         "nemo": [*NEMO_CLASSES, "maverick"],
     }
-    sampled = family_samples.by_model_type() if to in ("hf", "megatron") else ()
+    sampled = {*family_samples.by_model_type(), _WHOLE_QWEN4} if to in ("hf", "megatron") else ()
     if to == "megatron-torch":
         sampled = {_model_type(case.model) for case in (*OF_MEGATRON_LM, *OF_BRIDGE)}
     return {*(ALL_RECIPES[recipe][0] for recipe in recipes.get(to, ())), *sampled}
@@ -67,17 +71,27 @@ _IDS = [number % 40 + 8 for number in models.IDS]  # within every vocabulary, an
 _INTRODUCTION = """\
 # Support
 
-Which family converts to and from which format. `make support` writes this page from the code, with
-one tiny model for each family, and a test keeps it true.
+This table says which model families convert to and from which formats. A family is the
+`model_type` in a model's `config.json`, and each column is a value of `--to`.
 
-- **judged**: the real framework loads our output in `make test` and gives transformers' logits.
-- **round trip**: it converts there and back to the same logits. The format's own page says what has
-  been checked outside `make test`.
-- A feature's name: the format cannot hold that feature of this model, and the run stops.
+- **yes, tested**: the real framework loads the output in `make test` and gives transformers'
+  logits.
+- **yes**: the model converts to the format and back, and then gives the same logits. The format's
+  page says what else has been tested.
+- **no: `feature`**: the format lacks that feature of the model, so the conversion stops. If the
+  feature is `vision`, `--text-only` leaves the vision tower out.
 - **no**: the format has no class that builds this model.
 
-`kimi_k2` has the class of `deepseek_v3`, and goes wherever that does. `megatron-legacy` needs
-`--accept rope_theta` for a RoPE base other than 10,000, which only forks of that model apply.
+`make support` writes this page by converting one tiny model of each family. A released model can
+have settings that the tiny one lacks, so try yours. This command writes nothing:
+
+```sh
+weightferry convert MODEL OUT --to megatron --dry-run
+```
+
+Kimi K2 (`kimi_k2`) is supported wherever `deepseek_v3` is. For a RoPE base other than 10,000,
+`megatron-legacy` needs `--accept rope_theta`, because only forks of the legacy model apply that
+setting. [Families](families.md) has notes on particular models.
 
 """
 
@@ -86,10 +100,12 @@ def _source(kind, folder):
     """A model of the family in float32, in which a scale that goes into a weight barely rounds."""
     if kind in FAMILIES:
         return models.save(folder, FAMILIES[kind], dtype=models.torch.float32)
-    assert kind in family_samples.by_model_type(), f"{kind} has neither a recipe nor a sample"
-    weightferry.convert(
-        family_samples.by_model_type()[kind] / "expected_hf", folder, dtype="float32"
-    )
+    if kind == _WHOLE_QWEN4:
+        original = edited_samples.save_whole_qwen4(folder.with_name(f"{kind} as saved"))
+    else:
+        assert kind in family_samples.by_model_type(), f"{kind} has neither a recipe nor a sample"
+        original = family_samples.by_model_type()[kind] / "expected_hf"
+    weightferry.convert(original, folder, dtype="float32")
     return folder
 
 
@@ -100,12 +116,12 @@ def _cell(source, logits, kind, to, scratch):
         )
     except weightferry.RefusedError as refusal:
         if "--text-only" in str(refusal):
-            return "`vision`"
+            return "no: `vision`"
         setting = re.search(r"(?:The model has|--accept) (\w+)", str(refusal))
-        return f"`{setting[1]}`" if setting and setting[1] in FEATURES else "no"
+        return f"no: `{setting[1]}`" if setting and setting[1] in FEATURES else "no"
     weightferry.convert(scratch / "there", scratch / "back", overwrite=True)
     assert models.error(models.logits(scratch / "back", _IDS), logits) < 1e-5, (kind, to)
-    return "judged" if kind in _judged_families(to) else "round trip"
+    return "yes, tested" if kind in _judged_families(to) else "yes"
 
 
 def page():
