@@ -267,6 +267,15 @@ def test_groups_of_the_runs_own_cannot_be_regrouped(run, tmp_path, out):
         convert(with_groups(run, tmp_path / "old", *groups), out, "cs-2.8", source_format="cs-2.3")
 
 
+def test_a_key_that_the_data_loader_never_read_is_dropped_where_it_is_rejected():
+    loader, synthetic = ({"data_processor": n} for n in ("GptHDF5MapDataProcessor", "Synthetic"))
+    count = {"num_examples": 10}
+    source = {"model": {}, "train_input": loader | count, "eval_input": synthetic | count}
+    assert upgrading.upgraded(source, {"model": {}}, Release(2, 3)) == source
+    newer = upgrading.upgraded(source, {"model": {}}, Release(2, 4))
+    assert newer == source | {"train_input": loader}
+
+
 def test_a_fine_tuning_run_loads_its_own_optimizer():
     callbacks = [{"LoadCheckpointStates": {"load_checkpoint_states": "model"}}, {"CheckLoss": {}}]
     source = {"trainer": {"init": {"model": {}, "callbacks": callbacks}}}

@@ -63,6 +63,8 @@ def upgraded(source: Document, written: Document, release: Release) -> Document:
     """
     params = deepcopy(source)
     model = {k: v for k, v in written["model"].items() if k not in training.TRAINER_FIELDS}
+    if release >= (2, 4):
+        _drop_unread_data_keys(params)
     if "trainer" in params:
         init = params["trainer"]["init"]
         if callbacks := init.get("callbacks"):
@@ -88,6 +90,16 @@ def upgraded(source: Document, written: Document, release: Release) -> Document:
         for data in (_mapping(params, name) for name in ("train_input", "eval_input")):
             data["micro_batch_size"] = data.get("micro_batch_size", "auto") if accumulates else None
     return params
+
+
+def _drop_unread_data_keys(section: object) -> None:
+    """GPT's HDF5 loaders never read `num_examples`, and from 2.4 on they reject it."""
+    if isinstance(section, dict):
+        if str(section.get("data_processor")).startswith("GptHDF5"):
+            section.pop("num_examples", None)
+        section = list(section.values())
+    for inner in section if isinstance(section, list) else ():
+        _drop_unread_data_keys(inner)
 
 
 def _move_precision(init: dict[str, Any], release: Release) -> dict[str, Any]:
