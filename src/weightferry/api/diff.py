@@ -55,11 +55,12 @@ def diff(
     reading = Pass([*first.locations, *second.locations], threads)
     reading.enforce([*first.findings.checks, *second.findings.checks])
     tolerance = Tolerance(atol, rtol)
-    found = _compared(first, second, tolerance, reading, progress)
     if not training_state:
-        return found
-    from weightferry.pipeline.compare_training import with_state_compared
+        return _compared(first, second, tolerance, reading, progress)
+    from weightferry.pipeline.compare_training import with_rounded_masters, with_state_compared
 
+    rounded = with_rounded_masters(first, second), with_rounded_masters(second, first)
+    found = _compared(*rounded, tolerance, reading, progress)
     reading = Pass([*first.locations, *second.locations], threads)
     return with_state_compared(found, first, second, tolerance, reading)
 
