@@ -46,6 +46,42 @@ def test_the_state_survives_a_move(name, to, out):
     assert_state(out, name)
 
 
+@pytest.mark.parametrize("to", ["hf", "fsdp", "megatron"])
+def test_diff_finds_a_moved_run_the_same(to, out):
+    source = FOLDERS["deepspeed_zero1"] / "checkpoint"
+    weightferry.convert(source, out, to, training_state=True)
+    for sides in ((source, out), (out, source)):
+        assert weightferry.diff(*sides, training_state=True).same
+
+
+def test_diff_finds_masters_that_were_rounded(out):
+    source = FOLDERS["deepspeed_zero1"] / "checkpoint"
+    weightferry.convert(source, out, training_state=True, dtype="bfloat16")
+    assert not weightferry.diff(source, out, training_state=True).same
+
+
+def test_quantising_refuses_the_state(out):
+    source = FOLDERS["deepspeed_zero1"] / "checkpoint"
+    with pytest.raises(RefusedError, match=r"quantised.*--no-training-state"):
+        weightferry.convert(source, out, training_state=True, dtype="fp8")
+
+
+@pytest.mark.parametrize(
+    ("to", "wanted", "flags"),
+    [
+        ("hf", None, "--training-state"),
+        ("megatron", False, "--training-state"),
+        ("cerebras", None, "--to megatron --training-state"),
+    ],
+)
+def test_the_report_names_flags_that_keep_the_state(to, wanted, flags, out):
+    source = FOLDERS["deepspeed_zero1"] / "checkpoint"
+    report = weightferry.convert(source, out, to, training_state=wanted)
+    (note,) = (note for note in report.notes if "start again from step 0" in note)
+    assert note.endswith(f"pass {flags}.")
+    assert (note in report.warnings) == (wanted is None)
+
+
 def test_a_damaged_optimizer_does_not_hold_up_the_weights(tmp_path, out):
     run = copy_of("trainer_plain", tmp_path)
     (run / "checkpoint-2/optimizer.pt").write_bytes(b"damaged")

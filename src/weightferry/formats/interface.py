@@ -107,6 +107,10 @@ class Format(SourceFormat):
     def dialect(self) -> Dialect:
         """The one that writes the state dict for `lay_out`."""
 
+    def takes_state_of(self, dialect: str) -> bool:
+        """Whether it can keep the optimizer state of a source in that dialect, if asked to."""
+        return self.resumes is not None
+
     def for_config_alone(self) -> "Format":
         """The format whose config file `convert_config` gives for this one."""
         return self

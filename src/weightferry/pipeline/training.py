@@ -22,6 +22,10 @@ def with_training_state(
     findings = found.findings
     if not _is_kept(found, target):
         return write(found, target, findings)
+    if target.scheme:
+        raise cannot_keep_training(
+            "The optimizer state would not fit the output, whose weights are quantised."
+        )
     from weightferry.pipeline.slots import for_output
 
     trained = _with_trained_padding(found, target)
@@ -53,26 +57,27 @@ def with_training_state(
 
 
 def _is_kept(found: Input, target: Target) -> bool:
-    wanted, resumes = target.training_state, target.format.resumes
+    wanted, dialect = target.training_state, found.source.dialect.name
     if wanted:
         found.require_training()
     elif found.source.state.saved_training is None:
         return False
-    if wanted and resumes is None:
-        holders = (entry.name for entry in formats.ENTRIES if entry.load().resumes is not None)
+    can_keep = target.format.takes_state_of(dialect)
+    if wanted and not can_keep:
+        holders = (entry.name for entry in formats.ENTRIES if entry.load().takes_state_of(dialect))
         raise UsageError(
-            f"{target.name} has no place for optimizer state, but {some(holders, 9)} have. "
+            f"{target.name} has no place for this optimizer state, but {some(holders, 9)} have. "
             "Choose one of those, or leave out --training-state."
         )
-    if wanted or (wanted is None and found.source.dialect.name in (resumes or ())):
+    if wanted or (wanted is None and dialect in (target.format.resumes or ())):
         return True
     found.findings.add(OPTIMIZER_STATE)
-    if wanted is None:
-        flags = "--training-state" if resumes is not None else "--to megatron --training-state"
-        found.findings.warn(
-            "The optimizer state stays behind, so training on the output would start again from "
-            f"step 0. To keep it, pass {flags}."
-        )
+    flags = "--training-state" if can_keep else "--to megatron --training-state"
+    tell = found.findings.warn if wanted is None else found.findings.note
+    tell(
+        "The optimizer state stays behind, so training on the output would start again from "
+        f"step 0. To keep it, pass {flags}."
+    )
     return False
 
 

@@ -41,6 +41,9 @@ class ModelZoo(Format):
     def dialect(self) -> Cerebras:
         return Cerebras(self.release, family=self.model)
 
+    def takes_state_of(self, dialect: str) -> bool:
+        return dialect == Cerebras.name
+
     def read(self, location: Location, options: ReadOptions, findings: Findings) -> Source:
         file = _find_weights(location) if location.is_dir() else location
         contents = mdl.read(file)

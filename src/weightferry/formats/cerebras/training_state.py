@@ -162,8 +162,7 @@ def to_write(
     settings: TrainingSettings, state: StateDict, written: Document, release: Release
 ) -> tuple[mdl.Run, Document]:
     """What to save beside the weights, and the params."""
-    if (saved := settings.native.get(Cerebras.name)) is None:
-        raise cannot_keep_training("Cerebras takes optimizer state only from a Cerebras run.")
+    saved = settings.native[Cerebras.name]
     upgrading.require_possible(saved["params"], release)
     if "schedulers" in saved["sections"] and release < (2, 3):
         raise cannot_keep_training(
