@@ -23,6 +23,8 @@ _LOAD_STEP = 4 * MIB
 # Beyond this much, a new window first waits for older ones to be used up.
 _COMFORTABLE = 128 * MIB
 
+Array = tuple[Region, int, int]  # what all the rows of one stored array have in common
+
 
 class Rows(NamedTuple):
     """Bytes `left` to `right` of rows `start` to `stop`. Row 0 is at `origin` in the file."""
@@ -34,6 +36,10 @@ class Rows(NamedTuple):
     stop: int
     left: int
     right: int
+
+    @property
+    def array(self) -> Array:
+        return self.region, self.origin, self.pitch
 
     @property
     def width(self) -> int:
@@ -49,11 +55,12 @@ class Rows(NamedTuple):
         return self.pitch - self.width <= self.region.file.read_cost and self.pitch <= _LOAD_STEP
 
     def has_columns_of(self, other: "Rows") -> bool:
-        return self[:3] == other[:3] and self.left <= other.left and other.right <= self.right
+        return self.array == other.array and self.left <= other.left and other.right <= self.right
 
     def goes_on_in(self, other: "Rows") -> bool:
         """Whether `other` has the next columns of the same rows."""
-        return self[:4] == other[:4] and self.left <= other.left <= self.right < other.right
+        same_rows = self.array == other.array and self.start == other.start
+        return same_rows and self.left <= other.left <= self.right < other.right
 
 
 ReadRows = Callable[[Rows, Bits], None]
@@ -107,9 +114,9 @@ class Windows:
         self._open: list[Window] = []
         self._spare: list[Bits] = []  # fresh memory costs as much to fault in as to fill
         self._most_needed = 0
-        self._used_widths: dict[tuple[object, ...], int] = {}  # all three by array
-        self._widely_used: set[tuple[object, ...]] = set()
-        self._too_tall: dict[tuple[object, ...], int] = {}
+        self._used_widths: dict[Array, int] = {}  # all three by array
+        self._widely_used: set[Array] = set()
+        self._too_tall: dict[Array, int] = {}
         self._turns = count(1)
         self._active: set[int] = set()
         self._changed = threading.Condition()
@@ -156,7 +163,7 @@ class Windows:
         oldest = min(self._active, default=turn)
         idle = sorted((w for w in self._open if not w.borrowers), key=lambda w: w.last_turn)
         if any(window.last_turn == turn and window.rows.goes_on_in(wanted) for window in idle):
-            self._used_widths.pop(wanted[:3], None)
+            self._used_widths.pop(wanted.array, None)
         for window in list(idle):
             if window.untaken <= 0 or window.last_turn < oldest - 1:
                 idle.remove(window)
@@ -185,11 +192,11 @@ class Windows:
             return wanted._replace(stop=stop, right=right)
 
         # A slab can begin with the end of a column. Whole rows for that would evict the stripes.
-        height = max(wanted.stop - wanted.start, self._too_tall.get(wanted[:3], 0))
+        height = max(wanted.stop - wanted.start, self._too_tall.get(wanted.array, 0))
         if too_tall := height * wanted.pitch > self._limit:
-            self._too_tall[wanted[:3]] = height
+            self._too_tall[wanted.array] = height
         half = self._limit // 2 // height  # which lets the next stripe load meanwhile
-        used = None if wanted[:3] in self._widely_used else self._used_widths.get(wanted[:3])
+        used = None if wanted.array in self._widely_used else self._used_widths.get(wanted.array)
         if used and not stripe(used).reads_across_gaps:
             return stripe(min(used, half))
         if not too_tall:
@@ -201,7 +208,7 @@ class Windows:
         return sum(len(window.buffer) for window in self._open)
 
     def _close(self, window: Window) -> None:
-        array, used = window.rows[:3], window.used_right - window.used_left
+        array, used = window.rows.array, window.used_right - window.used_left
         if 2 * used > window.rows.pitch:
             self._widely_used.add(array)
         elif 2 * used <= window.rows.width:
