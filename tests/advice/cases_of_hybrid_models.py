@@ -23,6 +23,10 @@ def prediction_layer_that_megatron_lacks(make):
     return Refused(make.convert(source, "--to", "megatron"))
 
 
+def language_model_that_megatron_holds_only_with_its_tower(make):
+    return Refused(make.convert(_original(make, "glm5_next"), "--to", "megatron", "--text-only"))
+
+
 def legacy_model_of_a_class_of_bridge(make):
     return Refused(make.convert(_original(make, "qwen4_exp_text"), "--to", "megatron-legacy"))
 

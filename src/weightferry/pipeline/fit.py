@@ -31,12 +31,18 @@ def with_heads_for(model: Model, target: Target, findings: Findings) -> Model:
     return target.format.dialect.without_head(model, findings) if target.headless else model
 
 
-def fit(model: Model, source: Quantisation | None, target: Target, findings: Findings) -> Model:
-    """`source` says how the source was quantised, if it was."""
+def fit(
+    model: Model,
+    source: Quantisation | None,
+    target: Target,
+    findings: Findings,
+    as_read: Model | None = None,
+) -> Model:
+    """`source` says how the source was quantised. `as_read` is the model before `--text-only`."""
     dialect = target.format.dialect
     ours, held = model.architecture, dialect.nearest(model)
     dialect.raise_objections(model, findings)
-    _object_to_losses(model, held, target, findings)
+    _object_to_losses(model, held, target, findings, as_read or model)
     if source and not target.dtype and not target.format.holds_quantised:
         findings.refusals.append(
             f"The source is {source.title}, and {target.name} has no place for its scales. To "
@@ -63,7 +69,9 @@ def fit(model: Model, source: Quantisation | None, target: Target, findings: Fin
     return with_architecture(model, held, findings)
 
 
-def _object_to_losses(model: Model, held: Architecture, target: Target, findings: Findings) -> None:
+def _object_to_losses(
+    model: Model, held: Architecture, target: Target, findings: Findings, as_read: Model
+) -> None:
     """`held` is the target's nearest architecture."""
     ours = model.architecture
     if not (lost := losses(ours, held)):
@@ -72,7 +80,7 @@ def _object_to_losses(model: Model, held: Architecture, target: Target, findings
     if ours.has_tower and not NO_TOWERS.keys().isdisjoint(lost):
         # --text-only is offered only if the language model alone can be converted.
         text = replace(model, architecture=ours.replace(**NO_TOWERS))
-        _object_to_losses(text, target.format.dialect.nearest(text), target, findings.copy())
+        _object_to_losses(text, target.format.dialect.nearest(text), target, findings.copy(), text)
         findings.refusals.append(
             f"{holder} cannot hold this model's vision tower, so pass --text-only to convert the "
             "language model alone."
@@ -83,6 +91,12 @@ def _object_to_losses(model: Model, held: Architecture, target: Target, findings
     if obstacle := _obstacle(ours, held, settings, holder, findings):
         if settings and findings.objected_to.keys() >= {*settings}:  # a dialect has better advice
             raise RefusedError("\n".join(findings.objected_to[name] for name in settings))
+        whole = as_read.architecture
+        is_text_only = whole.has_tower and not ours.has_tower
+        if is_text_only and not losses(whole, target.format.dialect.nearest(as_read)):
+            raise RefusedError(
+                f"{holder} holds this model only with its tower, so leave --text-only out."
+            )
         way_out = "leave --model out" if target.family else "choose another target"
         raise RefusedError(f"{obstacle}, so {way_out}.")
     own_way = next((text for name, text in _WAYS_OUT.items() if name in lost), None)

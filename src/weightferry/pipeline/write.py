@@ -32,7 +32,7 @@ def to_state_dict(found: Input, target: Target, findings: Findings) -> Written:
     if found.known_model is None:
         return Written(_by_name(found, target, findings))
     original = with_heads_for(found.model, target, findings)
-    model = fit(original, found.quantisation, target, findings)
+    model = fit(original, found.quantisation, target, findings, found.as_read)
     if model.architecture.latent_attention:
         from weightferry.pipeline.latent_norms import require_same_latents
 
