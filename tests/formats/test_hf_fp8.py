@@ -2,12 +2,13 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
 import transformers
+from support import family_samples, models
 from support import fp8 as reference
-from support import models
 from support.lazy import assert_same_values
 
 import weightferry
@@ -125,6 +126,42 @@ def test_hf_to_hf_keeps_codes_and_scales(recipe, kind, copy_of, out):
     weightferry.convert(source, out, max_shard_size="50kB")
     assert_same_bytes(source, out)
     assert models.config(out)["quantization_config"] == RELEASES[kind][0]
+
+
+@pytest.mark.parametrize(
+    ("sample", "spelling"),
+    [
+        ("gemma4_text_moe", "{expert}.{matrix}"),
+        ("qwen3_vl_moe_tp2", "{expert}.{matrix}"),
+        ("qwen3_vl_moe_tp2", "{matrix}.{expert}"),
+    ],
+)
+def test_experts_that_a_quantiser_stored_apart_are_stacked_again(sample, spelling, tmp_path, out):
+    source = shutil.copytree(family_samples.by_name()[sample] / "expected_hf", tmp_path / "source")
+    held = models.load(source).state_dict()
+    stacked = [
+        name for name in held if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+    ]
+    changes, expected = dict.fromkeys(stacked), {}
+    for name in stacked:
+        experts, _, fused = name.rpartition(".")
+        matrices = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+        values = []
+        for expert, tensor in enumerate(held[name]):
+            for matrix, part in zip(matrices, tensor.chunk(len(matrices)), strict=True):
+                stored = f"{experts}.{spelling.format(expert=expert, matrix=matrix)}.weight"
+                codes, scales = reference.quantised(part, (1, ALL))
+                changes |= {stored: codes, stored + "_scale": scales}
+                values.append(reference.dequantised(codes, scales, (1, ALL)))
+        expected[name] = torch.cat(values).view_as(held[name])
+    models.edit_weights(source, changes)
+    models.edit_config(source, quantization_config=RELEASES["channel"][0])
+
+    weightferry.convert(source, out, dtype="float32")
+    assert expected
+    torch.testing.assert_close(models.load(out).state_dict(), held | expected, rtol=0, atol=0)
+    weightferry.convert(source, tmp_path / "copy")
+    assert_same_bytes(source, tmp_path / "copy")
 
 
 def test_activation_scales_are_kept_or_listed(blocks, tmp_path):

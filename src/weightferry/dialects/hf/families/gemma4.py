@@ -145,6 +145,7 @@ _RULES = [
         Rule("post_feedforward_layernorm_1.*", "shared_out_norm"),
         Rule("post_feedforward_layernorm_2.*", "routed_out_norm"),
     ),
+    *mlp("experts.{expert}.", "expert_"),  # as the quantised releases store them
     *mlp("mlp.", "shared_"),
     *POST_NORM_RULES,
 ]

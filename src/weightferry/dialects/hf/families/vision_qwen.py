@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from weightferry.dialects.hf import deepstack_tower
-from weightferry.dialects.hf.blocks import LAYER, as_in_memory
+from weightferry.dialects.hf.blocks import LAYER, as_in_memory, mlp
 from weightferry.dialects.hf.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from weightferry.dialects.hf.multimodal import EITHER_TIE, beside_language_model, with_tower
 from weightferry.dialects.hf.rope import multimodal_rope, rope
@@ -71,6 +71,11 @@ def _expert_rules(a: Architecture, stored: Mapping[str, Tensor]) -> Sequence[Rul
     return _fused_experts(Transpose()) if transposed else _fused_experts()
 
 
+# ModelOpt's quantised releases have a tensor for each expert, with its number last.
+_EXPERTS_APART = mlp(
+    "mlp.experts.", "expert_", "gate_proj.{expert} up_proj.{expert} down_proj.{expert}"
+)
+
 QWEN3_VL_MOE = with_tower(
     QWEN3_MOE,
     _QWEN3,
@@ -80,7 +85,7 @@ QWEN3_VL_MOE = with_tower(
     text_type="qwen3_vl_moe_text",
     causal_class="Qwen3VLMoeForConditionalGeneration",
     defaults=_LENGTH | {"num_key_value_heads": 16, "num_experts_per_tok": 4},
-    rules=[*beside_language_model(QWEN3_MOE.rules), *deepstack_tower.RULES],
+    rules=[*beside_language_model([*QWEN3_MOE.rules, *_EXPERTS_APART]), *deepstack_tower.RULES],
     layout_rules=_expert_rules,
     admits=lambda a: a.deepstack_vision is not None,
 )
