@@ -114,7 +114,9 @@ def test_other_models_with_a_tower_go_both_ways(case, tmp_path, out, bridge_engi
     )
     expected = models.logits_for(source, inputs)
     found = bridge_engine("logits_for", call=bridge_call(source, out), inputs=inputs)
-    assert models.error(found, expected) < 1e-4  # Gemma 4 does not scale its attention down
+    # Gemma 4 does not scale its attention down. On these random weights, a change in the last
+    # bit of each moves transformers' own logits by up to 1e-4.
+    assert models.error(found, expected) < (1e-4 if name == "gemma4" else TOLERANCE)
 
     (out / "release/weightferry.json").unlink()
     weightferry.convert(out, tmp_path / "back")
