@@ -83,12 +83,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def show(value: Any) -> str:
     """A setting's value, short enough for a message."""
+    import re
     import reprlib
 
     import msgspec
 
     if isinstance(value, msgspec.Struct):
-        return msgspec.json.encode(value).decode()
+        text = msgspec.json.encode(value).decode()
+        return re.sub(r"(\[(?:[^][,]+,){6})[^][]+\]", r"\1...]", text)  # six items of a list
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 80
     shortener.maxlevel, shortener.maxdict = 3, 8

@@ -89,7 +89,10 @@ def _for_fp8(
     """`transposed` has the stored tensors that hold matrices."""
     chosen = {name for name in transposed if len(tensors[name].shape) == 2 and not transposed[name]}
     if kept := [name for name in transposed if name not in chosen]:
-        reason = "this family stores them stacked or transposed, which FP8 loaders do not read"
+        reason = (
+            "this family stores them stacked or transposed, and transformers does not apply FP8 "
+            "scales to such matrices on every device"
+        )
         if not chosen:
             raise RefusedError(
                 f"--dtype fp8 cannot hold {some(kept, 1)}: {reason}. Choose --dtype bfloat16."
