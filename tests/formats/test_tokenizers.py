@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -42,15 +43,15 @@ def without_tokenizer(folder):
     return folder
 
 
-def train_sentencepiece(file, size=400):
+def train_sentencepiece(file, size=400, **options):
     lines = Path(__file__).read_text().splitlines()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines),
         model_writer=(model := io.BytesIO()),
         vocab_size=size,
-        model_type="bpe",
         byte_fallback=True,
         minloglevel=2,
+        **{"model_type": "bpe"} | options,
     )
     file.write_bytes(model.getvalue())
     return file
@@ -203,6 +204,45 @@ def test_a_sentencepiece_file_is_shipped_and_not_its_neighbour(name, llama, tmp_
     weightferry.convert(models.save(tmp_path / "model", vocab_size=400), out, tokenizer=file)
     assert [file.name for file in out.glob("token*")] == ["tokenizer.model"]
     assert (out / "tokenizer.model").read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"model_type": "unigram", "bos_id": -1, "hard_vocab_limit": False}]
+)
+def test_a_gpt_with_sentencepiece_gets_a_class_that_reads_it(options, tmp_path, out, ids_in_4):
+    """As NeMo 1 trains them. GPT-2's class fails in transformers 4, and has other ids in 5."""
+    file = train_sentencepiece(tmp_path / "pieces.model", **options)
+    source = without_tokenizer(models.save(tmp_path / "model", "gpt2", vocab_size=400))
+    weightferry.convert(source, tmp_path / "run", "nemo", tokenizer=file)
+    weightferry.convert(tmp_path / "run", out, verify=True)
+    pieces = sentencepiece.SentencePieceProcessor(str(file))
+    # In the first text, transformers takes "</s>" for the token, and SentencePiece does not.
+    assert ids_in_4(out)[1] == ids_in_5(out)[1] == pieces.encode(TEXTS[1])
+    assert len(transformers.AutoTokenizer.from_pretrained(out)) == pieces.get_piece_size()
+    assert weightferry.diff(tmp_path / "run", out).same
+
+
+def test_an_export_as_qwen2_warns_of_another_tokenizer(real, tmp_path, out):
+    weightferry.convert(models.save(tmp_path / "model", "qwen2", vocab_size=50257), out, "megatron")
+    (out / "release/weightferry.json").unlink()
+    report = weightferry.convert(out, tmp_path / "qwen2", tokenizer=real / "gpt2")
+    assert "--model llama" in "".join(report.warnings)
+    weightferry.convert(out, tmp_path / "llama", tokenizer=real / "gpt2", model="llama")
+    assert ids_in_5(tmp_path / "qwen2") != ids_in_5(tmp_path / "llama") == ids_in_5(real / "gpt2")
+
+
+def test_a_lone_tekken_file_gets_a_tokenizer_json(tmp_path, out):
+    table = [{"rank": n, "token_bytes": b64encode(bytes([n])).decode()} for n in range(256)]
+    config = {"pattern": r"\S+|\s+", "default_vocab_size": 286, "default_num_special_tokens": 30}
+    (file := tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": table}))
+    weightferry.convert(models.save(tmp_path / "model", vocab_size=286), out, tokenizer=file)
+    assert ids_in_5(out)[1] == [1, *(30 + byte for byte in TEXTS[1].encode())]
+
+
+def test_a_lone_tiktoken_table_is_refused(llama, tmp_path, out):
+    (file := tmp_path / "tokenizer.model").write_text("IQ== 0\nIg== 1\n")
+    with pytest.raises(UsageError, match="is a tiktoken table"):
+        weightferry.convert(llama, out, "nemo", tokenizer=file)
 
 
 def test_a_json_file_is_shipped_and_not_its_neighbour(real, llama, out, ids_in_4):

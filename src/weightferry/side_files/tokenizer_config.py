@@ -10,7 +10,7 @@ from typing import Any
 from weightferry.containers.documents import Document, json_bytes, parsing
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
-from weightferry.side_files import originals
+from weightferry.side_files import of_tokenizer, originals
 from weightferry.side_files.known import TOKENIZER_CONFIG
 from weightferry.side_files.tokenizer import END_OF_TEXT, Tokenizer
 from weightferry.tensors import Tensor
@@ -19,6 +19,10 @@ from weightferry.tensors.in_memory import InMemory
 # In both releases, this class takes tokenizer.json as it is.
 _GENERIC = "PreTrainedTokenizerFast"
 _ONLY_IN_5 = ("TokenizersBackend", "Qwen3_5Tokenizer")
+# Where no file names a class, transformers takes the model's. Those of these read SentencePiece.
+_SENTENCEPIECE_MODELS = ("llama", "mistral", "mixtral", "gemma", "phi3")
+# In both releases, this class leaves everything to SentencePiece. It reads the file spiece.model.
+_PLAIN_SENTENCEPIECE = "BertGenerationTokenizer"
 # In transformers 4, these ignore the file's post-processor and follow two keys that 5 never saves.
 _ADD_BOS_BY_DEFAULT = {
     "CodeLlamaTokenizer": True,
@@ -38,6 +42,29 @@ def portable(files: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
     except DamagedError as error:
         findings.warn(f"The tokenizer is copied as it is, and may not load. {error}")
         return files
+    return _with_config(files, config, adapted, findings)
+
+
+def for_model(files: dict[str, Tensor], model: Document, findings: Findings) -> dict[str, Tensor]:
+    """Names a class for a lone SentencePiece file, if that of the `model` config cannot read it."""
+    is_alone = of_tokenizer(files).keys() == {"tokenizer.model"}
+    has_class = model.get("tokenizer_class") or "AutoTokenizer" in str(model.get("auto_map"))
+    if not is_alone or has_class or str(model["model_type"]).startswith(_SENTENCEPIECE_MODELS):
+        return files
+    if not (tokenizer := Tokenizer(files)).size:
+        return files
+    # The class would add those of its default tokens that the file lacks, and they have no rows.
+    usual = {"unk_token": "<unk>", "pad_token": "<pad>"}
+    present = {key: token for key, token in usual.items() if tokenizer.id_of(token) is not None}
+    tokens = dict.fromkeys((*usual, "bos_token", "eos_token", "sep_token"))
+    tokens |= present | tokenizer.special_tokens
+    config = {"tokenizer_class": _PLAIN_SENTENCEPIECE, **tokens}
+    return _with_config(files | {"spiece.model": files["tokenizer.model"]}, {}, config, findings)
+
+
+def _with_config(
+    files: dict[str, Tensor], config: Document, adapted: Document, findings: Findings
+) -> dict[str, Tensor]:
     if not (changed := sorted(key for key in adapted if adapted[key] != config.get(key, ...))):
         return files
     findings.note(

@@ -1,5 +1,6 @@
 """Which tokenizer a model ends up with: its own, its base's, or the one that the user names."""
 
+import re
 from dataclasses import replace
 
 from weightferry import side_files
@@ -12,8 +13,12 @@ from weightferry.side_files import of_tokenizer
 from weightferry.side_files.known import GENERATION
 from weightferry.side_files.tokenizer import SPECIAL_IDS, Tokenizer
 from weightferry.side_files.tokenizer_config import portable
+from weightferry.side_files.vocabularies import data_of
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
+
+_MODEL = "tokenizer.model"
+_TIKTOKEN = re.compile(rb"[A-Za-z0-9+/=]+ 0\r?\n")  # a token in base 64, and its rank
 
 
 def with_files_of_base(model: Model, files: dict[str, Tensor], findings: Findings) -> Model:
@@ -50,9 +55,26 @@ def files_at(place: Location, old: dict[str, Tensor], findings: Findings) -> dic
             f"--tokenizer {place} holds no tokenizer. Name the folder with its files, such as "
             "tokenizer.json or tokenizer.model."
         )
-    files = portable(files, findings)
+    files = portable(_from_makers_file(files, place, findings), findings)
     if gone := sorted(of_tokenizer(old).keys() - files.keys()):
         findings.leave_behind(f"files of the tokenizer that was replaced: {some(gone)}")
+    return files
+
+
+def _from_makers_file(
+    files: dict[str, Tensor], place: Location, findings: Findings
+) -> dict[str, Tensor]:
+    """Meta and Mistral ship files that transformers, Megatron and NeMo cannot load alone."""
+    if files.keys() == {"tekken.json"}:
+        from weightferry.formats.native.tokenizers import for_transformers
+
+        return for_transformers(files, findings, since_llama_3_1=False)
+    if files.keys() == {_MODEL} and _TIKTOKEN.match(data_of(files[_MODEL], _MODEL)):
+        raise UsageError(
+            f"--tokenizer {place} is a tiktoken table, which has neither the special tokens nor "
+            "the rule that splits a text. Name the folder or repository with the model's "
+            "tokenizer.json."
+        )
     return files
 
 
