@@ -204,6 +204,9 @@ def test_transformer_engines_gelu_is_the_approximate_one(saved, out):
         ("hidden_activation", "xielu"),
         ("router_temperature", 0.5),
         ("enable_mla_scale_q_lora", True),
+        ("logit_divisor", 4),
+        ("local_attention_size", 512),
+        ("scoring_func", "sigmoid"),
     ],
 )
 def test_a_setting_that_changes_the_function_stops_the_run_by_name(key, value, expert_run):
@@ -217,9 +220,20 @@ def test_a_setting_that_changes_the_function_stops_the_run_by_name(key, value, e
 def test_unknown_settings_that_are_off_or_about_training_need_no_flag(run):
     off = {"my_rope_kind": "none", "my_softcap": 0.0, "my_multiplier": 1.0, "my_window": -1}
     training = ["grad_norm_window", "my_loss_scale", "log_router_stats", "reward_scaling"]
+    training += ["clip_norm", "shuffle_window", "distill_topk", "data_sliding_window", "ema_scale"]
     servers = {"hf_checkpoint": "base", "router_policy": "cache_aware", "sglang_swa_ratio": 0.8}
     edit_args(run, **off, **dict.fromkeys(training, 3), **servers)
     assert not weightferry.open(run).refusals
+
+
+def test_a_second_rope_base_inside_the_scaling_has_two_readings(run):
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    edit_args(run, rope_scaling=scaling | {"rope_theta": 500000})
+    assert architecture(run).rope_scaling == LinearScaling(2.0)
+    edit_args(run, rope_scaling=scaling | {"rope_theta": 7})
+    with pytest.raises(weightferry.DamagedError, match="--set rope_theta=VALUE"):
+        weightferry.open(run)
+    assert architecture(run, set={"rope_theta": 7}).rope_theta == 7
 
 
 def test_0_21_saves_interleaved_experts_in_the_usual_order(expert_run):

@@ -22,19 +22,22 @@ def _any_word(patterns: str) -> str:
 _MODEL_WORDS = _any_word(r"""
     [a-z]{0,7}rope nope rotary yarn ntk alibi logn soft_?cap[a-z]* sliding swa sinks? mscale mup
     (?:attn|attention|qkv?|logits?|activation)_(?:clip|clamp|cap|temp|chunk_size)[a-z]*
-    clip_(?:qkv?|logits?) (?:pos|position|positional)_(?:emb|enc|interp)[a-z]*
+    clip_(?:qkv?|logits?) (?:pos|position|positional)_(?:emb|enc|interp)[a-z]* xpos
+    (?:attn|attention|logits?|embed|embedding|residual|interpolation)_(?:factor|divisor|span)
+    (?:local|global|chunked)_(?:attn|attention)
 """)
 # These are also used of gradients, losses, rewards and memory.
 _SHARED_WORDS = _any_word(r"""
     theta multipliers? mult (?:re)?scale[ds]? scaling scalar cap caps capping clamp
     [a-z]*norms?(?:1p)? normali[sz][a-z]+ ln windows? activations? act
     [a-z]*(?:glu|elu|silu|swish)2? router routing routed topk gated? gating capacity
-    softmax sigmoid residual causal bidirectional
+    softmax sigmoid residual causal bidirectional mish nonlinearity (?:moe|experts?)_top_k
+    (?:score|scoring)_func[a-z]* expert_choice
 """)
 # How a thing is computed or who reports it, and not what is computed.
 _EXECUTION_WORDS = _any_word(r"""
     fuse fused fusion kernels? backend impl triton fp32 fp16 bf16 fp8 dtype recompute cached?
-    ^sglang ^vllm ^log(?!_n_) logging wandb tensorboard swanlab mlflow
+    ^sglang ^vllm ^log(?!_n_) logging wandb tensorboard swanlab mlflow ^data[a-z]*
 """)
 _TRAINING_WORDS = _any_word(r"""
     loss(?:es)? aux grads? gradients? lr optim[a-z]* adamw? muon decay warmup init dropout amp
@@ -42,6 +45,9 @@ _TRAINING_WORDS = _any_word(r"""
     ^eval ^inference checkpoint[a-z]* ckpt offload[a-z]* swap overlap comm cp memory mem bucket
     buffer profil[a-z]+ debug ci trace replay monitor[a-z]* metrics? throughput stats freeze frozen
     save dump path dir timeout interval port ip host health retry bbox image
+    clip_(?:by_)?(?:global_)?norm norm_clip ^noise entropy ema spikes? stopping smoothing epochs?
+    sched[a-z]* curriculum distill[a-z]* kd shuffle packing prefetch queue workers? blend fim
+    unicode ^report ^print ^track ^record ^best mfu straggler heartbeat watchdog nsys
 """)
 
 

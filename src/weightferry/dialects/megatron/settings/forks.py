@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from weightferry.dialects.megatron.settings import releases
 from weightferry.dialects.megatron.settings.rope import STOCK_BASE, with_amplitude
+from weightferry.errors import DamagedError, show
 from weightferry.mapping.rope_settings import ORIGINAL_LENGTH, read_scaling
 from weightferry.mapping.settings import Derived, Features, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -67,6 +68,13 @@ def _read_transformers_scaling(cfg: TypedConfig, features: Features) -> Values:
     if not isinstance(given, dict):
         cfg.object_to("rope_scaling", given)
         return {}
+    # transformers 5 computes with a base that it finds here, and 4 with the model's.
+    inner, outer = given.get("rope_theta"), features["rope_theta"]
+    if inner and inner != outer and "rope_theta" not in cfg.corrections.features:
+        both = f"the RoPE base is {show(outer)}, but rope_scaling has {show(inner)}"
+        raise DamagedError(
+            cfg.where, both, cfg.way_out("Say which holds with --set rope_theta=VALUE.")
+        )
     length = given.get(ORIGINAL_LENGTH) or features["max_position_embeddings"]
     scaling = read_scaling(cfg, given, length)
     return {"rope_scaling": scaling} if scaling else {}
