@@ -15,7 +15,7 @@ from weightferry.findings import Findings
 from weightferry.formats.folders import folder_of
 from weightferry.formats.hf import shards as weight_files
 from weightferry.formats.interface import Source, SourceFormat
-from weightferry.formats.native import tokenizers
+from weightferry.side_files import native_tokenizers
 from weightferry.state_dict import ConfigFile, Shard, StateDict
 from weightferry.storage import Location, read_each
 from weightferry.tensors import Tensor
@@ -43,7 +43,7 @@ class Consolidated(SourceFormat):
             whole, shards = None, _read_ranks(folder)
         files = _side_files(folder, shards, options, findings)
         is_3_1 = bool(stated.get("use_scaled_rope"))
-        files = tokenizers.for_transformers(files, findings, since_llama_3_1=is_3_1)
+        files = native_tokenizers.for_transformers(files, findings, since_llama_3_1=is_3_1)
         return Source(
             state=StateDict(where=folder, configs=configs, shards=shards, files=files),
             dialect=Release(),
@@ -97,7 +97,7 @@ def _side_files(
     if own or names.EMBEDDING not in shards:
         return files
     rows = {shard.tensor.shape[0] for shard in shards[names.EMBEDDING] if shard.tensor.shape}
-    return files | tokenizers.of_parent(folder, rows, findings)
+    return files | native_tokenizers.of_parent(folder, rows, findings)
 
 
 CONSOLIDATED = Consolidated()

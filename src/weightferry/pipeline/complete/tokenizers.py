@@ -11,6 +11,7 @@ from weightferry.pipeline.complete import tokenizer_file
 from weightferry.proof import tokens
 from weightferry.side_files import of_tokenizer
 from weightferry.side_files.known import GENERATION
+from weightferry.side_files.native_tokenizers import for_transformers
 from weightferry.side_files.tokenizer import SPECIAL_IDS, Tokenizer
 from weightferry.side_files.tokenizer_config import portable
 from weightferry.side_files.vocabularies import data_of
@@ -66,8 +67,6 @@ def _from_makers_file(
 ) -> dict[str, Tensor]:
     """Meta and Mistral ship files that transformers, Megatron and NeMo cannot load alone."""
     if files.keys() == {"tekken.json"}:
-        from weightferry.formats.native.tokenizers import for_transformers
-
         return for_transformers(files, findings, since_llama_3_1=False)
     if files.keys() == {_MODEL} and _TIKTOKEN.match(data_of(files[_MODEL], _MODEL)):
         raise UsageError(
