@@ -51,6 +51,13 @@ def test_text_only_keeps_the_language_model(kind, out):
     assert (found.settings, found.weights) == ([], [])
 
 
+def test_a_base_is_not_blamed_for_the_tokenizer_of_the_run(out):
+    """Bridge added a token to this one, beyond the embedding's 90 rows."""
+    sample = family_samples.by_name()["qwen3_5"]
+    weightferry.convert(sample / "checkpoint", out, base=sample / "expected_hf")
+    assert json.loads((out / "config.json").read_text())["text_config"]["vocab_size"] == 90
+
+
 def assert_one_sentence(message):
     assert message.endswith(".")
     assert not re.search(r"\. |\n", message), message

@@ -15,7 +15,7 @@ from weightferry.model.edits import losses, with_architecture
 from weightferry.pipeline.complete import base_model, tokenizers, vocabulary
 from weightferry.pipeline.input import Input
 from weightferry.plan import Check
-from weightferry.side_files import sidecar
+from weightferry.side_files import of_tokenizer, sidecar
 from weightferry.side_files.sidecar import Sidecar
 from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.storage import Location
@@ -63,7 +63,7 @@ def complete(found: Input) -> Input:
         asked=request.vocab_size,
         written=written_size,
         base=base.model.architecture.vocab_size if base else None,
-        tokenizer_is_new=bool(request.tokenizer or base),
+        tokenizer_is_new=bool(request.tokenizer or (base and not of_tokenizer(as_read.files))),
     )
     model = with_architecture(model, model.architecture.replace(vocab_size=size), findings)
     return replace(found, known_model=model, stored_features=stored_features)

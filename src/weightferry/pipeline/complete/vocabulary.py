@@ -24,7 +24,7 @@ def true_size(
     stored: int = model.architecture.vocab_size
     unpadded = padding is None or (padding.exact and padding.at_least == stored)
     settled = written or (stored if unpadded else None)
-    if settled and asked is None and not tokenizer_is_new:
+    if settled and asked is None and not tokenizer_is_new and (not base or settled == stored):
         return settled  # without parsing a tokenizer of 30 MB
 
     padding = padding or Padding(multiples=())
