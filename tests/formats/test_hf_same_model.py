@@ -75,6 +75,13 @@ def test_layers_without_rope_are_not_lost_to_a_corrected_model_type(tmp_path, ou
     assert "no_rope_layers" not in models.config(out)
 
 
+def test_a_known_class_does_not_become_another_whose_code_differs(saved, out):
+    with pytest.raises(RefusedError, match=r"saved for gemma.*--accept model_type"):
+        weightferry.convert(saved("gemma"), out, set={"model_type": "llama"})
+    weightferry.convert(saved("gemma"), out, set={"model_type": "llama"}, accept="model_type")
+    assert models.config(out)["model_type"] == "llama"
+
+
 def test_a_corrected_model_type_needs_no_more_where_the_model_is_the_same(tmp_path, out):
     source = _smollm3(tmp_path / "source", no_rope_layers=[1] * 4)
     models.edit_config(source, sliding_window=2, run_name="first", hidden_dropout=0.1)

@@ -11,7 +11,7 @@ from weightferry.dialects.common import tower_settings
 from weightferry.dialects.hf import spelling, unread, value_types
 from weightferry.dialects.hf.families import EXPORTED, by_model_type
 from weightferry.dialects.hf.family import SEQUENCE, TOKEN, Family
-from weightferry.errors import DamagedError, RefusedError, UsageError, show, suggestion
+from weightferry.errors import DamagedError, RefusedError, UsageError, show, some, suggestion
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import Corrections, TypedConfig
 from weightferry.model import Architecture, Model
@@ -100,7 +100,29 @@ def read_source(
     cfg = TypedConfig(config, where, findings, corrections)
     if own_code := unread.own_code(cfg, family):
         findings.object_to("auto_map", own_code)
-    return family, architecture, unread.without_keys_of_other_class(config, cfg, family, known)
+    objections = len(findings.objected_to)
+    document = unread.without_keys_of_other_class(config, cfg, family, known)
+    if len(findings.objected_to) == objections:  # else the keys have shown the difference
+        _object_to_replaced_family(config, family, architecture, findings)
+    return family, architecture, document
+
+
+def _object_to_replaced_family(
+    config: Document, family: Family, architecture: Architecture, findings: Findings
+) -> None:
+    """With `--set model_type`. The class that was saved may differ in its code alone, as Gemma."""
+    saved = by_model_type().get(str(config.get("model_type")).lower())
+    if saved is None or saved.model_type == family.model_type:
+        return
+    if f"'{family.class_stem}For" in str(config.get("architectures")):  # only the type was wrong
+        return
+    with suppress(DamagedError, RefusedError):
+        if changed := real_differences(read(config, NAME)[1], architecture):
+            findings.object_to(
+                "model_type",
+                f"The config was saved for {saved.model_type}. As {family.model_type} it would be "
+                f"another model, with another {some(list(changed))}.",
+            )
 
 
 def original_of(model: Model) -> Architecture | None:
