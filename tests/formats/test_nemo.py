@@ -59,12 +59,12 @@ def test_a_round_trip_keeps(recipe, changes, tmp_path, out):
     )
 
 
-def test_scout_stops_with_one_reason(saved, out):
+def test_scout_stops_with_the_reason_in_two_lines(saved, out):
     with pytest.raises(
         RefusedError, match=r"never applies it(.|\n)*--accept rope_scaling"
     ) as error:
         weightferry.convert(saved("scout"), out, "nemo")
-    assert len(str(error.value).splitlines()) == 1
+    assert len(str(error.value).splitlines()) == 2
 
 
 def test_llama_4_is_written_with_a_length_and_a_tower_that_agree(saved, out):
