@@ -13,9 +13,11 @@ _PRIVATE = frozenset(
 _ALL = _PRIVATE | {"module"}  # DDP's, which a model of an unknown family may use for a real part
 
 
-def unwrapped(name: str, wrappers: Collection[str] = _ALL) -> str:
-    plain = ".".join(part for part in name.split(".") if part not in wrappers)
-    return name if plain == name else plain  # a copy of 300,000 names would take 30 MB
+def unwrapped(name: str, wrappers: frozenset[str] = _ALL) -> str:
+    parts = name.split(".")
+    if wrappers.isdisjoint(parts):
+        return name  # a copy of 300,000 names would take 30 MB
+    return ".".join(part for part in parts if part not in wrappers)
 
 
 def without_wrappers(
