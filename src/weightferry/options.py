@@ -40,6 +40,7 @@ class TargetOptions(TypedDict, total=False):
     first_stage_layers: int | None
     last_stage_layers: int | None
     transformer_impl: str | None
+    min_lr: float | None
     training_state: bool | None  # None: as the two formats suggest
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from weightferry.errors import DamagedError, RefusedError
 from weightferry.findings import Findings
 from weightferry.model import Model
+from weightferry.model.params import Weight
 from weightferry.model.training import Slot, TrainingSettings
 from weightferry.tensors import Tensor
 
@@ -62,6 +63,7 @@ class Training(NamedTuple):
     settings: TrainingSettings
     slots: dict[Slot, dict[str, Tensor]]  # in float32; none if the state is copied
     untrained: frozenset[str]  # buffers and frozen parameters, whose moments are zeros here
+    frozen: tuple[Weight, ...] = ()  # the same in the model, where no two share a fused tensor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,3 +30,7 @@ def params_of_two_runs_beside_a_checkpoint(make):
     other = shutil.copy(source / "params.yaml", source / "other.yaml")
     other.write_text(other.read_text() + "\nlabel: another run\n")
     return Refused(make.convert(source, "--to", "cerebras"), {"--config": source / "params.yaml"})
+
+
+def minimum_rate_for_a_run_that_records_its_own(make):
+    return Refused(make.convert(make.sample(RUN), "--to", "megatron", "--min-lr", "0.001"))

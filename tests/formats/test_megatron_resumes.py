@@ -118,11 +118,14 @@ def test_it_goes_on_with_another_trainers_run(name, layout, megatron, tmp_path, 
 def test_with_the_flags_that_the_report_asks_for_the_schedule_goes_on(
     megatron, saved, tmp_path, out
 ):
-    run, flags = trained(megatron, saved("llama"), tmp_path, 1, f"{DISTRIBUTED} --min-lr 0")
+    run, flags = trained(megatron, saved("llama"), tmp_path, 1, DISTRIBUTED)
     unmoved = megatron("train", flags=f"{flags} --load {run}", steps=3)
     # Trainer's sharded form has no place for the batch size or for the kind of schedule.
     convert(run, tmp_path / "fsdp", "fsdp", training_state=True)
-    report = convert(tmp_path / "fsdp", out, "megatron", training_state=True, dtype="bfloat16")
+    options = {"training_state": True, "dtype": "bfloat16"}
+    first = convert(tmp_path / "fsdp", tmp_path / "to zero", "megatron", **options)
+    assert "rate as --min-lr" in " ".join(first.warnings)
+    report = convert(tmp_path / "fsdp", out, "megatron", min_lr=0.0003, **options)
     given = """--global-batch-size 4 --clip-grad 0.5 --lr-decay-style cosine --lr-warmup-iters 2
         --lr 0.003"""
     (note,) = (note for note in report.notes if "does not record" in note)

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from support.trainers import FOLDERS, base_for, copy_of, edit_json, expected, weights
 
 import weightferry
-from weightferry import RefusedError
+from weightferry import RefusedError, UsageError
 
 WITH_STATE = [n for n, f in FOLDERS.items() if (f / "expected_optimizer.safetensors").exists()]
 
@@ -58,6 +58,19 @@ def test_diff_finds_masters_that_were_rounded(out):
     source = FOLDERS["deepspeed_zero1"] / "checkpoint"
     weightferry.convert(source, out, training_state=True, dtype="bfloat16")
     assert not weightferry.diff(source, out, training_state=True).same
+
+
+def test_the_report_names_a_frozen_weight_that_megatron_fuses_with_a_trained_one(out):
+    source = FOLDERS["verl_fsdp2"] / "checkpoint"
+    report = weightferry.convert(source, out, "megatron", training_state=True)
+    assert "no optimizer state for layers.0.up.weight," in " ".join(report.warnings)
+
+
+@pytest.mark.parametrize("rate", [-1.0, 0.02, float("nan")])
+def test_a_minimum_rate_must_not_exceed_the_peak(rate, out):
+    source = FOLDERS["verl_fsdp2"] / "checkpoint"
+    with pytest.raises(UsageError, match="not between 0 and the run's peak rate"):
+        weightferry.convert(source, out, "megatron", training_state=True, min_lr=rate)
 
 
 def test_quantising_refuses_the_state(out):

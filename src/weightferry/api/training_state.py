@@ -28,7 +28,8 @@ class TrainingState:
     @cached_property
     def slots(self) -> Mapping[Slot, Mapping[str, LazyWeight]]:
         """`master`, `exp_avg` and `exp_avg_sq` of each trained weight, by its Hugging Face name."""
-        _, slots, untrained = self._as_hf()
+        training = self._as_hf()
+        slots, untrained = training.slots, training.untrained
         return {
             slot: {name: self._lazy(t) for name, t in tensors.items() if name not in untrained}
             for slot, tensors in slots.items()

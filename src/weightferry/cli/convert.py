@@ -59,6 +59,15 @@ Examples:
     ),
 )
 @click.option(
+    "--min-lr",
+    type=float,
+    metavar="RATE",
+    help=(
+        "The learning rate at the end of the run's decay, for a run that moves to megatron and "
+        "records no schedule.  [default: 0]"
+    ),
+)
+@click.option(
     "--max-shard-size", metavar="SIZE", help="The largest size of one weight file.  [default: 5GB]"
 )
 @click.option("--tp", type=int, metavar="N", help="Megatron's tensor-parallel size.")

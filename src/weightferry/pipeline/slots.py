@@ -36,8 +36,12 @@ def for_output(found: Input, model: Model | None, dialect: Dialect, findings: Fi
             return weights
         return dialect.write(replace(model, weights=weights), Findings()).tensors
 
-    untrained = _zeros_in(named(is_trained) if is_trained else {})
-    return Training(settings, {slot: named(each) for slot, each in slots.items()}, untrained)
+    return Training(
+        settings,
+        {slot: named(each) for slot, each in slots.items()},
+        untrained=frozenset(_zeros_in(named(is_trained) if is_trained else {})),
+        frozen=tuple(_zeros_in(is_trained if is_trained and model else {})),
+    )
 
 
 def following(
@@ -150,7 +154,7 @@ def _with_rows_of(weight: Tensor, slot: Tensor | None, *, is_master: bool) -> Te
     return concat([slot, cast(added, slot.dtype) if is_master else Zeros(added.shape, slot.dtype)])
 
 
-def _zeros_in(marks: Mapping[str, Tensor]) -> frozenset[str]:
+def _zeros_in(marks: Mapping[Any, Tensor]) -> list[Any]:
     """Of a fused tensor, the first and the last part are asked."""
 
     def corner(tensor: Tensor, *, last: bool) -> bool:
@@ -158,8 +162,8 @@ def _zeros_in(marks: Mapping[str, Tensor]) -> frozenset[str]:
             tensor = tensor.narrow(axis, (size - 1) * last, 1)
         return bool(tensor.read().any())
 
-    return frozenset(
+    return [
         name
         for name, tensor in marks.items()
         if not (tensor.size and (corner(tensor, last=False) or corner(tensor, last=True)))
-    )
+    ]

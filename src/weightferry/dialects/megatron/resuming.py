@@ -5,12 +5,14 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import structs
+
 from weightferry.dialects.megatron import padding
 from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.launch import bridge_run, run_arguments
 from weightferry.dialects.megatron.launch.command_line import Paths, flag_of
 from weightferry.dialects.megatron.parallel import Layout
-from weightferry.errors import show, some
+from weightferry.errors import UsageError, show, some
 from weightferry.findings import Findings
 from weightferry.mapping.settings import Values
 from weightferry.model import Model
@@ -35,7 +37,24 @@ def _native(settings: TrainingSettings, part: str) -> Any:
 
 
 def _schedule(settings: TrainingSettings) -> Schedule:
-    return settings.schedule or Schedule(style="constant", peak_lr=settings.lr)
+    least = _native(settings, "min_lr") or 0.0
+    # In a warm-up the rate can be below its minimum, which Megatron rejects as a peak.
+    steady = Schedule(style="constant", peak_lr=max(settings.lr, least), min_lr=least)
+    return settings.schedule or steady
+
+
+def with_min_lr(training: Training | None, min_lr: float) -> Training:
+    """Megatron finds its parameter groups by their minimum rate, so the checkpoint must have it."""
+    if training is None:
+        problem = "the output has no optimizer state"
+    elif (settings := training.settings).schedule or _native(settings, "args"):
+        problem = "the source records its own schedule"
+    elif not (peak := settings.peak_lr or settings.lr) >= min_lr >= 0:
+        problem = f"{min_lr:g} is not between 0 and the run's peak rate, {peak:g}"
+    else:
+        native = settings.native | {"megatron": {"min_lr": min_lr}}
+        return training._replace(settings=structs.replace(settings, native=native))
+    raise UsageError(f"The minimum learning rate cannot be set: {problem}. Leave out --min-lr.")
 
 
 def arguments(settings: TrainingSettings) -> Values:
@@ -269,6 +288,11 @@ def _report_what_is_unknown(
         if settings.peak_lr not in (None, settings.lr):
             text += f" With one, also set {spelt('lr')} to the run's peak, {settings.peak_lr!r}."
     findings.warn(text)
+    if "lr_decay_style" in names and _native(settings, "min_lr") is None:
+        findings.warn(
+            "If the run's learning rate decays to a minimum above zero, convert again with that "
+            "rate as --min-lr, because Megatron cannot change it when it resumes."
+        )
 
 
 def _report_what_is_not_carried(
@@ -302,7 +326,7 @@ def _report_what_changes(training: Training, dtype: DType, findings: Findings) -
         findings.note("The random state starts afresh.")
     if settings.decays_vectors and settings.weight_decay:
         findings.warn("The run applied weight decay to norms and biases too. Megatron will not.")
-    if frozen := sorted(name for name in training.untrained if not name.endswith("expert_bias")):
+    if frozen := [str(weight) for weight in training.frozen if weight.role != "router_bias"]:
         findings.warn(
             f"The run has no optimizer state for {some(frozen, 2)}, so their moments are zero. "
             "Megatron will train these weights unless your script freezes them."

@@ -95,11 +95,15 @@ class _MegatronRun(Format):
         assert model
         weights = f"{destination}/{_folder_of(state)}"
         paths = Paths(destination, weights, f"{weights}/{reader.SIDE_FILES}")
-        if state.training:
+        if training := self._training(state):
             from weightferry.dialects.megatron import resuming
 
-            return resuming.how_to_resume(self.dialect, model, state.training, paths, findings)
+            return resuming.how_to_resume(self.dialect, model, training, paths, findings)
         return self.dialect.how_to_load(model, paths, findings)
+
+    def _training(self, state: StateDict) -> Training | None:
+        """The optimizer state as it is written."""
+        return state.training
 
     @abstractmethod
     def _weight_files(self, state: StateDict, folder: str) -> list[OutputFile]: ...
@@ -126,15 +130,23 @@ class TorchDist(_MegatronRun):
     resumes: ClassVar = frozenset({"megatron", "nemo"})
 
     max_shard_size: int | None = None
+    min_lr: float | None = None
 
     @property
     def dialect(self) -> Megatron:
         return Megatron(layout=self.layout)
 
+    def _training(self, state: StateDict) -> Training | None:
+        if self.min_lr is None:
+            return state.training
+        from weightferry.dialects.megatron import resuming
+
+        return resuming.with_min_lr(state.training, self.min_lr)
+
     def _weight_files(self, state: StateDict, folder: str) -> list[OutputFile]:
         args, most = state.configs[ARGS].values, self.max_shard_size or SHARD_BYTES
         header, run_config, more = _header(args), state.configs[RUN_CONFIG].values, []
-        if training := state.training:
+        if training := self._training(state):
             from weightferry.dialects.megatron import resuming
 
             run_config = resuming.for_bridge(run_config, training.settings)
