@@ -6,7 +6,7 @@ import pytest
 from judges import Judge
 from support import family_samples
 
-from weightferry import RefusedError, convert
+from weightferry import convert
 
 # A user's own script, which knows nothing of the config that weightferry writes for a run.
 START = """
@@ -45,7 +45,7 @@ def bridge():
 @pytest.mark.parametrize(
     ("name", "settings", "layout", "ranks", "tolerance"),
     [
-        ("qwen3_5", "", {}, 2, NOISE),
+        ("qwen3_5", "", {"pp": 2}, 2, NOISE),
         ("gemma3_text", "config.optimizer.decoupled_lr = 0.01", {"tp": 2}, 2, NOISE),
         (
             "qwen3_vl_moe_tp2",
@@ -67,9 +67,6 @@ def test_a_moved_run_has_the_losses_of_one_that_stayed(
     stayed = bridge("train", call=script, last_step=8, image=image)
 
     report = convert(run, out, "megatron", iteration=3, **layout)
-    if name == "qwen3_5":
-        with pytest.raises(RefusedError, match="prediction layers and a tied head"):
-            convert(run, tmp_path / "staged", "megatron", pp=2)
     assert "not carried" not in "".join(report.notes)
     moved = bridge("train", call=report.how_to_load, last_step=8, image=image, ranks=ranks)
     assert (moved["start"], moved["samples"]) == (3, 6)

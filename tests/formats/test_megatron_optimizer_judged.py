@@ -1,5 +1,7 @@
 """The optimizer state that the real frameworks save, in forms that no sample has."""
 
+import shutil
+
 import numpy as np
 import pytest
 from judges import NEMO_PYTHON, Judge
@@ -126,6 +128,18 @@ def test_bridge_resumes_todays_families_at_another_layout(
     ranks = max(sizes.values(), default=1)
     found = bridge("resume", run=out, step_folder=out / "iter_0000008", sizes=sizes, ranks=ranks)
     assert found == [7, 8, 32]
+
+
+def test_stages_are_refused_for_a_tied_head_with_prediction_layers(bridge, tmp_path, out):
+    source = family_samples.by_name()["qwen3_next_ep2"] / "expected_hf"
+    source = shutil.copytree(source, tmp_path / "tied", copy_function=shutil.copyfile)
+    weights = load_file(file := source / "model.safetensors")
+    save_file({name: t for name, t in weights.items() if name != "lm_head.weight"}, file)
+    tied = {"tie_word_embeddings": True}
+    convert(source, tmp_path / "start", "megatron", dtype="bfloat16", set=tied)
+    bridge("save", sizes={}, source=tmp_path / "start/release", destination=tmp_path / "saved")
+    with pytest.raises(RefusedError, match="prediction layers and a tied head"):
+        convert(tmp_path / "saved", out, "megatron", pp=2)
 
 
 def test_a_frozen_tower_has_no_state(bridge, tmp_path):

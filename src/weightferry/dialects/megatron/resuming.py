@@ -232,12 +232,6 @@ def how_to_resume(
     """Megatron-LM's command, or Megatron-Bridge's call for a model that only it can build."""
     settings, layout = training.settings, dialect.layout
     a = model.architecture
-    if layout.pp > 1 and a.tie_word_embeddings and a.num_nextn_predict_layers:
-        # Its last stage then has an unused head, which is in the optimizer but in no checkpoint.
-        raise cannot_keep_training(
-            "With several pipeline stages, Megatron cannot load the optimizer state of a model "
-            "that has both prediction layers and a tied head. Choose a layout with one stage."
-        )
     values = arguments(settings)
     values |= _overrides(settings, values)
     # Other padding would give another softmax, so it changes only if the ranks need that.
@@ -261,6 +255,11 @@ def how_to_resume(
         step = ", and `forward_step` is that of your run" if a.num_labels else ""
         findings.note(f"In the call below, `data` is Megatron-Bridge's config of your data{step}.")
         return bridge_run.call(model, layout, values, paths)
+    if bridge_run.has_unused_head(a, layout):
+        raise cannot_keep_training(
+            "With several pipeline stages, Megatron-LM cannot load the optimizer state of a model "
+            "that has both prediction layers and a tied head. Choose a layout with one stage."
+        )
     words = [w for name, v in several.items() for w in (flag_of(name), *v)]
     return f"{command} {shlex.join(map(str, words))}".strip()
 

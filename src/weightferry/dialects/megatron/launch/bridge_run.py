@@ -9,7 +9,7 @@ from weightferry.dialects.megatron.launch.command_line import Paths
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.mapping.settings import Values
-from weightferry.model import Model
+from weightferry.model import Architecture, Model
 
 _PACKAGE = "megatron.bridge.training"
 _CLASSES = {
@@ -87,7 +87,7 @@ def call(model: Model, layout: Layout, run: Values, paths: Paths) -> str:
         *(f"config.tokenizer.{name} = {value!r}" for name, value in tokenizer.items()),
         *(f"config.model.{name} = {value!r}" for name, value in of_model.items()),
         f"config.model.seq_length = {length}",
-        *_hooks(model),
+        *_hooks(model, layout),
         "config.dataset = data",
         *counting,
         f"pretrain(config, forward_step{', callbacks' * bool(counting)})",
@@ -118,7 +118,15 @@ def _layout_fields(model: Model, layout: Layout) -> Values:
     return fields
 
 
-def _hooks(model: Model) -> Iterator[str]:
+def has_unused_head(a: Architecture, layout: Layout) -> bool:
+    """Whether the last stage builds a head although it computes with its copy of the embedding.
+
+    No checkpoint has that head, so the optimizer's state loads only if it is frozen.
+    """
+    return bool(layout.pp > 1 and a.tie_word_embeddings and a.num_nextn_predict_layers)
+
+
+def _hooks(model: Model, layout: Layout) -> Iterator[str]:
     """What the call that loads only the weights does to the model, done as it is built."""
     a, provider = model.architecture, providers.for_torch_dist(model)
     changes = [provider.after_loading(a)] if provider else []
@@ -126,6 +134,9 @@ def _hooks(model: Model) -> Iterator[str]:
         yield "from megatron.bridge.models.common.heads import LinearForLastLayer"
         head = f"LinearForLastLayer({a.hidden_size}, {a.num_labels}, False, bias={a.score_bias})"
         changes.append(f"model[-1].post_process and model[-1].add_module('output_layer', {head})")
+    if has_unused_head(a, layout):
+        named = "for name, p in model[-1].named_parameters()"
+        changes.append(f"[p.requires_grad_(False) {named} if name.endswith('output_layer.weight')]")
     adding = "pre_wrap_hooks.append" if provider and provider.nesting else "register_pre_wrap_hook"
     for change in filter(None, changes):
         yield f"config.model.{adding}(lambda model: ({change}, model)[1])"
