@@ -332,6 +332,14 @@ def unknown_argument(make):
     return Refused(make.convert(make.sample("forks/unknown_softcap")))
 
 
+def second_rope_base_inside_the_scaling(make):
+    run = make.sample("forks/ms_swift_rope_scaling")
+    old = "original_max_position_embeddings"
+    for file in run.rglob("*.pt"):
+        edit_pickle(file, lambda content: with_key_renamed(content, old, "rope_theta"))
+    return Refused(make.convert(run), {"VALUE": 10000})
+
+
 def norms_that_drifted(make):
     return Refused(make.convert(make.sample("forks/norm_one_bit_apart")))
 

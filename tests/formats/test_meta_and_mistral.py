@@ -141,7 +141,7 @@ def test_use_scaled_rope_is_not_guessed_at_the_size_of_llama_3_2(tmp_path, out):
             if "layers.1" not in name
         }
         torch.save(wide, file)
-    with pytest.raises(RefusedError, match=r"two readings.*factor=8.*factor=32"):
+    with pytest.raises(RefusedError, match=r"two different scaling factors.*factor=8.*factor=32"):
         weightferry.convert(source, out)
     chosen = weightferry.open(source, set={"rope_scaling_factor": 32})
     assert chosen.architecture.rope_scaling.factor == 32

@@ -325,6 +325,11 @@ def _report_what_changes(training: Training, dtype: DType, findings: Findings) -
         findings.note("The random state starts afresh.")
     if settings.decays_vectors and settings.weight_decay:
         findings.warn("The run applied weight decay to norms and biases too. Megatron will not.")
+    elif settings.weight_decay and not _native(settings, "args"):
+        findings.note(
+            "Megatron applies weight decay to every matrix. If the run exempted some, such as the "
+            "embedding, that is not carried over."
+        )
     if frozen := [str(weight) for weight in training.frozen if weight.role != "router_bias"]:
         findings.warn(
             f"The run has no optimizer state for {some(frozen, 2)}, so their moments are zero. "
