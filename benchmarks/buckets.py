@@ -112,7 +112,8 @@ def serving(folder):
 
 
 def rows(server, source, out, routes, runs):
-    gigabytes = size_of(source) / 1e9
+    room = size_of(source)
+    gigabytes = room / 1e9
 
     def compare(route, commands, repeats=0):
         """The commands take turns, and each ratio is to the first.
@@ -122,7 +123,7 @@ def rows(server, source, out, routes, runs):
         costs = {name: [] for name in commands}
         for name in ([*commands] + [*commands][:2] * repeats) * runs:
             with server.bucket("out"):
-                prepare(source, out, cold=False)
+                prepare(source, out, cold=False, room=room)
                 costs[name].append(server.cost_of(commands[name]))
         peer = statistics.median(cost.seconds for cost in next(iter(costs.values())))
         for name, found in costs.items():

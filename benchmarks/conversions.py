@@ -106,7 +106,7 @@ def time_routes(source, routes, path, out, condition, runs):
     for _ in range(runs):
         for key, (read, command) in commands.items():
             pause = SECONDS_AFTER_COPY if key == "disk" and not condition.in_memory else 0
-            room = largest if condition.in_memory else 0
+            room = largest if condition.in_memory or key == "copy" else 0
             prepare(read, out, cold=condition.cold, room=room, pause=pause)
             times[key].append(measure(*command))
             written[key] = size_of(out)
@@ -131,7 +131,7 @@ def time_peer(result, path, out, condition):
     """The vendor's tool on the same job."""
     name, function = result.route.peer
     twin = {"twin": path.with_name(result.source.model)} if function == "to_hf" else {}
-    prepare(path, out, cold=condition.cold, room=size_of(path) if condition.in_memory else 0)
+    prepare(path, out, cold=condition.cold, room=2 * size_of(path))
     theirs = measure_peer(PEERS[name], function, source=path, destination=out, **twin)
     shutil.rmtree(out)
     return theirs

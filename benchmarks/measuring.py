@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 # The copy leaves gigabytes of page cache to be freed. A virtual machine then hands them back to
 # its host, which slows the disk for whatever is timed next.
 SECONDS_AFTER_COPY = 6
@@ -71,7 +73,7 @@ def size_of(folder):
 def prepare(source, destination, *, cold, room=0, pause=0):
     """Nothing left to flush, and the source wholly in the page cache, or wholly out of it.
 
-    `room` is the size of an output that goes to memory.
+    `room` is the size of an output that will take memory, in the page cache or on tmpfs.
     """
     shutil.rmtree(destination, ignore_errors=True)
     os.sync()
@@ -84,5 +86,13 @@ def prepare(source, destination, *, cold, room=0, pause=0):
             while not cold and file.readinto(buffer):
                 pass
     if room:
-        # A virtual machine hands idle memory back to its host, and is slow to fetch it again.
-        measure(sys.executable, "-c", f"b'1' * {2 * room + (1 << 30)}")
+        touch_memory(room)
+
+
+def touch_memory(room):
+    """A virtual machine hands idle memory back to its host, and is slow to fetch it again.
+
+    Without this, `cp` and the vendors' tools would look several times slower than they are.
+    """
+    size = min(2 * room + (1 << 30), psutil.virtual_memory().free * 9 // 10)
+    measure(sys.executable, "-c", f"b'1' * {size}")

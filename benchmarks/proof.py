@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.measuring import files_in, measure, median, prepare, size_of
+from benchmarks.measuring import files_in, measure, median, prepare, size_of, touch_memory
 from benchmarks.tables import print_table
 
 WEIGHTFERRY = sys.executable, "-m", "weightferry"
@@ -31,6 +31,8 @@ def against_cat(title, command, folders, runs, status=0):
             for command, expected in commands.items():
                 for folder in folders:
                     prepare(folder, folder.with_name("nothing"), cold=cache == "cold")
+                if cache == "cold":
+                    touch_memory(sum(map(size_of, folders)))
                 times[command].append(measure(*command, status=expected))
         read, ours = map(median, times.values())
         numbers = read.seconds, ours.seconds, ours.seconds / read.seconds

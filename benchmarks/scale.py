@@ -7,7 +7,15 @@ import sys
 from pathlib import Path
 
 from benchmarks.conversions import make
-from benchmarks.measuring import SECONDS_AFTER_COPY, measure, median, prepare, size_of
+from benchmarks.measuring import (
+    SECONDS_AFTER_COPY,
+    copy_command,
+    disk_alone_command,
+    measure,
+    median,
+    prepare,
+    size_of,
+)
 from benchmarks.routes import SOURCES
 from benchmarks.tables import print_table
 
@@ -53,8 +61,8 @@ def memory(folder, runs):
             source, out = synthesise(model, folder / "source"), folder / "out"
             size = size_of(source)
             commands = {
-                "`cp` plus `sync`": ("sh", "-c", 'cp -r "$0" "$1" && sync', source, out),
-                "The disk alone": (sys.executable, "-m", "benchmarks.disk_alone", out, str(size)),
+                "`cp` plus `sync`": copy_command(source, out),
+                "The disk alone": disk_alone_command(out, size),
                 **{
                     f"`{limit}`": (*WEIGHTFERRY, "convert", source, out, "--to=megatron", limit)
                     for limit in ("--max-memory=512MiB", "--max-memory=192MiB")
@@ -63,7 +71,7 @@ def memory(folder, runs):
             results = {name: [] for name in commands}
             for _ in range(runs):
                 for name, command in commands.items():
-                    prepare(source, out, cold=False, pause=SECONDS_AFTER_COPY)
+                    prepare(source, out, cold=False, room=size, pause=SECONDS_AFTER_COPY)
                     results[name].append(measure(*command))
             shutil.rmtree(folder)
             copied = median(results["`cp` plus `sync`"]).seconds

@@ -24,7 +24,8 @@ def rows(mount):
     out = mount / "out"
     measure(sys.executable, "-m", "benchmarks.synthetic", "llama", mount / "hf")
     measure(*CONVERT, mount / "hf", mount / "megatron", "--to", "megatron")
-    prepare(mount / "hf", out, cold=False)
+    # A loop file holds the copy in the page cache twice.
+    prepare(mount / "hf", out, cold=False, room=2 * size_of(mount / "hf"))
     copy = measure(*copy_command(mount / "hf", out)).seconds
     for origin, to in ((origin, to) for origin, targets in ROUTES.items() for to in targets):
         prepare(mount / origin, out, cold=False, pause=SECONDS_AFTER_COPY)

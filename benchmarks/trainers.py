@@ -10,7 +10,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.measuring import SECONDS_AFTER_COPY, measure, size_of
+from benchmarks.measuring import SECONDS_AFTER_COPY, copy_command, measure, size_of, touch_memory
 from benchmarks.tables import print_table
 
 # For each kind: its script, that script's package, and our flags for the same output.
@@ -45,7 +45,8 @@ def _compare(kind, model, folder):
     # ZeRO keeps its weights in the optimizer's files, so it is the output's bytes that are copied.
     weight_bytes = size_of(out)
     measure("sh", "-c", 'cat "$0"/*.safetensors', out)
-    copied = measure("sh", "-c", 'cp -R "$0" "$1" && sync', out, copy)
+    touch_memory(weight_bytes)
+    copied = measure(*copy_command(out, copy))
     shutil.rmtree(copy)
     _fresh(out, pause)
     ours = measure(*_CONVERT, source, out, *flags)
@@ -56,6 +57,7 @@ def _compare(kind, model, folder):
 
     if find_spec(package):
         _fresh(out, pause)
+        touch_memory(2 * weight_bytes)
         theirs = measure(sys.executable, "-m", "benchmarks.trainer_scripts", kind, source, out)
         slower, larger = theirs.seconds / ours.seconds, theirs.peak_mib / ours.peak_mib
         values = theirs.seconds, float((out / "seconds").read_text()), slower

@@ -30,7 +30,7 @@ def rows(layers, folder):
         size = f"{size_of(source) / 1e9:.1f}"
         is_new = size not in copies  # sources of one size are copied once
         if is_new:
-            prepare(source, out, cold=True)
+            prepare(source, out, cold=True, room=size_of(source))
             copies[size] = measure(*copy_command(source, out)).seconds
         prepare(source, out, cold=True, pause=SECONDS_AFTER_COPY * is_new)
         command = "weightferry", "convert", source, out, f"--to={to}", "--training-state", *flags
