@@ -1,4 +1,4 @@
-"""Writes a run of Megatron without training: run_files.py LAYERS FOLDER.
+"""Writes a run of Megatron without training: run_files.py MODEL LAYERS FOLDER.
 
 It is in Megatron's default form, dp_reshardable, whose flat buffers are those of two tensor ranks.
 """
@@ -19,7 +19,7 @@ from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.findings import Findings
 from weightferry.formats.hf.format import HUGGING_FACE
-from weightferry.formats.megatron import engine_names, global_keys, iterations
+from weightferry.formats.megatron import dist_writer, engine_names, iterations
 from weightferry.formats.megatron.optimizer import order
 from weightferry.model.training import TrainingSettings
 from weightferry.plan import OutputFile, Plan
@@ -49,9 +49,9 @@ def flat_buffers(state, shards_by_name):
             start += shard.size
 
 
-def write(layers, folder):
+def write(model_name, layers, folder):
     start, tokens = folder.with_name("start"), 4096 * round(layers * 4 / 7)  # which need no padding
-    synthetic.write(MODELS["llama"] | {"num_hidden_layers": layers, "vocab_size": tokens}, start)
+    synthetic.write(MODELS[model_name] | {"num_hidden_layers": layers, "vocab_size": tokens}, start)
     source = HUGGING_FACE.read(locate(start), ReadOptions(), Findings())
     model = source.dialect.read(source.state, ReadOptions(), Findings())
     layout = Layout(tp=TP, etp=TP)
@@ -63,7 +63,7 @@ def write(layers, folder):
         "content_metadata": {"distrib_optim_sharding_type": "dp_reshardable"},
     }
     more = flat_buffers(state, tensors.write_shards(model, layout, engine=True))
-    files = global_keys.lay_out(state, "iter_0000009/", common, most_file_bytes=2**32, more=more)
+    files = dist_writer.lay_out(state, "iter_0000009/", common, most_file_bytes=2**32, more=more)
     plan = Plan([*files, OutputFile(iterations.TRACKER, b"9")])
     engine.execute(
         plan, FolderTarget(folder, overwrite=True, sources=()), engine.Budget(4, 1 << 27)
@@ -72,4 +72,4 @@ def write(layers, folder):
 
 
 if __name__ == "__main__":
-    write(int(sys.argv[1]), Path(sys.argv[2]))
+    write(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))

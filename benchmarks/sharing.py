@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.measuring import SECONDS_AFTER_COPY, copy_command, measure, prepare, size_of
+from benchmarks.measuring import copy_command, measure, median, prepare, size_of
 from benchmarks.tables import print_table
 
 TITLES = "Route", "Real copy (s)", "Ours (s)", "Ratio", "New disk", "MiB"
@@ -17,6 +17,7 @@ ROUTES = {
     "hf": ("megatron", "nemo", "cerebras", "megatron-torch", "megatron-torch --tp 8 --pp 2", "hf"),
     "megatron": ("nemo", "hf"),
 }
+RUNS = 3
 CONVERT = sys.executable, "-m", "weightferry", "convert"
 
 
@@ -24,15 +25,21 @@ def rows(mount):
     out = mount / "out"
     measure(sys.executable, "-m", "benchmarks.synthetic", "llama", mount / "hf")
     measure(*CONVERT, mount / "hf", mount / "megatron", "--to", "megatron")
-    # A loop file holds the copy in the page cache twice.
-    prepare(mount / "hf", out, cold=False, room=2 * size_of(mount / "hf"))
-    copy = measure(*copy_command(mount / "hf", out)).seconds
-    for origin, to in ((origin, to) for origin, targets in ROUTES.items() for to in targets):
-        prepare(mount / origin, out, cold=False, pause=SECONDS_AFTER_COPY)
-        free = shutil.disk_usage(mount).free
-        ours = measure(*CONVERT, mount / origin, out, "--to", *to.split())
+    room = 2 * size_of(mount / "hf")  # the loop file has a page cache too
+
+    def timed(origin, *command):
+        """The median time, and the share of the output that is new on the disk."""
+        runs = []
+        for _ in range(RUNS):
+            prepare(mount / origin, out, cold=False, room=room, pause=2)  # XFS frees blocks late
+            free = shutil.disk_usage(mount).free
+            runs.append(measure(*command))
         os.sync()
-        new = (free - shutil.disk_usage(mount).free) / size_of(out)
+        return median(runs), (free - shutil.disk_usage(mount).free) / size_of(out)
+
+    copy = timed("hf", *copy_command(mount / "hf", out))[0].seconds
+    for origin, to in ((origin, to) for origin, targets in ROUTES.items() for to in targets):
+        ours, new = timed(origin, *CONVERT, mount / origin, out, "--to", *to.split())
         times = f"{copy:.1f}", f"{ours.seconds:.1f}", f"{ours.seconds / copy:.2f}"
         yield f"`{origin}` to `{to}`", *times, f"{new:.0%}", f"{ours.peak_mib:.0f}"
 
@@ -42,7 +49,7 @@ def main():
     (mount := folder / "mount").mkdir(parents=True)
     try:
         with (image := folder / "image").open("wb") as file:
-            file.truncate(8 << 30)
+            file.truncate(12 << 30)
         try:
             for command in (["mkfs.xfs", "-q", image], ["mount", "-o", "loop", image, mount]):
                 subprocess.run(command, check=True, capture_output=True)

@@ -25,7 +25,7 @@ _MOST_RATIO, _MOST_MIB = 1.0, 512
 
 def rows(layers, folder):
     source, out, copies = folder / "source", folder / "out", {}
-    measure(sys.executable, "-m", "benchmarks.run_files", str(layers), source)
+    measure(sys.executable, "-m", "benchmarks.run_files", "llama", str(layers), source)
     for name, to, flags in _MOVES:
         size = f"{size_of(source) / 1e9:.1f}"
         is_new = size not in copies  # sources of one size are copied once
