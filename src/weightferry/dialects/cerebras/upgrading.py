@@ -92,13 +92,13 @@ def upgraded(source: Document, written: Document, release: Release) -> Document:
     return params
 
 
-def _drop_unread_data_keys(section: object) -> None:
+def _drop_unread_data_keys(node: object) -> None:
     """GPT's HDF5 loaders never read `num_examples`, and from 2.4 on they reject it."""
-    if isinstance(section, dict):
-        if str(section.get("data_processor")).startswith("GptHDF5"):
-            section.pop("num_examples", None)
-        section = list(section.values())
-    for inner in section if isinstance(section, list) else ():
+    if isinstance(node, dict):
+        if str(node.get("data_processor")).startswith("GptHDF5"):
+            node.pop("num_examples", None)
+        node = list(node.values())
+    for inner in node if isinstance(node, list) else ():
         _drop_unread_data_keys(inner)
 
 

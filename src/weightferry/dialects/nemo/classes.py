@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from weightferry.dialects.gemma_settings import SCALED_EMBEDDING, read_gemma2_attention
+from weightferry.dialects.common.gemma_settings import SCALED_EMBEDDING, read_gemma2_attention
 from weightferry.dialects.megatron.settings import model_config
 from weightferry.dialects.megatron.settings.common import within_plain_length
 from weightferry.mapping.settings import Derived, Features, Setting, Table, Values

@@ -2,7 +2,11 @@
 
 import math
 
-from weightferry.dialects.gemma_settings import SCALAR, SCALED_EMBEDDING, read_attention_scale
+from weightferry.dialects.common.gemma_settings import (
+    SCALAR,
+    SCALED_EMBEDDING,
+    read_attention_scale,
+)
 from weightferry.dialects.hf.blocks import (
     ACTIVATIONS,
     ATTENTION_BIAS,

@@ -1,6 +1,6 @@
 """The language model of Gemma 3."""
 
-from weightferry.dialects.gemma_settings import SCALED_EMBEDDING
+from weightferry.dialects.common.gemma_settings import SCALED_EMBEDDING
 from weightferry.dialects.hf import blocks
 from weightferry.dialects.hf.blocks import (
     ATTENTION_BIAS,

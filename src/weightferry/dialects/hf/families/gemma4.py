@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from weightferry.dialects.gemma_settings import (
+from weightferry.dialects.common.gemma_settings import (
     SCALED_EMBEDDING,
     read_shared_layers,
     write_shared_layers,

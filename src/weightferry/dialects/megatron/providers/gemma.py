@@ -6,7 +6,7 @@ the embedding and caps the logits, as these models do. The tensors have the same
 
 import math
 
-from weightferry.dialects.gemma_settings import read_gemma2_attention
+from weightferry.dialects.common.gemma_settings import read_gemma2_attention
 from weightferry.dialects.megatron.bridge import layer_spec, post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.providers import gemma3

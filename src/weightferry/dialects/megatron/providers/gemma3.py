@@ -1,6 +1,6 @@
 """The language model of Gemma 3, and the settings that Bridge's other classes for Gemma share."""
 
-from weightferry.dialects.gemma_settings import SCALED_EMBEDDING
+from weightferry.dialects.common.gemma_settings import SCALED_EMBEDDING
 from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.settings.model_config import named

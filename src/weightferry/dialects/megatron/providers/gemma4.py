@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from weightferry.dialects.gemma_settings import read_shared_layers, write_shared_layers
+from weightferry.dialects.common.gemma_settings import read_shared_layers, write_shared_layers
 from weightferry.dialects.megatron import names
 from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
