@@ -13,9 +13,12 @@ import sentencepiece
 import transformers
 from huggingface_hub import snapshot_download
 from support import models, samples
+from transformers.models.auto import tokenization_auto as auto
 
 import weightferry
 from weightferry import RefusedError, UsageError
+from weightferry.dialects.hf.families import by_model_type
+from weightferry.side_files import forced_classes
 
 TEXTS = ["Hello  world, 12345 times\n\n é中 <|im_start|>user</s> ends", " <|endoftext|>x"]
 REAL = {"gpt2": "openai-community/gpt2", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -222,13 +225,78 @@ def test_a_gpt_with_sentencepiece_gets_a_class_that_reads_it(options, tmp_path, 
     assert weightferry.diff(tmp_path / "run", out).same
 
 
-def test_an_export_as_qwen2_warns_of_another_tokenizer(real, tmp_path, out):
-    weightferry.convert(models.save(tmp_path / "model", "qwen2", vocab_size=50257), out, "megatron")
-    (out / "release/weightferry.json").unlink()
-    report = weightferry.convert(out, tmp_path / "qwen2", tokenizer=real / "gpt2")
-    assert "--model llama" in "".join(report.warnings)
-    weightferry.convert(out, tmp_path / "llama", tokenizer=real / "gpt2", model="llama")
-    assert ids_in_5(tmp_path / "qwen2") != ids_in_5(tmp_path / "llama") == ids_in_5(real / "gpt2")
+@pytest.fixture(scope="module")
+def qwen2(tmp_path_factory):
+    return models.save(tmp_path_factory.mktemp("qwen2"), "qwen2", vocab_size=50257)
+
+
+def test_the_forced_classes_are_those_of_transformers():
+    forced = {
+        name: class_name
+        for name in by_model_type().keys() & auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+        if (class_name := auto.TOKENIZER_MAPPING_NAMES[name]) != "TokenizersBackend"
+    }
+    assert forced.keys() == forced_classes.FORCED.keys()
+    for name, class_name in forced.items():
+        module = sys.modules[getattr(transformers, class_name).__module__]
+        assert forced_classes.FORCED[name].splits_at == module.PRETOKENIZE_REGEX
+
+
+@pytest.mark.parametrize("through", ["hf", "megatron", "a run"])
+def test_an_export_as_qwen2_keeps_the_ids_of_another_tokenizer(
+    through, qwen2, real, tmp_path, out, ids_in_4
+):
+    weightferry.convert(qwen2, first := tmp_path / "first", "hf", tokenizer=real / "gpt2")
+    if through != "hf":
+        weightferry.convert(qwen2, first := tmp_path / "run", "megatron", tokenizer=real / "gpt2")
+        assert ids_in_5(first / "release/tokenizer") == ids_in_5(real / "gpt2")
+    if through == "a run":
+        (first / "release/weightferry.json").unlink()
+    weightferry.convert(first, out, "hf", verify=True)
+    assert models.config(out)["model_type"] == "qwen2"
+    assert ids_in_4(out) == ids_in_5(out) == ids_in_5(real / "gpt2")
+    assert weightferry.diff(first, out).same
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe_text_ep2"])
+def test_an_export_of_qwen3_5_keeps_the_ids_and_the_size_of_its_tokenizer(name, out):
+    sample = samples.folders("families")[name]
+    own = transformers.TokenizersBackend.from_pretrained(sample / "expected_hf")
+    weightferry.convert(sample / "checkpoint", out, tokenizer=sample / "expected_hf")
+    loaded, text = transformers.AutoTokenizer.from_pretrained(out), own.decode([20, 30, 40])
+    assert (loaded.encode(text), len(loaded)) == (own.encode(text), len(own))
+
+
+def with_qwens_rules(source, folder, class_name):
+    transformers.Qwen2Tokenizer.from_pretrained(source).save_pretrained(folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": class_name}))
+    return folder
+
+
+def test_qwens_own_rules_under_another_class_need_no_edit(qwen2, real, tmp_path, out):
+    own = with_qwens_rules(real / "gpt2", tmp_path / "own", "LlamaTokenizerFast")
+    weightferry.convert(qwen2, out, tokenizer=own)
+    name = "tokenizer_config.json"
+    assert (out / name).read_bytes() == (own / name).read_bytes()
+
+
+def test_an_export_as_qwen2_stops_for_a_tokenizer_that_cannot_keep_its_ids(qwen2, tmp_path, out):
+    file = train_sentencepiece(tmp_path / "mine.model")
+    with pytest.raises(RefusedError, match=r"--model llama.*--accept tokenizer_class"):
+        weightferry.convert(qwen2, out, tokenizer=file)
+    weightferry.convert(qwen2, out, tokenizer=file, model="llama")
+    pieces = sentencepiece.SentencePieceProcessor(str(file))
+    assert transformers.AutoTokenizer.from_pretrained(out).tokenize("def test") == pieces.encode(
+        "def test", out_type=str
+    )
+
+
+@pytest.mark.parametrize("recipe", ["granite", "olmo3"])
+def test_megatron_splits_text_as_the_model_does_under_gpt2s_class(recipe, real, tmp_path, out):
+    source = without_tokenizer(models.save(tmp_path / "model", recipe, vocab_size=50257))
+    with_qwens_rules(real / "gpt2", source, "GPT2Tokenizer")
+    weightferry.convert(source, out, "megatron")
+    assert ids_in_5(out / "release/tokenizer") == ids_in_5(source) != ids_in_5(real / "gpt2")
 
 
 def test_a_lone_tekken_file_gets_a_tokenizer_json(tmp_path, out):

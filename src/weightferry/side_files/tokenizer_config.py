@@ -10,7 +10,7 @@ from typing import Any
 from weightferry.containers.documents import Document, json_bytes, parsing
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
-from weightferry.side_files import of_tokenizer, originals
+from weightferry.side_files import forced_classes, of_tokenizer, originals
 from weightferry.side_files.known import TOKENIZER_CONFIG
 from weightferry.side_files.tokenizer import END_OF_TEXT, Tokenizer
 from weightferry.tensors import Tensor
@@ -60,6 +60,25 @@ def for_model(files: dict[str, Tensor], model: Document, findings: Findings) -> 
     tokens |= present | tokenizer.special_tokens
     config = {"tokenizer_class": _PLAIN_SENTENCEPIECE, **tokens}
     return _with_config(files | {"spiece.model": files["tokenizer.model"]}, {}, config, findings)
+
+
+def with_own_rules(
+    files: dict[str, Tensor], model_type: str, findings: Findings
+) -> dict[str, Tensor]:
+    """For a tokenizer that did not come with a model of this type."""
+    if not forced_classes.is_overruled(tokenizer := Tokenizer(files), model_type):
+        return files
+    if tokenizer.whole:
+        adapted = tokenizer.config | forced_classes.settings_for_own_rules(tokenizer)
+        return _with_config(files, tokenizer.config, adapted, findings)
+    as_llama = " or pass --model llama, which is the same model" if model_type == "qwen2" else ""
+    findings.object_to(
+        "tokenizer_class",
+        f"transformers 5 splits text by Qwen's rules for every {model_type} model, and only a "
+        "tokenizer.json can overrule that. This tokenizer has other rules and no such file, so it "
+        f"would give other ids. Name one that has the file with --tokenizer{as_llama}.",
+    )
+    return files
 
 
 def _with_config(

@@ -22,8 +22,7 @@ from weightferry.model.blocks.towers import NO_TOWERS, OpaqueTower
 from weightferry.model.edits import with_architecture
 from weightferry.model.params import EMBEDDING, HEAD
 from weightferry.side_files.known import GENERATION
-from weightferry.side_files.tokenizer import Tokenizer
-from weightferry.side_files.tokenizer_config import for_model, portable
+from weightferry.side_files.tokenizer_config import for_model, portable, with_own_rules
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import Tensor
 
@@ -136,9 +135,10 @@ class HuggingFace(Dialect):
         # A model that began as a Hugging Face folder gets its own files back, byte for byte.
         files = model.files if model.has_hf_config else portable(model.files, findings)
         files = for_model(files, document, findings)
+        is_new = model.hf_config.get(spelling.NEW_TOKENIZER)
+        if is_new or model.hf_config.get("model_type") != document["model_type"]:
+            files = with_own_rules(files, document["model_type"], findings)
         files = side_files.without_unused_code(files, document, findings)
-        if family.model_type == "qwen2" and not model.has_hf_config:
-            _note_foreign_tokenizer(Tokenizer(files), findings)
         return StateDict(configs={config.NAME: ConfigFile(document)}, tensors=tensors, files=files)
 
     def note_what_is_missing(self, model: Model, *, is_export: bool, findings: Findings) -> None:
@@ -159,16 +159,6 @@ class HuggingFace(Dialect):
                 "(a chat model often has several). To copy the file from the original model, "
                 "name it with --base."
             )
-
-
-def _note_foreign_tokenizer(tokenizer: Tokenizer, findings: Findings) -> None:
-    name = tokenizer.config.get("tokenizer_class")
-    if name and not str(name).startswith("Qwen2"):
-        findings.warn(
-            "The tokenizer is not of Qwen2's class, but AutoTokenizer of transformers 5 splits "
-            "text by Qwen2's rules for every qwen2 model. Load the tokenizer by its own class, or "
-            "pass --model llama."
-        )
 
 
 def _note_yarn_length(model: Model, findings: Findings) -> None:

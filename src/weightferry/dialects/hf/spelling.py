@@ -9,6 +9,7 @@ DTYPE_KEYS = ("torch_dtype", "dtype")
 
 OUTER = PRIVATE + "outer"  # the rest of a nested config
 _INNER_DTYPE = PRIVATE + "inner_dtype"  # whether its text_config states the dtype too
+NEW_TOKENIZER = PRIVATE + "new_tokenizer"  # whether it is not the one that the config came with
 TEXT_TYPE = PRIVATE + "text_type"  # the `model_type` in it, unless the outer one implies that
 # Of a multimodal config, these stand beside `text_config`, not in it.
 _OUTER_KEYS = (

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from weightferry import side_files
+from weightferry.dialects.hf.spelling import NEW_TOKENIZER
 from weightferry.errors import UsageError, some
 from weightferry.findings import Findings
 from weightferry.model import Model
@@ -104,7 +105,7 @@ def _with_ids(model: Model, tokenizer: dict[str, Tensor], findings: Findings) ->
                 f"{stop}"
             )
             del files[GENERATION]
-    return replace(model, files=files, hf_config=model.hf_config | ids)
+    return replace(model, files=files, hf_config=model.hf_config | ids | {NEW_TOKENIZER: True})
 
 
 def _has(ids: object, wanted: object) -> bool:
