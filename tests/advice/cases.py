@@ -407,6 +407,32 @@ def llama_4_trained_in_nemo(make):
     return Refused(make.convert(run))
 
 
+def tower_trained_in_nemo(make):
+    run = make.sample("nemo/llama4_maverick_a")
+    edit_pickle(run / "weights/common.pt", lambda _: pickle.dumps({"global_step": 5}, 2))
+    return Refused(make.convert(run))
+
+
+def _trained_in_bridge(make, model):
+    run = make.converted(model, "megatron")
+    (run / "release/weightferry.json").unlink()
+    edit_pickle(run / "release/common.pt", lambda _: pickle.dumps({"iteration": 5}, 2))
+    return run
+
+
+def gemma_trained_in_bridge(make):
+    model = make.sample("families/gemma3_text", "expected_hf")
+    return Refused(make.convert(_trained_in_bridge(make, model)))
+
+
+def qwen2_with_a_tokenizer_that_transformers_5_would_replace(make):
+    (folder := make.new()).mkdir()
+    (folder / "vocab.json").write_text(json.dumps({f"w{number}": number for number in range(9)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    command = make.convert(make.sample("nemo/qwen2"), "--tokenizer", folder)
+    return Refused(command, {"--tokenizer": make.tokenizer(9)})
+
+
 # Adapters
 
 

@@ -47,6 +47,7 @@ def bridge():
     [
         ("qwen3_5", "", {"pp": 2}, 2, NOISE),
         ("gemma3_text", "config.optimizer.decoupled_lr = 0.01", {"tp": 2}, 2, NOISE),
+        ("gemma3_text", "", {}, 1, EXACT),
         (
             "qwen3_vl_moe_tp2",
             "config.model.freeze_vision_model = True; config.model.moe_aux_loss_coeff = 0.5",
@@ -66,7 +67,8 @@ def test_a_moved_run_has_the_losses_of_one_that_stayed(
     script = START.format(start=start, run=run, settings=settings, step="vlm" if image else "gpt")
     stayed = bridge("train", call=script, last_step=8, image=image)
 
-    report = convert(run, out, "megatron", iteration=3, **layout)
+    stock = {"post_norm_eps": 1e-5} if name == "gemma3_text" else {}
+    report = convert(run, out, "megatron", iteration=3, set=stock, **layout)
     assert "not carried" not in "".join(report.notes)
     moved = bridge("train", call=report.how_to_load, last_step=8, image=image, ranks=ranks)
     assert (moved["start"], moved["samples"]) == (3, 6)
@@ -82,7 +84,9 @@ def test_with_the_settings_that_the_report_asks_for_the_schedule_goes_on(bridge,
     )
     stayed = bridge("train", call=script, last_step=5)
     # Trainer's sharded form has no place for the batch size or for the kind of schedule.
-    convert(run, tmp_path / "fsdp", "fsdp", iteration=3, training_state=True)
+    convert(
+        run, tmp_path / "fsdp", "fsdp", iteration=3, training_state=True, accept="post_norm_eps"
+    )
     options = {"training_state": True, "dtype": "bfloat16", "tokenizer": sample / "expected_hf"}
     report = convert(tmp_path / "fsdp", out, "megatron", **options)
     assert "HuggingFaceTokenizer" in report.how_to_load

@@ -99,6 +99,35 @@ def test_a_llama_4_that_trained_beyond_one_chunk_stops(saved, tmp_path):
     assert weightferry.open(run, accept=["attention_chunk_size"]).architecture.attention_chunk_size
 
 
+@pytest.mark.parametrize("default", [{"layernorm_epsilon": 1e-6}, {"bias_activation_fusion": True}])
+def test_a_tower_that_trained_with_nemos_defaults_stops(default, saved, out):
+    weightferry.convert(saved("maverick"), out, "nemo")
+    edit(out, lambda document: document["config"]["vision_transformer_config"].update(default))
+    assert weightferry.open(out).architecture.vision
+    torch.save({"global_step": 500}, out / "weights/common.pt")
+    with pytest.raises(RefusedError, match=r"--text-only.*--accept vision_transformer_config"):
+        weightferry.open(out)
+    assert not weightferry.open(out, text_only=True).architecture.vision
+    assert weightferry.open(out, accept=["vision_transformer_config"]).architecture.vision
+
+
+def test_a_gemma_2_that_nemo_trained_is_exported_as_nemo_computes_it(tmp_path, out, nemo):
+    saved = models.save(tmp_path / "saved", "gemma2", head_dim=256, sliding_window=4096)
+    weightferry.convert(saved, source := tmp_path / "source")
+    last = {n: w for n, w in models.weights(source).items() if "down_proj" in n}
+    models.edit_weights(source, {name: weight / 64 for name, weight in last.items()})
+    classes = {"model": "Gemma2Model", "config": "Gemma2Config2B"}
+    nemo("from_hf", source=source, destination=(run := tmp_path / "run"), **classes)
+    in_nemo = nemo("run", folder=run, ids=models.IDS)["logits"]
+    torch.save({"global_step": 500}, run / "weights/common.pt")
+    with pytest.raises(RefusedError, match="--set post_norm_eps=1e-05"):
+        weightferry.convert(run, out)
+    as_trained = {"post_norm_eps": 1e-5, "max_position_embeddings": 4096}
+    weightferry.convert(run, out, set=as_trained, dtype="float32")
+    assert models.error(in_nemo, models.logits(out)) < 1e-4
+    assert models.error(in_nemo, models.logits(source)) > 0.01
+
+
 def test_a_vision_epsilon_of_the_users_stops(saved, out):
     weightferry.convert(saved("maverick"), out, "nemo")
     edit(out, lambda d: d["config"]["vision_transformer_config"].update(layernorm_epsilon=0.01))

@@ -26,6 +26,7 @@ class ReadOptions:
     base: Architecture | None = None  # supplies the settings that the source cannot state
     base_folder: Location | None = None  # what --base names, if that is a Hugging Face folder
     wants_masters: bool = False  # whether to take an optimizer's float32 copies of the weights
+    text_only: bool = False  # whether a tower will be left out
     merges_adapter: bool = False  # whether --lora was given
     wants_adapter: bool = False  # whether this is the location that --lora names
 

@@ -33,6 +33,7 @@ def read(
         config=request.config,
         base_folder=request.base_folder,
         wants_masters=request.wants_masters,
+        text_only=bool(request.options.get("text_only")),
         merges_adapter=request.lora is not None,
     )
     source = _source_at(place, request, options, findings)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.megatron import hybrid_names, names, providers
 from weightferry.dialects.megatron.blocks import RULES, heads, mamba
-from weightferry.dialects.megatron.bridge import provided
+from weightferry.dialects.megatron.bridge import post_norms, provided
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.settings import arguments, model_config, pattern
 from weightferry.dialects.megatron.sharding import SECTIONS
@@ -30,6 +30,8 @@ ALL_EXPERTS = ".mlp.all_experts."  # in the name of a matrix that all experts sh
 
 _KINDS = ("LoRA", "VLMLoRA", CANONICAL)
 _EXPERT_RANKS = "expert_tensor_parallel_size"
+_TARGETS = "target_modules"
+_POST_NORM = f".{post_norms.NORM}."
 _B, _A = ".linear_out.weight", ".linear_in.weight"
 _HEAD_B = heads.HEAD.replace(".weight", ".adapter" + _B)
 
@@ -121,7 +123,11 @@ def from_weights(
     inventory, every = Inventory(folder, tensors, findings, keys), untied(architecture).shapes()
 
     updates: dict[Weight, Update] = {}
-    for rule, name, (members, *_) in bind(rules, every):
+    bound = list(bind(rules, every))
+    normed = {name.partition(_POST_NORM)[0] for _, name, _ in bound if _POST_NORM in name}
+    if normed:
+        post_norms.report_on_adapter(architecture, base.architecture if base else None, findings)
+    for rule, name, (members, *_) in bound:
         if len(every[members[0]]) != 2:
             continue
         module = name.removesuffix(".weight") + ".adapter"
@@ -133,6 +139,10 @@ def from_weights(
             if not (factors := take_factors(inventory, prefix + _B, prefix + _A)):
                 continue
             b, a = factors
+            if name.removesuffix(".weight") in normed:
+                _object_to_late_update(name, "the norm that follows it", run, findings)
+            elif weights == [HEAD] and architecture.final_logit_softcapping:
+                _object_to_late_update(name, "the cap on the logits", run, findings)
             halves = run.always_halves or architecture.gated_mlp
             if ".linear_fc1." in prefix and len(weights) == 1 and halves:
                 b = _unshuffled(b, run.layout.tp if weights[0].expert is None else run.layout.etp)
@@ -152,6 +162,17 @@ def from_weights(
     return Adapter(
         folder, untied(architecture) if HEAD in updates else architecture, updates, replaced
     )
+
+
+def _object_to_late_update(name: str, step: str, run: AdapterRun, findings: Findings) -> None:
+    """The adapter is added to the output of a whole module, which here does more than multiply."""
+    if _TARGETS not in findings.objected_to:
+        findings.object_to(
+            _TARGETS,
+            f"{run.peft.where}: the adapter trains {name.split('.')[-2]}, and the framework adds "
+            f"its output after {step}. No merged weight and no PEFT adapter computes that. Train "
+            "an adapter on linear_qkv and linear_fc1 alone.",
+        )
 
 
 def _across_expert_ranks(update: Update, run: AdapterRun, findings: Findings) -> Update:

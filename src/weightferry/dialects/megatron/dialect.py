@@ -7,7 +7,7 @@ from weightferry.containers.documents import json_bytes
 from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.dialects.megatron import adapter, hybrid_names, names, padding, providers, tensors
 from weightferry.dialects.megatron.blocks import heads
-from weightferry.dialects.megatron.bridge import provided
+from weightferry.dialects.megatron.bridge import post_norms, provided
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.launch import bridge_ranks, command_line, output_limits
 from weightferry.dialects.megatron.parallel import Layout
@@ -22,6 +22,7 @@ from weightferry.mapping.settings import Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.adapter import Adapter
+from weightferry.side_files import forced_classes
 from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.side_files.tokenizer_config import portable_with_record
 from weightferry.state_dict import ConfigFile, StateDict
@@ -30,6 +31,8 @@ from weightferry.tensors.in_memory import InMemory
 from weightferry.units import round_up
 
 T = TypeVar("T")
+
+_BORROWED_CLASSES = "LlamaTokenizer", "GPT2Tokenizer", "Qwen2Tokenizer"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,7 @@ class Megatron(Dialect):
     legacy_model: bool = False
     written_by_us: bool = False  # whether a source's settings were written for the model itself
     checkpoint_version: float = 3.0  # of a source
+    was_trained: bool = False  # whether a source has been trained since it was imported
 
     def read(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:
         architecture, run = run_settings.read(
@@ -52,8 +56,10 @@ class Megatron(Dialect):
             findings.warn(warning)
         if found := run_settings.provider_of(state, options, findings):
             provider, cfg = found
+            provider.report_on_source(architecture, findings, self.was_trained)
             model = provided.read(provider, state, architecture, cfg, findings)
         else:
+            post_norms.report_on_source(architecture, findings, self.was_trained)
             cfg = run_settings.leading_config(state, options, findings)
             if pattern.is_stated(cfg):
                 state = hybrid_names.with_plain_names(state, pairs=pattern.has_pairs(cfg))
@@ -96,9 +102,10 @@ class Megatron(Dialect):
         if provider := self._provider(model):
             provided.require_fit(provider, self.layout, a)
             config = ConfigFile({"model": provided.config(provider, model)})
+            # Without sizes in `args`, pretrain_gpt.py cannot take it for a plain model.
+            args = self._padding_arguments(model) | post_norms.saved_arguments(a)
             return StateDict(
-                # Without sizes in `args`, pretrain_gpt.py cannot take it for a plain model.
-                configs={ARGS: ConfigFile(self._padding_arguments(model)), RUN_CONFIG: config},
+                configs={ARGS: ConfigFile(args), RUN_CONFIG: config},
                 tensors=provided.write(provider, model),
                 unstacked=provided.unstacked(provider, a),
                 files=_side_files(model, findings),
@@ -252,6 +259,7 @@ class MegatronRanks(Megatron):
         if provider := self._provider(model):
             provided.require_fit(provider, self.layout, a)
             args = provided.as_built(provider, self.layout).arguments(experts=a.num_experts > 0)
+            args |= post_norms.saved_arguments(a)
             config = provided.config(provider, model, self.layout)
             shards = provided.write_shards(provider, model, self.layout)
         else:
@@ -298,11 +306,12 @@ def _as_built(named: dict[str, T], a: Architecture) -> dict[str, T]:
 def _side_files(model: Model, findings: Findings) -> dict[str, Tensor]:
     """transformers 5 trusts the class in a tokenizer's config only for some types of model.
 
-    Mistral's and Phi-3's name Llama's class, which would split text otherwise unless a config.json
-    beside it has their type.
+    Mistral's and Phi-3's name Llama's class, OLMo 3's GPT-2's and Qwen3.5's Qwen2's. Each of those
+    would split text otherwise, unless a config.json beside it has the model's type.
     """
-    files = portable_with_record(model.files, findings)
-    named = Tokenizer(model.files).config.get("tokenizer_class")
-    if not str(named).startswith("LlamaTokenizer") or model.family in (None, "llama"):
+    files, tokenizer = portable_with_record(model.files, findings), Tokenizer(model.files)
+    named = str(tokenizer.config.get("tokenizer_class"))
+    needs_type = named.startswith(_BORROWED_CLASSES) and model.family not in (None, "llama")
+    if not needs_type or forced_classes.is_overruled(tokenizer, model.family):
         return files
     return files | {"config.json": InMemory(json_bytes({"model_type": model.family}))}

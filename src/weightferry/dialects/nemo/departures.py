@@ -6,7 +6,9 @@ NeMo has trained have learnt NeMo's function, and there the user has to choose.
 
 from collections.abc import Callable
 
-from weightferry.dialects.nemo import classes
+from weightferry.dialects.megatron.bridge import post_norms
+from weightferry.dialects.nemo import classes, vision
+from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
 from weightferry.model.features import Size
@@ -19,6 +21,23 @@ def report(
         _of_llama4(a, cfg, trained=was_trained())
     elif cls is classes.GEMMA2:
         _of_gemma2(a, cfg, trained=was_trained())
+
+
+def report_tower(tower: TypedConfig, findings: Findings, *, trained: bool) -> None:
+    if vision.runs_as_original(tower):
+        return
+    difference = (
+        "NeMo runs this vision tower with an approximate GELU or with an epsilon of its own, and "
+        "the output has the original model's: the exact GELU and 1e-5."
+    )
+    if trained:
+        findings.object_to(
+            vision.TOWER,
+            f"{difference} So on images it would differ from the model that was trained. To "
+            "convert the language model alone, pass --text-only.",
+        )
+    else:
+        findings.note(difference)
 
 
 def _of_llama4(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
@@ -46,6 +65,7 @@ def _of_llama4(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
 
 
 def _of_gemma2(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
+    post_norms.report_on_source(a, cfg.findings, trained)
     if not a.sliding_window:
         return
     if trained:

@@ -41,6 +41,9 @@ class Nemo(Dialect):
         document, where = file = state.configs[MODEL_YAML]
         cls, cfg, a = model_yaml.read(file, options, findings, vocab_size=1)
         departures.report(cls, a, cfg, self.was_trained)
+        if a.vision and not options.text_only:
+            tower = TypedConfig(document["config"][vision.TOWER], where)
+            departures.report_tower(tower, findings, trained=self.was_trained())
         layout = arguments.layout(TypedConfig(document["config"], where))
         run = Run(
             parallelism=layout.sizes(experts=a.num_experts > 0),

@@ -10,12 +10,12 @@ from weightferry.model.blocks.towers import Vision, VisionTower
 
 OMNI_MODEL = "nemo.collections.vlm.llama4.model.base.Llama4OmniModel"
 OMNI_CONFIG = "nemo.collections.vlm.llama4.model.base.Llama4OmniConfig"
+TOWER = "vision_transformer_config"  # its section of the config
 TEXT_PREFIX = names.TEXT
 PREFIXES = ("vision_model.", "vision_projection.")
 
 _EPSILON = 1e-5  # transformers' for these norms, whatever a config says
-# NeMo's default. With its approximate GELU it moves the features by 1e-4, far less than bfloat16.
-_NEMO_EPSILON = 1e-6
+_NEMO_EPSILON = 1e-6  # its default
 _FIELDS = {
     "hidden_size": "hidden_size",
     "num_layers": "num_hidden_layers",
@@ -66,15 +66,14 @@ def read(tower: TypedConfig, projector: TypedConfig) -> Vision:
     epsilon = tower.get("layernorm_epsilon", float, _NEMO_EPSILON)
     if epsilon not in (_EPSILON, _NEMO_EPSILON):
         tower.object_to("layernorm_epsilon", epsilon)
-    elif tower.get("bias_activation_fusion", bool) or epsilon != _EPSILON:
-        tower.findings.warn(
-            "NeMo ran the vision tower with an approximate GELU or with an epsilon of its own. "
-            "The output has those of the original model, the exact GELU and 1e-5, so its results "
-            "differ slightly."
-        )
     values = {name: tower.raw(key) for key, name in _FIELDS.items()}
-    found: Vision = tower.typed("vision_transformer_config", values, Vision)
+    found: Vision = tower.typed(TOWER, values, Vision)
     return found
+
+
+def runs_as_original(tower: TypedConfig) -> bool:
+    epsilon = tower.get("layernorm_epsilon", float, _NEMO_EPSILON)
+    return epsilon != _NEMO_EPSILON and not tower.get("bias_activation_fusion", bool)
 
 
 def held(vision: Vision) -> Vision:
@@ -106,6 +105,6 @@ def omni_config(a: Architecture, language: Values) -> Values:
     return precision | {
         "_target_": OMNI_CONFIG,
         "language_transformer_config": language,
-        "vision_transformer_config": tower | precision,
+        TOWER: tower | precision,
         "vision_projection_config": projector | precision,
     }

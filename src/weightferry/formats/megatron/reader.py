@@ -36,14 +36,16 @@ SIDE_FILES = "tokenizer"  # where Megatron-Bridge keeps them too
 
 
 def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
-    name, dialect = "megatron", Megatron(written_by_us=(folder / sidecar.NAME).is_file())
+    is_ours = (folder / sidecar.NAME).is_file()
+    name, dialect = "megatron", Megatron(written_by_us=is_ours)
     modelopt.check_folder(folder, findings)
     if ranks := list(filter(rank_reader.FOLDER.fullmatch, folder.names())):
         first = TorchFile.open(folder / ranks[0] / rank_reader.FILE)
         modelopt.check_rank_file(first, findings)
         container, is_legacy = "a file for each rank", rank_reader.is_legacy(first)
         name = "megatron-legacy" if is_legacy else "megatron-torch"
-        state = StateDict(where=folder, configs=_configs(first.content, first.file, folder))
+        common = first.content
+        state = StateDict(where=folder, configs=_configs(common, first.file, folder))
         version = fpdt.row_order(state, rank_reader.checkpoint_version(first), options, findings)
         dialect = replace(dialect, legacy_model=is_legacy, checkpoint_version=version)
         layout = run_settings.layout_of(state, options)
@@ -52,7 +54,8 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         state = optimizer.with_state_in_ranks(state, folder, first, by_rank)
     elif index := fsdp_dtensor.index_in(folder):
         container = fsdp_dtensor.NAME
-        configs = _configs(fsdp_dtensor.common_state(index), folder, folder)
+        common = fsdp_dtensor.common_state(index)
+        configs = _configs(common, folder, folder)
         state = replace(fsdp_dtensor.read(index, folder, findings), configs=configs)
         fsdp_dtensor.require_parts_apart(state, run_settings.layout_of(state, options))
         state = optimizer.with_state_in_keys(state, folder, index, fsdp_dtensor.rename)
@@ -60,7 +63,8 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         _require_backends_file(folder)
         index = global_keys.index_in(folder)
         container = "torch_dist" if index else "zarr"
-        configs = _configs(*_common_state(folder, index), folder)
+        common, file = _common_state(folder, index)
+        configs = _configs(common, file, folder)
         state = replace(global_keys.read(folder, index, findings, unwrapped), configs=configs)
         state = optimizer.with_state_in_keys(state, folder, index, unwrapped)
 
@@ -72,7 +76,7 @@ def read(folder: Location, options: ReadOptions, findings: Findings) -> Source:
         files = side_files.collect(folder / SIDE_FILES, findings, checkpoint=folder)
     return Source(
         state=replace(state, files=files),
-        dialect=dialect,
+        dialect=replace(dialect, was_trained=not (is_ours or _is_at_step_0(common))),
         format=name,
         folder=folder,
         container=container,
@@ -93,6 +97,12 @@ def read_adapter(folder: Location, findings: Findings) -> Source | None:
         folder=folder,
         summarise_adapter=adapter.summarise,
     )
+
+
+def _is_at_step_0(common: Any) -> bool:
+    """An importer records that. A trainer such as verl records no step at all."""
+    step = common.get("iteration") if isinstance(common, dict) else None
+    return isinstance(step, int | str) and step in (0, iterations.RELEASE)
 
 
 def _require_backends_file(folder: Location) -> None:

@@ -71,7 +71,8 @@ class AnyAttention(Residual, frozen=True, kw_only=True):
         return int(self.head_dim * self.partial_rotary_factor)
 
     def multiplier(self, name: str) -> float:
-        return float(getattr(self, name) or self.head_dim**-0.5)
+        is_default = name == "attention_scale" and not self.attention_scale
+        return float(self.head_dim**-0.5) if is_default else super().multiplier(name)
 
     def in_effect(self, length: int) -> Self:
         idle = list(_ROPE) if self.positions != "rope" else []
@@ -82,7 +83,7 @@ class AnyAttention(Residual, frozen=True, kw_only=True):
         if (self.attn_temperature_floor or length + 1) > length or self.has_rope:
             idle += "attn_temperature_floor", "attn_temperature_scale"
         plain = replace(
-            self,
+            super().in_effect(length),
             attention_scale=self.multiplier("attention_scale"),
             rope_scaling=self._scaling_in_effect(),
         )
@@ -109,6 +110,7 @@ class Attention(AnyAttention, frozen=True, kw_only=True):
     attention_sinks: bool = False  # each head has a learned logit that only takes attention away
     qk_norm_across_heads: bool = False  # `qk_norm` takes all the heads as one vector
     value_norm: bool = False  # each head's value is normed, without weights
+    post_norm_eps: Positive | None = None  # of the norm after the branch; None is `norm_eps`
     # Ministral 3 multiplies a query by 1 + beta * log(1 + position // length).
     llama_4_scaling_beta: float | None = None
     llama_4_scaling_length: Size | None = None

@@ -139,9 +139,22 @@ class Residual(Normed, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def _output(self, role: str, width: int, *, bias: bool) -> Param:
-        """The branch's last matrix. A norm after it would cancel a scale in it."""
-        absorbs = None if self.post_norms else "residual_scale"
+        """The branch's last matrix. A norm after it cancels a scale in it, but for its epsilon."""
+        normed = "post_norm_eps" if self.norm_eps else None
+        absorbs = normed if self.post_norms else "residual_scale"
         return Param(role, (self.hidden_size, width), "matrix", bias, absorbs=absorbs)
+
+    def multiplier(self, name: str) -> float:
+        """Dividing a norm's epsilon by k * k does the same as multiplying its input by k."""
+        if name == "post_norm_eps":
+            return float((getattr(self, name) or self.norm_eps) ** -0.5)
+        return super().multiplier(name)
+
+    def in_effect(self, length: int) -> Self:
+        if "post_norm_eps" not in self.defaults():  # only some kinds of block have it
+            return self
+        own = getattr(self, "post_norm_eps", None) or self.norm_eps
+        return replace(self, post_norm_eps=own if self.post_norms else None)
 
 
 @lru_cache(maxsize=64)

@@ -51,6 +51,7 @@ class Mlp(FeedForward, frozen=True, kw_only=True):
 
     intermediate_size: Size
     double_wide: ByLayer = False
+    post_norm_eps: Positive | None = None  # of the norm after the branch; None is `norm_eps`
 
     def _branch(self) -> Iterator[Param]:
         yield from self._mlp("", self.intermediate_size * (2 if self.double_wide else 1))

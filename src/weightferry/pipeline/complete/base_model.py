@@ -18,6 +18,7 @@ _TUNABLE = (
     "max_position_embeddings",
     "tie_word_embeddings",
     "norm_eps",
+    "post_norm_eps",
     "rope_theta",
     "rope_scaling",
     "sliding_window",

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from weightferry.dialects.megatron import hybrid_names, names, tensors
 from weightferry.dialects.megatron.blocks import RANK_RULES, RULES
-from weightferry.dialects.megatron.bridge import towers
+from weightferry.dialects.megatron.bridge import post_norms, towers
 from weightferry.dialects.megatron.bridge.provider import Nesting, OpaqueNames, Provider
 from weightferry.dialects.megatron.launch import bridge_ranks
 from weightferry.dialects.megatron.parallel import Layout
@@ -54,7 +54,9 @@ def architecture(provider: Provider, cfg: TypedConfig, vocab_size: int) -> Archi
 
 
 def read_back(provider: Provider, a: Architecture, vocab_size: int) -> Architecture:
-    return architecture(provider, TypedConfig(_settings(provider, a), "the output"), vocab_size)
+    held = architecture(provider, TypedConfig(_settings(provider, a), "the output"), vocab_size)
+    is_corrected = provider.after_loading is post_norms.correct_epsilon  # to any epsilon
+    return held.replace(post_norm_eps=a.post_norm_eps) if is_corrected else held
 
 
 def with_origin(provider: Provider, model: Model, cfg: TypedConfig) -> Model:

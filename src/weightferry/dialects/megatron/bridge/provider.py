@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.megatron.names import TEXT
 from weightferry.dialects.megatron.sharding import ShardedRule
+from weightferry.findings import Findings
 from weightferry.mapping.settings import Setting, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
@@ -82,6 +84,9 @@ class Provider:
     after_loading: Callable[[Architecture], str] = lambda a: ""
     # Where the class departs from the model. The second argument says whether it is being written.
     warnings: Callable[[Architecture, bool], Iterable[str]] = lambda a, writing: ()
+    # Reports where a source may have run otherwise than its config says. The last argument says
+    # whether it was trained.
+    report_on_source: Callable[[Architecture, Findings, bool], None] = post_norms.report_on_source
 
     tower: tuple[str, ...] = ()  # the prefixes of its towers' tensors, in the rules and as stored
     opaque: OpaqueNames | None = None  # unless `rules` name those tensors

@@ -105,6 +105,5 @@ PROVIDERS = [
             *(Carry("attn_logit_softcapping"), Carry("final_logit_softcapping")),
         ],
         layer_specs=["gemma2_layer_spec"],
-        warnings=post_norms.warnings,
     ),
 ]

@@ -10,6 +10,7 @@ from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.providers import gemma3
 from weightferry.dialects.megatron.settings.common import pattern_of
 from weightferry.dialects.megatron.sharding import COPIED, ROWS, ShardedRule
+from weightferry.findings import Findings
 from weightferry.mapping.rules import Fuse, Step, key_value_heads, under
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
@@ -130,16 +131,24 @@ def _correct_value_norm(a: Architecture) -> str:
     )
 
 
+def _value_norm_fault(a: Architecture) -> str:
+    return (
+        f"Megatron-Bridge norms the attention's values with the epsilon {_DENSE_VALUE_EPS:g}, "
+        f"where the model has {a.norm_eps:g}, and has no setting for it."
+    )
+
+
 def _value_norm_warnings(a: Architecture, writing: bool) -> Iterator[str]:
-    if a.norm_eps != _DENSE_VALUE_EPS:
-        yield (
-            f"Megatron-Bridge norms the attention's values with the epsilon {_DENSE_VALUE_EPS:g}, "
-            f"where the model has {a.norm_eps:g}, and has no setting for it. "
-            + (
-                "The call below corrects that. A training script must do the same."
-                if writing
-                else "Unless the run corrected that, its logits differ slightly from the output's."
-            )
+    if writing and a.norm_eps != _DENSE_VALUE_EPS:
+        yield f"{_value_norm_fault(a)} The call below corrects that. Do the same in training."
+
+
+def _report_value_norm(a: Architecture, findings: Findings, trained: bool) -> None:
+    if trained and a.norm_eps != _DENSE_VALUE_EPS:
+        findings.object_to(
+            "value_norm",
+            f"{_value_norm_fault(a)} The output has the model's epsilon there, so it is the model "
+            "that was trained only if the run corrected that.",
         )
 
 
@@ -188,6 +197,7 @@ GEMMA4_DENSE = Provider(
     lacks_parallelism=["pp"],
     after_loading=_correct_value_norm,
     warnings=_value_norm_warnings,
+    report_on_source=_report_value_norm,
 )
 
 GEMMA4_EXPERTS = Provider(

@@ -2,7 +2,7 @@
 
 from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.megatron import names, providers
-from weightferry.dialects.megatron.bridge import provided
+from weightferry.dialects.megatron.bridge import post_norms, provided
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.settings import arguments, forks, model_config, pattern, releases
@@ -51,12 +51,13 @@ def read(
             uncertain = UncertainLength("the run's seq_length", a.max_position_embeddings)
 
     layout = arguments.layout(cfg)
-    # Beside a provider's config, our own `args` say nothing but how we padded the vocabulary.
+    # Beside a provider's config, our own `args` say only what that has no key for.
     saved = state.configs.get(ARGS)
-    padded = TypedConfig(saved.values, saved.where) if saved and not has_args else cfg
+    own = TypedConfig(saved.values, saved.where) if saved and not has_args else cfg
+    a = post_norms.with_saved_epsilon(a, own)
     run = Run(
         parallelism=layout.sizes(experts=a.num_experts > 0),
-        padding=(arguments if has_args else model_config).padding(padded, layout.tp),
+        padding=(arguments if has_args else model_config).padding(own, layout.tp),
         trained_length=cfg.get("seq_length", Size, 0),
         uncertain_length=uncertain,
     )
