@@ -57,7 +57,7 @@ def test_a_merged_adapter_computes_what_peft_does(recipe, saved, tmp_path, out):
 
 def test_olmo_3_goes_to_megatron_without_its_yarn_and_gets_it_back(tmp_path, out):
     source = models.save(tmp_path / "hf", "olmo3_yarn", rope_theta=500_000.0)  # as released
-    with pytest.raises(weightferry.RefusedError, match="only to all layers") as refusal:
+    with pytest.raises(weightferry.RefusedError, match="YaRN to all layers") as refusal:
         weightferry.convert(source, out, "megatron")
     assert str(refusal.value).count("--accept") == 1
     weightferry.convert(source, out, "megatron", accept="rope_scaling")

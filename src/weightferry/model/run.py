@@ -34,3 +34,4 @@ class Run:
     padding: Padding | None = None
     trained_length: int = 0  # of the sequences on which it computed exactly this architecture
     uncertain_length: UncertainLength | None = None
+    changed_features: tuple[str, ...] = ()  # in which it is known to depart from its base

@@ -11,7 +11,13 @@ from weightferry.dialects.megatron.bridge import post_norms, provided
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.launch import bridge_ranks, command_line, output_limits
 from weightferry.dialects.megatron.parallel import Layout
-from weightferry.dialects.megatron.settings import arguments, config_writer, model_config, pattern
+from weightferry.dialects.megatron.settings import (
+    arguments,
+    config_writer,
+    model_config,
+    pattern,
+    rope_limits,
+)
 from weightferry.dialects.megatron.settings.arguments import ARGS
 from weightferry.dialects.megatron.settings.common import within_plain_length
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
@@ -58,6 +64,8 @@ class Megatron(Dialect):
             provider, cfg = found
             provider.report_on_source(architecture, findings, self.was_trained)
             model = provided.read(provider, state, architecture, cfg, findings)
+            if self.was_trained:
+                provider.objections(model, findings)
         else:
             post_norms.report_on_source(architecture, findings, self.was_trained)
             cfg = run_settings.leading_config(state, options, findings)
@@ -69,7 +77,8 @@ class Megatron(Dialect):
 
     def read_config(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:
         cfg = model_config.config_in(state.configs[RUN_CONFIG], options, findings)
-        model = Model(run_settings.of_bridge(cfg, model_config.vocabulary_size(cfg)), {})
+        a = run_settings.of_bridge(cfg, model_config.vocabulary_size(cfg))
+        model = Model(a if self.written_by_us else run_settings.as_computed(a, cfg), {})
         provider = providers.named_in(cfg)
         return provided.with_origin(provider, model, cfg) if provider else model
 
@@ -79,10 +88,13 @@ class Megatron(Dialect):
         return adapter.read(state, base, options, findings)
 
     def read_back(self, model: Model) -> Architecture:
-        a = model.architecture
-        if provider := providers.chosen_for(a):
-            return provided.read_back(provider, within_plain_length(a), self._vocabulary_rows(a))
-        written = self._model_arguments(within_plain_length(a)) | self._head_arguments(a)
+        provider = providers.chosen_for(model.architecture)
+        a = within_plain_length(rope_limits.nearest(model.architecture, provider))
+        if a.linear_attention_layers or a.kimi_delta_layers:
+            a = a.replace(hidden_act="silu")  # their convolutions take no other
+        if provider:
+            return provided.read_back(provider, a, self._vocabulary_rows(a))
+        written = self._model_arguments(a) | self._head_arguments(a)
         held = arguments.TABLE.architecture(
             TypedConfig(written, "the output"), vocab_size=self._vocabulary_rows(a)
         )
@@ -90,9 +102,12 @@ class Megatron(Dialect):
 
     def raise_objections(self, model: Model, findings: Findings) -> None:
         output_limits.object_to_latent_norms(model, findings)
-        output_limits.object_to_yarn_in_some_layers(model.architecture, findings)
-        if not self._provider(model):
-            output_limits.require_attention_last(model.architecture)
+        a = model.architecture
+        output_limits.object_to_scaling(a, providers.chosen_for(a), findings)
+        if provider := self._provider(model):
+            provider.objections(model, findings)
+        else:
+            output_limits.require_attention_last(a)
 
     def _provider(self, model: Model) -> Provider | None:
         return providers.for_torch_dist(model)

@@ -76,6 +76,8 @@ class NemoClass:
         kept = {key: value for key, value in values.items() if not _IGNORED.match(key)}
         if kept["position_embedding_type"] == "yarn":
             kept["position_embedding_type"] = "rope"
+        if a.num_experts:  # up to megatron-core 0.14, such a model has biases only on QKV
+            kept["add_bias_linear"] = False
         if not self.mixes_layers and a.num_experts:
             kept["moe_layer_freq"] = 1
         return kept | Table(*self.own).write(a)

@@ -70,7 +70,8 @@ def as_sidecar(base: Base, as_read: Model, dialect: Dialect, findings: Findings)
         for name in sorted(differing)
         if name not in _LAYOUT
     }
-    if other := [text for name, text in contrasts.items() if name not in _TUNABLE]:
+    tunable = {*_TUNABLE, *as_read.run.changed_features}
+    if other := [text for name, text in contrasts.items() if name not in tunable]:
         raise RefusedError(
             f"--base {base.location} is another architecture: {'; '.join(other)}. Name the model "
             "that the run started from, or pass only --tokenizer."

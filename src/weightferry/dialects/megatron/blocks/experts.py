@@ -38,6 +38,12 @@ def _read_router(cfg: TypedConfig, features: Features) -> Values:
     return {}
 
 
+def _write_router(a: Architecture) -> Values:
+    """Megatron rejects a softmax over one chosen expert, whose router would never learn."""
+    is_rejected = a.router_score == "softmax" and a.num_experts_per_tok == 1
+    return {"moe_router_pre_softmax": True} if is_rejected else {}
+
+
 def _read_router_bias(cfg: TypedConfig, features: Features) -> Values:
     """`add_bias_linear` has given the router a bias since the release that added GPT-OSS."""
     is_earlier = releases.is_from_training(cfg) and not cfg.has_key("softmax_type")
@@ -116,7 +122,7 @@ SETTINGS = Table(
         spelling=Spelling(str, {"softmax": "softmax", "sigmoid": "sigmoid"}),
     ),
     Carry("moe_router_pre_softmax", "norm_topk_prob", spelling=NEGATED),
-    Derived(_read_router),
+    Derived(_read_router, _write_router),
     Derived(_read_router_bias),
     Carry("moe_router_topk_scaling_factor", "routed_scaling_factor"),
     Carry("moe_router_enable_expert_bias", "router_bias"),

@@ -13,6 +13,7 @@ from weightferry.mapping.settings import Derived, Features, Switch, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
 from weightferry.model.blocks.towers import DeepstackTower, DeepstackVision
+from weightferry.model.rope import LinearScaling
 
 PREFIX = "vision_model."
 
@@ -86,6 +87,7 @@ def with_tower(provider: Provider, model_type: str, config_class: str) -> Provid
             Switch("use_hf_vision_model", False),
         ],
         own_keys=[*provider.own_keys, "num_position_embeddings"],  # only the tower's config counts
+        lacks_scalings=(LinearScaling, *towers.NOT_FOR_MULTIMODAL_ROPE),
         more_config=more_config,
         hf_config=lambda cfg, a: provider.hf_config(cfg, a) | towers.read_settings(cfg, a),
         rules=[*provider.rules, *_RULES],

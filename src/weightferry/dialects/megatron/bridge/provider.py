@@ -11,6 +11,7 @@ from weightferry.findings import Findings
 from weightferry.mapping.settings import Setting, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
+from weightferry.model.rope import RopeScaling
 
 Rename = Callable[[str, Architecture], str]
 
@@ -75,6 +76,8 @@ class Provider:
     # Whether torch_dist stacks the layers. A pattern or a mix of MLPs and experts never does.
     stacks_layers: Callable[[Architecture], bool] = lambda a: True
 
+    # The kinds of RoPE scaling that it has settings for, but ignores or rejects.
+    lacks_scalings: tuple[type[RopeScaling], ...] = ()
     # The parallel sizes that it takes no other value than 1 for, by the names of our options.
     lacks_parallelism: Sequence[str] = ()
     # The class that computes the same under tensor parallelism, if this one cannot run there.
@@ -84,6 +87,8 @@ class Provider:
     after_loading: Callable[[Architecture], str] = lambda a: ""
     # Where the class departs from the model. The second argument says whether it is being written.
     warnings: Callable[[Architecture, bool], Iterable[str]] = lambda a, writing: ()
+    # Objects to a model that it would run otherwise than transformers, for no feature's sake.
+    objections: Callable[[Model, Findings], None] = lambda model, findings: None
     # Reports where a source may have run otherwise than its config says. The last argument says
     # whether it was trained.
     report_on_source: Callable[[Architecture, Findings, bool], None] = post_norms.report_on_source

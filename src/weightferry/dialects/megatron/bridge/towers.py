@@ -12,22 +12,17 @@ from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model, Weight
 from weightferry.model.blocks.towers import OpaqueTower
-from weightferry.model.rope import LinearScaling
+from weightferry.model.rope import Llama3Scaling, YarnScaling
 from weightferry.tensors import Tensor
 
 # For a tower that transformers has under `model.`, and Bridge at the top.
 UNDER_MODEL = OpaqueNames(to_bridge=[(r"^model\.", "")], to_hf=[("^", "model.")])
+NOT_FOR_MULTIMODAL_ROPE = Llama3Scaling, YarnScaling
 
 
 def multimodal_rope(*, interleaved: bool) -> Derived:
-    """Such a class applies no RoPE scaling but the linear one, whatever its config says."""
-
     def read(cfg: TypedConfig, features: Features) -> Values:
-        scaling = features["rope_scaling"]
-        return {
-            "mrope_interleaved": interleaved,
-            "rope_scaling": scaling if isinstance(scaling, LinearScaling) else None,
-        }
+        return {"mrope_interleaved": interleaved}
 
     def write(a: Architecture) -> Values:
         return {"position_embedding_type": "mrope", "mrope_section": list(a.mrope_section or ())}

@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from weightferry.dialects.interface import RELEASED_NORM_EPS
-from weightferry.dialects.megatron.settings.rope import (
-    STOCK_BASE,
-    STOCK_LLAMA3_FACTOR,
-    has_yarn_in_some_layers,
-)
-from weightferry.errors import RefusedError
+from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.settings import rope_limits
+from weightferry.dialects.megatron.settings.rope import STOCK_BASE, STOCK_LLAMA3_FACTOR
+from weightferry.errors import RefusedError, show
 from weightferry.findings import Findings
 from weightferry.model import Architecture, Model
 from weightferry.model.blocks.latent_attention import LATENT_NORM_EPS
@@ -48,6 +46,12 @@ def script_obstacles(a: Architecture) -> Iterator[Obstacle]:
                 f"change the type of {flag} to float in its parser",
             )
     if not a.latent_attention:
+        if isinstance(scaling, YarnScaling) and a.num_nextn_predict_layers:
+            yield Obstacle(
+                "rope_scaling",
+                "pretrain_gpt.py rejects YaRN together with prediction layers.",
+                "let yarn pass the checks of mtp_num_layers in its validate_args",
+            )
         return
     if isinstance(scaling, YarnScaling) and (scaling.beta_fast, scaling.beta_slow) != (32, 1):
         yield Obstacle(
@@ -111,12 +115,13 @@ def object_to_legacy_rope_base(a: Architecture, findings: Findings) -> None:
         )
 
 
-def object_to_yarn_in_some_layers(a: Architecture, findings: Findings) -> None:
-    if has_yarn_in_some_layers(a):
+def object_to_scaling(a: Architecture, provider: Provider | None, findings: Findings) -> None:
+    if (reason := rope_limits.obstacle(a, provider)) and a.rope_scaling:
         findings.object_to(
             "rope_scaling",
-            "The model has YaRN only in its layers without a window, and Megatron can apply it "
-            "only to all layers or to none.",
+            f"The model has rope_scaling = {show(a.rope_scaling)}, but {reason}. The output can "
+            "go without it. Converting back restores it, after training too if you name this "
+            "model as the base.",
         )
 
 

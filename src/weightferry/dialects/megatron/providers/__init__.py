@@ -3,6 +3,7 @@
 from functools import cache
 
 from weightferry.dialects.megatron.bridge.provider import Provider
+from weightferry.dialects.megatron.settings import rope_limits
 from weightferry.dialects.megatron.settings.model_config import name_of
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
@@ -28,5 +29,7 @@ def chosen_for(a: Architecture) -> Provider | None:
 
 
 def for_torch_dist(model: Model) -> Provider | None:
+    a = model.architecture
     preferred = (each for each in every() if not each.tower and each.preferred_for(model))
-    return chosen_for(model.architecture) or next(preferred, None)
+    able = (each for each in preferred if rope_limits.nearest(a, each) == a)
+    return chosen_for(a) or next(able, None)

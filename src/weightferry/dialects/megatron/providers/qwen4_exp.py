@@ -13,6 +13,7 @@ from weightferry.dialects.megatron.sharding import COPIED, ROWS, ShardedRule
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Model
+from weightferry.model.rope import Llama3Scaling, YarnScaling
 
 _PACKAGE = "megatron.bridge.models.qwen.modeling_qwen4_exp"
 _MROPE = "qwen4_mrope"
@@ -84,6 +85,7 @@ _TEXT = Provider(
     nesting=_NESTING,
     more_config=_more_config,
     hf_config=lambda cfg, a: {"split_ngram_parts": 128} if a.ngram_layers else {},  # as released
+    lacks_scalings=(Llama3Scaling, YarnScaling),
     lacks_parallelism=["pp"],
     rules=[
         ShardedRule(name, role, tp=ROWS if role == "ngram_table" else COPIED)
@@ -123,6 +125,9 @@ def _tower_config(model: Model) -> Values:
 PROVIDERS = [
     replace(_TEXT, settings=[*_TEXT.settings, Switch(_MROPE, False)]),
     replace(
-        _WITH_TOWER, settings=[*_WITH_TOWER.settings, _MULTIMODAL_ROPE], more_config=_tower_config
+        _WITH_TOWER,
+        settings=[*_WITH_TOWER.settings, _MULTIMODAL_ROPE],
+        more_config=_tower_config,
+        lacks_scalings=_TEXT.lacks_scalings,
     ),
 ]

@@ -8,6 +8,7 @@ from weightferry.dialects.megatron.bridge.provider import OpaqueNames, Provider
 from weightferry.dialects.megatron.providers.gemma3 import GEMMA3_TEXT
 from weightferry.dialects.megatron.providers.gemma4 import GEMMA4_DENSE, GEMMA4_EXPERTS
 from weightferry.dialects.megatron.settings.model_config import named
+from weightferry.findings import Findings
 from weightferry.mapping.settings import Derived, Features, Fixed, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model
@@ -61,6 +62,17 @@ def _gemma3_hf_config(cfg: TypedConfig, a: Architecture) -> Values:
     }
 
 
+def _object_to_large_images(model: Model, findings: Findings) -> None:
+    tokens = towers.settings_of(model)["mm_tokens_per_image"]
+    if (window := model.architecture.sliding_window) and window < tokens:
+        findings.object_to(
+            "sliding_window",
+            f"An image has {tokens:,} tokens, which is more than the window of {window:,}. Each "
+            "then sees all the later ones in transformers, but only those within a window in "
+            "Megatron-Bridge. For the language model alone, pass --text-only.",
+        )
+
+
 GEMMA3 = replace(
     GEMMA3_TEXT,
     classes=[f"{_PACKAGE}.gemma3_vl_provider.Gemma3VLModelProvider"],
@@ -69,6 +81,7 @@ GEMMA3 = replace(
     settings=[*GEMMA3_TEXT.settings, Fixed(tower=_SIGLIP)],
     more_config=_gemma3_config,
     hf_config=_gemma3_hf_config,
+    objections=_object_to_large_images,
     tower=("vision_tower.", "multi_modal_projector."),
     opaque=OpaqueNames(
         to_bridge=[

@@ -24,6 +24,7 @@ GLM4V_MOE = Provider(
     chosen_for=lambda a: a.tower == _TOWER,
     family=lambda a: "glm4v_moe",
     settings=[Fixed(tower=_TOWER), towers.multimodal_rope(interleaved=False)],
+    lacks_scalings=towers.NOT_FOR_MULTIMODAL_ROPE,
     more_config=_more_config,
     hf_config=lambda cfg, a: towers.read_settings(cfg, a) | towers.read_ids(cfg, *_IDS),
     tower=("visual.",),

@@ -22,6 +22,7 @@ QWEN2_5_VL = Provider(
     chosen_for=lambda a: a.tower == _TOWER,
     family=lambda a: "qwen2_5_vl",
     settings=[Fixed(tower=_TOWER), towers.multimodal_rope(interleaved=False)],
+    lacks_scalings=towers.NOT_FOR_MULTIMODAL_ROPE,
     more_config=_more_config,
     hf_config=towers.read_settings,
     tower=("visual.",),

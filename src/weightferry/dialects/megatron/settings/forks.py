@@ -16,7 +16,6 @@ from weightferry.model.features import Positive, Size
 from weightferry.model.rope import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
 
 BASE_KEYS = ("rope_base", "rope_theta")
-SCALING_KEYS = ("rope_scaling", "rope_scaling_type")
 # MindSpeed's spec for Qwen3 builds the stock layer with its own norm kernels.
 PLAIN_SPEC = ["mindspeed_llm.tasks.models.spec.qwen3_spec", "layer_spec"]
 
@@ -43,6 +42,13 @@ def without_placeholders(args: Values) -> Values:
     if isinstance(counts := values.get("num_experts"), list) and len(counts) == 1:
         values["num_experts"] = counts[0]  # Megatron-DeepSpeed may give one for each layer
     return values
+
+
+def has_own_scaling(cfg: TypedConfig) -> bool:
+    """In a model config, `rope_scaling` is the stock switch for Llama 3's."""
+    return cfg.raw("rope_scaling") not in (None, True, False, "", {}) or bool(
+        cfg.raw("rope_scaling_type")
+    )
 
 
 def _read_positions(cfg: TypedConfig, features: Features) -> Values:

@@ -40,12 +40,6 @@ class RopeKeys(NamedTuple):
 _LATENT_KEYS = YarnKeys("rotary_scaling_factor", "mscale", prefix="")
 
 
-def has_yarn_in_some_layers(a: Architecture) -> bool:
-    """No class of Megatron holds that, and the nearest model is the one without YaRN."""
-    is_yarn = isinstance(a.rope_scaling, YarnScaling) and not a.compressed_attention
-    return bool(is_yarn and a.rope_local_base_freq and a.sliding_window)
-
-
 def positions(keys: RopeKeys) -> Derived:
     def read(cfg: TypedConfig, features: Features) -> Values:
         before_kinds = "rope" if cfg.raw("use_rotary_position_embeddings") else "learned_absolute"
@@ -69,7 +63,7 @@ def positions(keys: RopeKeys) -> Derived:
         }
         if a.positions == "rope" and a.mrope_section and a.has_tower:
             values |= {_KIND: "mrope", "mrope_section": list(a.mrope_section)}
-        match None if a.latent_attention or has_yarn_in_some_layers(a) else a.rope_scaling:
+        match None if a.latent_attention else a.rope_scaling:
             case LinearScaling(factor):
                 values[keys.linear_factor] = int(factor) if factor.is_integer() else factor
             case Llama3Scaling(factor):

@@ -5,7 +5,14 @@ from weightferry.dialects.megatron import names, providers
 from weightferry.dialects.megatron.bridge import post_norms, provided
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.parallel import Layout
-from weightferry.dialects.megatron.settings import arguments, forks, model_config, pattern, releases
+from weightferry.dialects.megatron.settings import (
+    arguments,
+    forks,
+    model_config,
+    pattern,
+    releases,
+    rope_limits,
+)
 from weightferry.dialects.megatron.settings.arguments import ARGS
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.settings.overlay import Overlay
@@ -14,7 +21,7 @@ from weightferry.errors import DamagedError, show
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
-from weightferry.model.compare import real_differences
+from weightferry.model.compare import differences, real_differences
 from weightferry.model.features import Size
 from weightferry.model.run import Run, UncertainLength
 from weightferry.state_dict import ConfigFile, StateDict
@@ -50,6 +57,9 @@ def read(
         if a.positions != "learned":  # training replaces the model's length with its own
             uncertain = UncertainLength("the run's seq_length", a.max_position_embeddings)
 
+    recorded = a
+    if not ours and cfg.has_key("hidden_size"):
+        a = as_computed(a, cfg)
     layout = arguments.layout(cfg)
     # Beside a provider's config, our own `args` say only what that has no key for.
     saved = state.configs.get(ARGS)
@@ -60,6 +70,7 @@ def read(
         padding=(arguments if has_args else model_config).padding(own, layout.tp),
         trained_length=cfg.get("seq_length", Size, 0),
         uncertain_length=uncertain,
+        changed_features=tuple(differences(recorded, a)),
     )
     return (from_base.unstated(a, base, cfg) if base and not ours else a), run
 
@@ -69,6 +80,11 @@ def of_bridge(cfg: TypedConfig, vocab_size: int) -> Architecture:
         return provided.architecture(provider, cfg, vocab_size)
     model_config.object_to_custom_code(cfg)
     return model_config.BRIDGE_TABLE.architecture(_unpaired(cfg), vocab_size=vocab_size)
+
+
+def as_computed(a: Architecture, cfg: TypedConfig) -> Architecture:
+    provider = providers.named_in(cfg)
+    return rope_limits.as_computed(a, cfg, provider, has_pattern=pattern.is_stated(cfg))
 
 
 def _unpaired(cfg: TypedConfig) -> TypedConfig:

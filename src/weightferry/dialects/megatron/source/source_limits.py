@@ -68,7 +68,7 @@ def _of_core_model(a: Architecture, args: TypedConfig) -> Iterator[tuple[str, st
     if (
         isinstance(scaling, LinearScaling)
         and args.raw(_LINEAR) == scaling.factor
-        and not (passes_linear or _chosen(args, _LINEAR) or _has_fork_scaling(args))
+        and not (passes_linear or _chosen(args, _LINEAR) or forks.has_own_scaling(args))
     ):
         yield (
             f"{_LINEAR} is {factor}, but slime and the stock pretrain_gpt.py up to Megatron 0.18 "
@@ -80,11 +80,7 @@ def _of_core_model(a: Architecture, args: TypedConfig) -> Iterator[tuple[str, st
 
 def _has_stock_llama3(a: Architecture, args: TypedConfig) -> bool:
     is_llama3 = isinstance(a.rope_scaling, Llama3Scaling)
-    return is_llama3 and bool(args.raw("use_rope_scaling")) and not _has_fork_scaling(args)
-
-
-def _has_fork_scaling(args: TypedConfig) -> bool:
-    return any(args.raw(key) for key in forks.SCALING_KEYS)
+    return is_llama3 and bool(args.raw("use_rope_scaling")) and not forks.has_own_scaling(args)
 
 
 def _chosen(args: TypedConfig, *keys: str) -> bool:
