@@ -22,6 +22,8 @@ _IGNORED = re.compile(
     "yarn_|no_rope_freq|window_attn_skip_freq|moe_shared_expert_gate|qk_l2_norm|rope_scaling"
 )
 
+_TANH_GELU = model_config.unfused("nemo.collections.llm.fn.activation.openai_gelu")
+
 # Gemma 2's attention applies this cap. The table refuses it, as megatron-core's own does not.
 _GEMMA2_CAP = "gemma2_attn_logit_softcapping"
 _PLAIN_MODELS = (
@@ -80,7 +82,7 @@ class NemoClass:
             kept["add_bias_linear"] = False
         if not self.mixes_layers and a.num_experts:
             kept["moe_layer_freq"] = 1
-        return kept | Table(*self.own).write(a)
+        return kept | Table(model_config.tanh_gelu(_TANH_GELU), *self.own).write(a)
 
     def read(self, cfg: TypedConfig, vocab_size: int) -> Architecture:
         length = Derived(self._read_length)
@@ -143,15 +145,6 @@ def _read_mistral_window(cfg: TypedConfig, features: Features) -> Values:
     window = features["sliding_window"]
     imported = window and cfg.raw("seq_length") == window - 1
     return {"sliding_window": window - 1} if imported else {}
-
-
-def _write_gemma(a: Architecture) -> Values:
-    gelu = model_config.named("nemo.collections.llm.fn.activation.openai_gelu")
-    return (
-        {"activation_func": gelu, "bias_activation_fusion": False}
-        if a.hidden_act == "gelu_tanh"
-        else {}
-    )
 
 
 def _read_gemma2(cfg: TypedConfig, features: Features) -> Values:
@@ -252,7 +245,7 @@ CLASSES = (
         "gemma.GemmaModel",
         "GemmaConfig",
         reads="(Code)?GemmaConfig",
-        own=[SCALED_EMBEDDING, Derived(writer=_write_gemma)],
+        own=[SCALED_EMBEDDING],
     ),
     NemoClass(
         "deepseek_v3",

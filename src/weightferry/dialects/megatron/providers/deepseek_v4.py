@@ -2,12 +2,14 @@
 
 from msgspec.structs import replace
 
+from weightferry.dialects.interface import RELEASED_NORM_EPS
 from weightferry.dialects.megatron.blocks import hyper_connections, indexer
 from weightferry.dialects.megatron.bridge.provider import Nesting, Provider
 from weightferry.dialects.megatron.settings.common import VARIANT
 from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.dialects.megatron.settings.overlay import Overlay
 from weightferry.dialects.megatron.settings.rope import latent_scaling
+from weightferry.findings import Findings
 from weightferry.mapping.settings import (
     Carry,
     Derived,
@@ -18,7 +20,7 @@ from weightferry.mapping.settings import (
     Values,
 )
 from weightferry.mapping.typed_config import TypedConfig
-from weightferry.model import Architecture
+from weightferry.model import Architecture, Model
 from weightferry.model.features import Count, Positive
 from weightferry.model.rope import YarnScaling
 
@@ -103,10 +105,22 @@ def _write_class(a: Architecture) -> Values:
     }
 
 
+def _object_to_large_epsilon(model: Model, findings: Findings) -> None:
+    """The logits move by about as much as the two epsilons differ."""
+    a = model.architecture
+    if a.norm_eps > RELEASED_NORM_EPS:
+        findings.object_to(
+            "norm_eps",
+            f"Where the residual streams are joined, Megatron has one epsilon for both norm_eps, "
+            f"{a.norm_eps:g}, and hc_eps, {a.hc_eps:g}. That computes something else.",
+        )
+
+
 DEEPSEEK_V4 = Provider(
     classes=[_MODULE + "DeepSeekV4ModelConfig", "DeepSeekV4HybridModelProvider"],
     chosen_for=lambda a: a.compressed_attention,
     family=lambda a: "deepseek_v4",
+    objections=_object_to_large_epsilon,
     nesting=Nesting(_MODULE + "DeepSeekV4ModelBuilder", _MODULE + "DeepSeekV4TransformerConfig"),
     own_keys=_OWN_KEYS.split(),
     settings=[

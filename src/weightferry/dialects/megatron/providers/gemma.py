@@ -6,7 +6,7 @@ the embedding and caps the logits, as these models do. The tensors have the same
 
 import math
 
-from weightferry.dialects.common.gemma_settings import read_gemma2_attention
+from weightferry.dialects.common.gemma_settings import SCALED_EMBEDDING, read_gemma2_attention
 from weightferry.dialects.megatron.bridge import layer_spec, post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.providers import gemma3
@@ -55,7 +55,7 @@ def _write_base(a: Architecture) -> Values:
 
 
 _AS_GEMMA4 = Table(
-    gemma3.EVERY_GEMMA,
+    SCALED_EMBEDDING,
     gemma3.OWN_ROPE,
     Derived(_read_base, _write_base),
     Switch("global_rotary_percent", 1),
@@ -94,14 +94,12 @@ PROVIDERS = [
         after_loading=post_norms.correct_epsilon,
         warnings=layer_spec.warnings,
     ),
-    Provider(
-        classes=["GemmaModelProvider"], family=lambda a: "gemma", settings=[gemma3.EVERY_GEMMA]
-    ),
+    Provider(classes=["GemmaModelProvider"], family=lambda a: "gemma", settings=[SCALED_EMBEDDING]),
     Provider(
         classes=["Gemma2ModelProvider"],
         family=lambda a: "gemma2",
         settings=[
-            *(gemma3.EVERY_GEMMA, post_norms.SETTINGS, Derived(read_gemma2_attention)),
+            *(SCALED_EMBEDDING, post_norms.SETTINGS, Derived(read_gemma2_attention)),
             *(Carry("attn_logit_softcapping"), Carry("final_logit_softcapping")),
         ],
         layer_specs=["gemma2_layer_spec"],

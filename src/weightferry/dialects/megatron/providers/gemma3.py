@@ -3,7 +3,6 @@
 from weightferry.dialects.common.gemma_settings import SCALED_EMBEDDING
 from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
-from weightferry.dialects.megatron.settings.model_config import named
 from weightferry.mapping.settings import Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
@@ -13,11 +12,6 @@ from weightferry.model.rope import LinearScaling
 PACKAGE = "megatron.bridge.models.gemma"
 _PATTERN = "interleaved_attn_pattern"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-# The fused kernel that the common settings ask for does not run inside experts.
-TANH_GELU: Values = {
-    "activation_func": named("megatron.core.activations.fast_gelu"),
-    "bias_activation_fusion": False,
-}
 
 
 def _read_windows(cfg: TypedConfig, features: Features) -> Values:
@@ -70,10 +64,6 @@ def _read_factor(cfg: TypedConfig, features: Features) -> Values:
     return {"rope_scaling": LinearScaling(factor) if factor != 1 else None}
 
 
-EVERY_GEMMA = Table(
-    SCALED_EMBEDDING,
-    Derived(writer=lambda a: TANH_GELU if a.hidden_act == "gelu_tanh" else {}),
-)
 # These classes replace the rotary embedding, so that the common settings do not reach it.
 ROPE_KEYS = (
     *("position_embedding_type", "rotary_base", "rotary_percent"),
@@ -97,7 +87,7 @@ GEMMA3_TEXT = Provider(
     family=lambda a: "gemma3_text",
     own_keys=(*ROPE_KEYS, *WINDOW_KEYS),
     settings=[
-        *(EVERY_GEMMA, OWN_ROPE, TWO_BASES, WINDOWS, post_norms.SETTINGS),
+        *(SCALED_EMBEDDING, OWN_ROPE, TWO_BASES, WINDOWS, post_norms.SETTINGS),
         Derived(_read_factor, _write_factor),
     ],
     layer_specs=["gemma3_layer_spec"],

@@ -3,12 +3,17 @@
 import re
 from collections.abc import Callable, Iterator
 
-from weightferry.dialects.common.gemma_settings import read_shared_layers, write_shared_layers
+from weightferry.dialects.common.gemma_settings import (
+    SCALED_EMBEDDING,
+    read_shared_layers,
+    write_shared_layers,
+)
 from weightferry.dialects.megatron import names
 from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.providers import gemma3
 from weightferry.dialects.megatron.settings.common import pattern_of
+from weightferry.dialects.megatron.settings.model_config import TANH_GELU
 from weightferry.dialects.megatron.sharding import COPIED, ROWS, ShardedRule
 from weightferry.findings import Findings
 from weightferry.mapping.rules import Fuse, Step, key_value_heads, under
@@ -111,7 +116,7 @@ def _write_dense_windows(a: Architecture) -> Values:
 
 def _write_dense(a: Architecture) -> Values:
     # The branch for a layer's own embedding has this activation, whatever the config says.
-    fixed = gemma3.TANH_GELU if a.hidden_size_per_layer_input else {}
+    fixed = TANH_GELU if a.hidden_size_per_layer_input else {}
     return {
         **fixed,
         **write_shared_layers(a),
@@ -153,7 +158,7 @@ def _report_value_norm(a: Architecture, findings: Findings, trained: bool) -> No
 
 
 _BOTH = Table(
-    gemma3.EVERY_GEMMA,
+    SCALED_EMBEDDING,
     gemma3.OWN_ROPE,
     post_norms.SETTINGS,
     Carry("final_logit_softcapping"),

@@ -90,6 +90,23 @@ def _write_activation(a: Architecture) -> Values:
     return {"activation_func": named(_FUNCTIONS[a.hidden_act]), **unfused}
 
 
+def unfused(function: str) -> Values:
+    return {"activation_func": named(function), "bias_activation_fusion": False}
+
+
+TANH_GELU = unfused("megatron.core.activations.fast_gelu")
+
+
+def tanh_gelu(values: Values) -> Derived:
+    """As a function, which needs no kernel. Experts reject the fused one."""
+
+    def write(a: Architecture) -> Values:
+        is_needed = a.hidden_act == "gelu_tanh" and (a.gated_mlp or a.num_experts)
+        return values if is_needed else {}
+
+    return Derived(writer=write)
+
+
 def _is_early(cfg: TypedConfig) -> bool:
     """megatron-core 0.14 renamed this field of its latent attention's config."""
     name = "max_position_embeddings"
@@ -118,7 +135,7 @@ _COMMON = Table(
     prediction.SETTINGS,
     heads.SETTINGS,
 )
-CARRIED = Table(_COMMON, LATER_IN_CONFIG)
+CARRIED = Table(_COMMON, tanh_gelu(TANH_GELU), LATER_IN_CONFIG)
 NOT_CARRIED = Table(common.UNSUPPORTED, Switch("transformations", []), no_effect.ALL_OTHERS_STOP)
 
 NEMO_TABLE = Table(_COMMON, NOT_CARRIED)
