@@ -118,8 +118,7 @@ def test_ms_swift_4_needs_only_its_base(fork, tmp_path):
     edit_args(run, rope_scaling={"type": "linear", "factor": 2})
     assert architecture(run, base=base).rope_scaling == LinearScaling(2.0)
     edit_args(run, megatron_extra_kwargs={"rotary_base": 5})
-    with pytest.raises(RefusedError, match="--accept rotary_base"):
-        weightferry.open(run, base=base)
+    assert architecture(run, base=base).rope_theta == 5
 
 
 @pytest.mark.parametrize(
@@ -177,6 +176,20 @@ def test_mindspeeds_routing_is_carried(expert_run):
     assert architecture(expert_run).routed_scaling_factor == 2.5
 
 
+def test_pais_own_rope_type_does_not_pass_for_a_later_release(saved, out):
+    weightferry.convert(saved("deepseek_v3"), out, "megatron-torch")
+    edit_args(as_trained(out), "original_max_position_embeddings", patch_tokenizer_type="Any")
+
+    def extended_length():
+        return architecture(out).rope_scaling.original_max_position_embeddings
+
+    assert extended_length() == architecture(out).max_position_embeddings
+    edit_args(out, "mscale", "mscale_all_dim")  # its own class, on megatron-core 0.10
+    assert (extended_length(), architecture(out).rope_scaling.mscale) == (4096, 0.707)
+    edit_args(out, cache_mla_latents=False, mscale=1.0, original_max_position_embeddings=32)
+    assert extended_length() == 32
+
+
 def test_transformer_engines_gelu_is_the_approximate_one(saved, out):
     weightferry.convert(saved("gpt2"), out, "megatron-torch")
     edit_args(as_trained(out), bias_gelu_fusion=False)
@@ -207,6 +220,20 @@ def test_transformer_engines_gelu_is_the_approximate_one(saved, out):
         ("logit_divisor", 4),
         ("local_attention_size", 512),
         ("scoring_func", "sigmoid"),
+        ("rope_scaling_factor", 4.0),
+        ("rope_factor", 4.0),
+        ("yarn_scaling_factor", 4.0),
+        ("activation", "relu"),
+        ("scale_positional_embedding", True),
+        ("custom_model_provider_path", "my.provider"),
+        ("use_rope", False),
+        ("scale_attn_weights", False),
+        ("parallel_block", True),
+        ("layer_types", ["sliding_attention"]),
+        ("lm_head_temperature", 2.0),
+        ("router_type", "expert_choice"),
+        ("moe_topk", 1),
+        ("moe_use_sinkhorn", True),
     ],
 )
 def test_a_setting_that_changes_the_function_stops_the_run_by_name(key, value, expert_run):
@@ -222,6 +249,7 @@ def test_unknown_settings_that_are_off_or_about_training_need_no_flag(run):
     training = ["grad_norm_window", "my_loss_scale", "log_router_stats", "reward_scaling"]
     training += ["clip_norm", "shuffle_window", "distill_topk", "data_sliding_window", "ema_scale"]
     servers = {"hf_checkpoint": "base", "router_policy": "cache_aware", "sglang_swa_ratio": 0.8}
+    off |= {"use_rope": True, "scale_attn_weights": True, "parallel_block": False}
     edit_args(run, **off, **dict.fromkeys(training, 3), **servers)
     assert not weightferry.open(run).refusals
 

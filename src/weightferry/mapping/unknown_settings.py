@@ -24,7 +24,9 @@ _MODEL_WORDS = _any_word(r"""
     (?:attn|attention|qkv?|logits?|activation)_(?:clip|clamp|cap|temp|chunk_size)[a-z]*
     clip_(?:qkv?|logits?) (?:pos|position|positional)_(?:emb|enc|interp)[a-z]* xpos
     (?:attn|attention|logits?|embed|embedding|residual|interpolation)_(?:factor|divisor|span)
-    (?:local|global|chunked)_(?:attn|attention)
+    (?:local|global|chunked)_(?:attn|attention) head_temp[a-z]* use_sinkhorn
+    ^(?:use_)?parallel_(?:blocks?|attn|attention|mlp|ffn|layers?)$
+    ^(?:layers?|attn|attention)_(?:types|pattern)$
 """)
 # These are also used of gradients, losses, rewards and memory.
 _SHARED_WORDS = _any_word(r"""
@@ -49,6 +51,11 @@ _TRAINING_WORDS = _any_word(r"""
     sched[a-z]* curriculum distill[a-z]* kd shuffle packing prefetch queue workers? blend fim
     unicode ^report ^print ^track ^record ^best mfu straggler heartbeat watchdog nsys
 """)
+# Ordinary models have these on, so it is turning one off that changes the function.
+_USUALLY_ON = re.compile(
+    r"(?:use_|is_)?(?:scale_(?:attn|attention)(?:_weights|_scores|_logits)?|"
+    r"causal(?:_mask|_attn|_attention)?|pre_(?:layer_?)?(?:norm|ln))"
+)
 
 
 def speaks_of_function(name: str) -> bool:
@@ -77,15 +84,18 @@ def is_set(name: str, value: Any) -> bool:
 class UnknownSettings(Setting):
     """Stops the run for each setting that no table read and that may change the function."""
 
-    def __init__(self, is_harmless: Callable[[str], bool]) -> None:
+    def __init__(self, is_harmless: Callable[[str, TypedConfig], bool]) -> None:
         self._is_harmless = is_harmless
 
     def finish(self, cfg: TypedConfig) -> None:
         for key in cfg.unread():
-            if self._is_harmless(key) or not speaks_of_function(key):
+            if self._is_harmless(key, cfg) or not speaks_of_function(key):
                 continue
             value = cfg.raw(key)
-            if is_set(key, value) and key not in cfg.corrections.features:
+            is_unusual = is_set(key, value)
+            if isinstance(value, bool) and _USUALLY_ON.fullmatch(key):
+                is_unusual = not value
+            if is_unusual and key not in cfg.corrections.features:
                 cfg.findings.object_to(
                     key,
                     f"{cfg.where} has {key} = {show(value)}. weightferry does not know this "

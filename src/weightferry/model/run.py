@@ -35,3 +35,4 @@ class Run:
     trained_length: int = 0  # of the sequences on which it computed exactly this architecture
     uncertain_length: UncertainLength | None = None
     changed_features: tuple[str, ...] = ()  # in which it is known to depart from its base
+    added_tokens: tuple[str, ...] = ()  # those that it added to its base's tokenizer

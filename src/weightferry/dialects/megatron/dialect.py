@@ -69,7 +69,7 @@ class Megatron(Dialect):
         else:
             post_norms.report_on_source(architecture, findings, self.was_trained)
             cfg = run_settings.leading_config(state, options, findings)
-            if pattern.is_stated(cfg):
+            if pattern.is_stated(cfg) or architecture.has_single_blocks:
                 state = hybrid_names.with_plain_names(state, pairs=pattern.has_pairs(cfg))
             version = self.checkpoint_version
             model = tensors.read(state, architecture, findings, checkpoint_version=version)

@@ -74,7 +74,7 @@ _TABLE = Table(
     Switch("use_biases", False),
     Switch("llama_4_scaling"),
     Switch("lora"),
-    UnknownSettings(lambda key: key == "ffn_dim_multiplier"),  # the tensors show what it gave
+    UnknownSettings(lambda key, _: key == "ffn_dim_multiplier"),  # the tensors show what it gave
 )
 
 

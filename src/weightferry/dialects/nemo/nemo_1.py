@@ -95,7 +95,7 @@ def _as_model_config(document: Document) -> Values:
         return document.get(link[1], value) if link else value
 
     values = {_RENAMED.get(key, key): resolved(value) for key, value in document.items()}
-    activation = str(values.get("activation") or "gelu").lower().removeprefix("fast-")
+    activation = str(values.pop("activation", None) or "gelu").lower().removeprefix("fast-")
     function, gated = _ACTIVATIONS.get(activation, (activation, False))
     if function == "gelu" and values.get("openai_gelu"):
         function = "openai_gelu"
@@ -104,7 +104,7 @@ def _as_model_config(document: Document) -> Values:
     if str(values.get("normalization")).lower() == "layernorm1p":
         values |= {"normalization": "LayerNorm", "layernorm_zero_centered_gamma": True}
     factor = values.pop("scale_factor", None)
-    if values.get("scale_positional_embedding"):
+    if values.pop("scale_positional_embedding", None):
         values["scale_factor"] = factor or 8.0
     if values.get("num_moe_experts") == 1:  # its way to say none
         del values["num_moe_experts"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from weightferry import side_files
 from weightferry.containers import dcp
-from weightferry.containers.documents import read_yaml
+from weightferry.containers.documents import read_json, read_yaml
 from weightferry.containers.torch_file import TorchFile
 from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.megatron import adapter
@@ -13,6 +13,7 @@ from weightferry.dialects.megatron.dialect import Megatron
 from weightferry.dialects.megatron.settings import arguments
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.source import run_settings
+from weightferry.dialects.megatron.source.overrides import VERL_CONFIG
 from weightferry.errors import DamagedError
 from weightferry.findings import Findings
 from weightferry.formats import masters
@@ -139,4 +140,12 @@ def _configs(content: Any, where: Location, folder: Location) -> dict[str, Confi
         configs[arguments.ARGS] = ConfigFile(args, where)
     if (file := folder / RUN_CONFIG).is_file():
         configs[RUN_CONFIG] = ConfigFile(read_yaml(file), file)
+    if folder.name == iterations.VERL_WEIGHTS and (saved := verl_config(folder.parent)):
+        configs[VERL_CONFIG] = saved
     return configs
+
+
+def verl_config(root: Location) -> ConfigFile | None:
+    """The config that verl built the model from. `root` has the folders of the weights."""
+    files = [root / VERL_CONFIG, *([root.parent / VERL_CONFIG] if root.name == "model" else [])]
+    return next((ConfigFile(read_json(file), file) for file in files if file.is_file()), None)

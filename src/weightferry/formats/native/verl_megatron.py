@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from weightferry.containers import dcp
 from weightferry.dialects.interface import ReadOptions
 from weightferry.dialects.megatron.blocks.embedding import EMBEDDING
+from weightferry.dialects.megatron.source import overrides
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.formats.folders import holds_model
@@ -16,7 +17,9 @@ from weightferry.formats.hf.format import HUGGING_FACE
 from weightferry.formats.interface import Source, SourceFormat
 from weightferry.formats.megatron import reader
 from weightferry.formats.megatron.iterations import VERL_MODEL, VERL_WEIGHTS
+from weightferry.mapping.typed_config import TypedConfig
 from weightferry.mapping.wrappers import unwrapped
+from weightferry.state_dict import ConfigFile
 from weightferry.storage import Location
 
 
@@ -34,13 +37,27 @@ class VerlMegatron(SourceFormat):
                 f"{location} is of a LoRA run, with its adapter in {weights} and nothing that "
                 "records its alpha. Have verl save the adapter for peft, and convert that."
             )
-        return HUGGING_FACE.read(exported, options, findings)
+        source = HUGGING_FACE.read(exported, options, findings)
+        if saved := reader.verl_config(_root(location)):
+            _compare_with_run(source, saved, options, findings)
+        return source
 
     def read_adapter(
         self, location: Location, options: ReadOptions, findings: Findings
     ) -> Source | None:
         folder = _root(location) / VERL_MODEL / "adapter"
         return HUGGING_FACE.read_adapter(folder, options, findings) if folder.is_dir() else None
+
+
+def _compare_with_run(
+    source: Source, saved: ConfigFile, options: ReadOptions, findings: Findings
+) -> None:
+    """verl exports the base's config, whatever the run changed."""
+    if source.dialect.why_unknown(source.state, options, findings.copy()):
+        return
+    base = source.dialect.read_config(source.state, options, findings.copy()).architecture
+    file = TypedConfig({}, saved.where, findings, options.corrections)
+    overrides.object_to_changes(base, overrides.of_verl(base, saved.values), file)
 
 
 def _root(actor: Location) -> Location:

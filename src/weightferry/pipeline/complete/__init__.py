@@ -12,7 +12,7 @@ from weightferry.model import Model
 from weightferry.model.architecture import BIASES
 from weightferry.model.compare import real_differences
 from weightferry.model.edits import losses, with_architecture
-from weightferry.pipeline.complete import base_model, tokenizers, vocabulary
+from weightferry.pipeline.complete import added_tokens, base_model, tokenizers, vocabulary
 from weightferry.pipeline.input import Input
 from weightferry.plan import Check
 from weightferry.side_files import of_tokenizer, sidecar
@@ -56,6 +56,7 @@ def complete(found: Input) -> Input:
         ids = tokenizers.special_ids(model, model.files)
         model = replace(model, hf_config=ids | model.hf_config)
 
+    added_tokens.require_known(model, findings)
     size = vocabulary.true_size(
         model,
         padding,

@@ -13,7 +13,7 @@ from weightferry.dialects.megatron.blocks import (
 )
 from weightferry.dialects.megatron.padding import MULTIPLE
 from weightferry.dialects.megatron.parallel import MOST_RANKS, Layout
-from weightferry.dialects.megatron.settings import common, forks, model_config, no_effect
+from weightferry.dialects.megatron.settings import common, forks, model_config, no_effect, releases
 from weightferry.dialects.megatron.settings.rope import RopeKeys, YarnKeys, positions
 from weightferry.errors import DamagedError, show
 from weightferry.mapping.settings import NEGATED, Carry, Derived, Features, Switch, Table, Values
@@ -91,7 +91,7 @@ _COMMON = Table(
 TABLE = Table(
     _COMMON,
     attention.SETTINGS,
-    latent_attention.settings(is_early=lambda cfg: not cfg.has_key("rope_type")),  # new in 0.14
+    latent_attention.settings(is_early=releases.has_arguments_before_0_14),
     prediction.SETTINGS,
     heads.SETTINGS,
     Carry("num_experts"),
@@ -162,6 +162,8 @@ def padding(cfg: TypedConfig, tp: int) -> Padding:
             "one for the end of a document."
         )
     multiple = cfg.get("make_vocab_size_divisible_by", Size, MULTIPLE)
+    if forks.added_tokens(cfg):  # ms-swift grows the model to a multiple, and trains every row
+        return Padding(multiples=(), at_least=size)
     return Padding(
         (multiple, multiple * tp),
         at_least=size + 1 if size and appends else size,

@@ -4,6 +4,7 @@ They are those of ms-swift, slime, miles, Pai-Megatron-Patch, MindSpeed and Mega
 """
 
 import json
+import re
 from contextlib import suppress
 
 from weightferry.dialects.megatron.settings import releases
@@ -19,6 +20,7 @@ BASE_KEYS = ("rope_base", "rope_theta")
 # MindSpeed's spec for Qwen3 builds the stock layer with its own norm kernels.
 PLAIN_SPEC = ["mindspeed_llm.tasks.models.spec.qwen3_spec", "layer_spec"]
 
+_ROPE_SWITCH = re.compile(r"(use|apply|enable|with)_(rope|rotary)(_(pos_)?emb(eddings?)?)?")
 _MEANS_UNSET = {
     "vocab_size": -1,
     "moe_layer_freq": -1,
@@ -49,6 +51,20 @@ def has_own_scaling(cfg: TypedConfig) -> bool:
     return cfg.raw("rope_scaling") not in (None, True, False, "", {}) or bool(
         cfg.raw("rope_scaling_type")
     )
+
+
+def added_tokens(cfg: TypedConfig) -> tuple[str, ...]:
+    """ms-swift adds these to the base's tokenizer."""
+    tokens = cfg.get("new_special_tokens", str | tuple[str, ...], ())
+    return (tokens,) if tokens and isinstance(tokens, str) else tuple(tokens)
+
+
+def _check_rope_switches(cfg: TypedConfig, features: Features) -> Values:
+    """Such a switch changes the model by being off, too."""
+    for key in filter(_ROPE_SWITCH.fullmatch, cfg.unread()):
+        if (value := cfg.raw(key)) is not None and bool(value) != (features["positions"] == "rope"):
+            cfg.object_to(key, value)
+    return {}
 
 
 def _read_positions(cfg: TypedConfig, features: Features) -> Values:
@@ -213,6 +229,7 @@ TRANSFORMERS_SCALING = Derived(_read_transformers_scaling)
 # It goes after the stock settings, which a fork's own ones override.
 TABLE = Table(
     Derived(_read_positions),
+    Derived(_check_rope_switches),
     TRANSFORMERS_SCALING,
     Derived(_read_mindspeed_scaling),
     Derived(_read_window),
@@ -224,6 +241,7 @@ TABLE = Table(
         Switch("num_zero_experts", 0),
         when="num_experts",
     ),
+    Switch("custom_model_provider_path", ""),
     Switch("use_alibi_position_embeddings", False),
     Switch("use_parallel_residual", False),
     Switch("parallel_attn", False),

@@ -3,6 +3,7 @@
 Any other such name stops the run. A name that speaks of nothing needs no entry.
 """
 
+from weightferry.mapping.typed_config import TypedConfig
 from weightferry.mapping.unknown_settings import UnknownSettings
 
 # The tables read these where they apply: with experts, latent attention, or a kind of RoPE scaling.
@@ -48,22 +49,39 @@ _DETAILS = """
     retriever_report_topk_accuracies retriever_score_scaling retro_attention_gate
     wide_residual_learned_retention wide_residual_retention_max_forget
     compress_rope_theta hc_mult index_skip_topk_offset index_topk index_topk_freq index_topk_pattern
-    indexer_rope_interleave longrope_freqs_type moe_eval_capacity_factor moe_min_capacity moe_topk
-    moe_train_capacity_factor qk_nope_head_dim qk_rope_head_dim rope_factor router_type
-    shared_expert_gate_output_dimension topk
+    indexer_rope_interleave longrope_freqs_type qk_nope_head_dim qk_rope_head_dim
+    shared_expert_gate_output_dimension
 """
 
-# NeMo's readers turn these into megatron-core's settings before any table sees them.
-_TRANSLATED = "activation scale_positional_embedding"
+# Such details under names that another fork may give a meaning of their own. They are harmless only
+# beside one of the keys that show the switch, or the fork, to which they belong.
+_ONLY_BESIDE = {
+    "rope_scaling_factor": "use_rope_scaling rope_scaling rope_scaling_type",
+    "rope_factor": "compress_rope_theta",
+    "yarn_scaling_factor": "rope_scaling_type",
+    "moe_topk": "patch_tokenizer_type",
+    "router_type": "patch_tokenizer_type",
+    "topk": "expert_interval",
+    "moe_eval_capacity_factor": "patch_tokenizer_type expert_interval",
+    "moe_min_capacity": "patch_tokenizer_type expert_interval",
+    "moe_train_capacity_factor": "patch_tokenizer_type expert_interval rope_scaling_type",
+}
 
 # These configure the servers that generate samples in reinforcement learning.
 _SERVERS = """
     miles_router_max_connections router_assignment_mode router_dp_aware use_miles_router
 """
 
-NAMES = frozenset(f"{READ_WHEN_NEEDED} {_TRAINING} {_DETAILS} {_TRANSLATED} {_SERVERS}".split())
+NAMES = frozenset(f"{READ_WHEN_NEEDED} {_TRAINING} {_DETAILS} {_SERVERS}".split())
 # MindSpeed copies each `deprecated_` argument to its new name, and miles uses `dsv4_` only with a
 # layer spec of its own.
 _PREFIXES = ("deprecated_", "dsv4_")
 
-ALL_OTHERS_STOP = UnknownSettings(lambda key: key in NAMES or key.startswith(_PREFIXES))
+
+def _is_harmless(key: str, cfg: TypedConfig) -> bool:
+    if key in _ONLY_BESIDE:
+        return any(map(cfg.has_key, _ONLY_BESIDE[key].split()))
+    return key in NAMES or key.startswith(_PREFIXES)
+
+
+ALL_OTHERS_STOP = UnknownSettings(_is_harmless)

@@ -27,3 +27,22 @@ def is_mindspeed(cfg: TypedConfig) -> bool:
 def is_slime(cfg: TypedConfig) -> bool:
     """Or miles, which is a fork of it."""
     return cfg.has_key("hf_checkpoint")
+
+
+def is_slime_with_bridge(cfg: TypedConfig) -> bool:
+    """It then has Megatron-Bridge build the model, unless the user's own code does."""
+    return cfg.raw("megatron_to_hf_mode") == "bridge" and not cfg.raw("custom_model_provider_path")
+
+
+def is_built_by_swift(cfg: TypedConfig) -> bool:
+    """ms-swift 4 can leave that to Megatron-Bridge."""
+    return is_ms_swift(cfg) and cfg.raw("bridge_backend") != "megatron-bridge"
+
+
+def is_pai(cfg: TypedConfig) -> bool:
+    return cfg.has_key("patch_tokenizer_type")
+
+
+def has_arguments_before_0_14(cfg: TypedConfig) -> bool:
+    """0.14 added both of these, but Pai-Megatron-Patch adds `rope_type` to any release."""
+    return not cfg.has_key("cache_mla_latents" if is_pai(cfg) else "rope_type")

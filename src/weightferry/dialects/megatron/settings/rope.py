@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from weightferry.dialects.megatron.settings import releases
 from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
@@ -157,7 +158,9 @@ def latent_scaling(is_early: Callable[[TypedConfig], bool]) -> Derived:
 
 def _read_early_yarn(cfg: TypedConfig) -> YarnScaling:
     """It extended `max_position_embeddings`, and scaled the logits by `mscale` itself."""
-    length = cfg.get("max_position_embeddings", Size, 4096)
+    # Before Megatron had a flag for `mscale`, Pai's DeepSeek had a class with a length of its own.
+    is_fixed = releases.is_pai(cfg) and not cfg.has_key("mscale")
+    length = 4096 if is_fixed else cfg.get("max_position_embeddings", Size, 4096)
     yarn = replace(_read_yarn(cfg, _LATENT_KEYS), original_max_position_embeddings=length)
     mscale, all_dim = (cfg.get(key, float, 0.707) for key in ("mscale", "mscale_all_dim"))
     amplitude = yarn.gain(mscale) / yarn.gain(all_dim)

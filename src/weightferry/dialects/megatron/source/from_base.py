@@ -6,14 +6,19 @@ A run that had the setting and left it off has stated it, so only absent keys co
 from msgspec.structs import replace
 
 from weightferry.dialects.megatron.blocks import experts, heads
-from weightferry.dialects.megatron.settings import common, forks, no_effect
-from weightferry.errors import show
-from weightferry.mapping.settings import Derived, Features, Fixed, Table, Values
+from weightferry.dialects.megatron.names import PREDICTION, Name
+from weightferry.dialects.megatron.settings import common, forks, no_effect, releases
+from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
+from weightferry.dialects.megatron.settings.overlay import Overlay
+from weightferry.dialects.megatron.source import overrides
+from weightferry.errors import DamagedError, RefusedError, WeightferryError, show
+from weightferry.mapping.settings import Fixed, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
-from weightferry.mapping.unknown_settings import speaks_of_function
 from weightferry.model import Architecture
 from weightferry.model.rope import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
+from weightferry.state_dict import StateDict
 
+_GATED_NORM = "self_attention.out_norm.weight"
 # With any one of these keys, `args` or a model config can state that kind of scaling.
 _SCALING_KEYS = {
     LinearScaling: ("rotary_seq_len_interpolation_factor", "seq_len_interpolation_factor"),
@@ -22,27 +27,68 @@ _SCALING_KEYS = {
 }
 
 
-def whole(base: Architecture, cfg: TypedConfig) -> Architecture:
-    """For verl and ms-swift 4, which build the model from its Hugging Face config."""
+def builds_the_model(cfg: TypedConfig) -> bool:
+    """Whether the run built its model from its Hugging Face config, and not from these `args`."""
+    return not cfg.has_key("hidden_size") or releases.is_slime_with_bridge(cfg)
+
+
+def whole(base: Architecture | None, cfg: TypedConfig, state: StateDict) -> Architecture:
+    """The base as such a run stores it, with what the run's settings change in it."""
+    if base is None:
+        raise _no_base(cfg, state)
+    if releases.is_slime_with_bridge(cfg):
+        cfg = TypedConfig({}, cfg.where, cfg.findings, cfg.corrections)
+    stored = state.tensors.keys() | state.shards.keys()
+    features = base.features() | _overridden(base, cfg, state)
+    # Megatron's delta net centres this norm like the others, unless ms-swift has built it.
+    if any(name.endswith(_GATED_NORM) for name in stored) and not releases.is_built_by_swift(cfg):
+        features["zero_centered_gated_norm"] = features["zero_centered_norms"]
     table = Table(
-        Fixed(**base.features()),
+        Fixed(**features),
         heads.SETTINGS,
         forks.TRANSFORMERS_SCALING,
-        Derived(_check_overrides),
         Table(experts.SWITCHES, when="num_experts"),
         common.UNSUPPORTED,
         no_effect.ALL_OTHERS_STOP,
     )
-    return table.architecture(cfg, vocab_size=1)
+    # A run may have left out the base's prediction layers.
+    layers = {name.layer for name in map(Name.parse, stored) if name.stack == PREDICTION}
+    a = table.architecture(_with_extra_scaling(cfg), vocab_size=1)
+    return a.replace(num_nextn_predict_layers=len(layers))
 
 
-def _check_overrides(cfg: TypedConfig, features: Features) -> Values:
+def _no_base(cfg: TypedConfig, state: StateDict) -> WeightferryError:
+    if releases.is_slime_with_bridge(cfg):
+        return RefusedError(
+            f"{cfg.where}: megatron_to_hf_mode is bridge, so the run built its model from "
+            f"{show(cfg.raw('hf_checkpoint'))} and not from these settings. Pass --base with that "
+            "model."
+        )
+    return DamagedError(
+        state.where,
+        f"it has neither args with the model's sizes nor a {RUN_CONFIG}, which describe it",
+        "ms-swift 4 and verl save none: pass --base with the model that the run started from. "
+        "Otherwise restore common.pt or that file.",
+    )
+
+
+def _overridden(base: Architecture, cfg: TypedConfig, state: StateDict) -> Values:
+    if saved := state.configs.get(overrides.VERL_CONFIG):
+        file = TypedConfig({}, saved.where, cfg.findings, cfg.corrections)
+        return overrides.changes(base, overrides.of_verl(base, saved.values), file)
+    fields = {key: value for key, value in _extra(cfg).items() if key != "rope_scaling"}
+    return overrides.changes(base, fields, cfg) if fields else {}
+
+
+def _extra(cfg: TypedConfig) -> Values:
     """ms-swift 4 lets a user change any field of the config that it derives from the base."""
-    overrides = cfg.raw("megatron_extra_kwargs")
-    for key, value in overrides.items() if isinstance(overrides, dict) else ():
-        if speaks_of_function(str(key)):
-            cfg.object_to(key, value)
-    return {}
+    fields: Values = cfg.get("megatron_extra_kwargs", Values, {})
+    return fields
+
+
+def _with_extra_scaling(cfg: TypedConfig) -> TypedConfig:
+    """That one field has transformers' spelling, as in the `args`."""
+    return Overlay(cfg, {key: value for key, value in _extra(cfg).items() if key == "rope_scaling"})
 
 
 def unstated(run: Architecture, base: Architecture, cfg: TypedConfig) -> Architecture:

@@ -1,7 +1,7 @@
 """Which settings describe a Megatron run: its `args`, Bridge's config, or the base model."""
 
 from weightferry.dialects.interface import ReadOptions
-from weightferry.dialects.megatron import names, providers
+from weightferry.dialects.megatron import providers
 from weightferry.dialects.megatron.bridge import post_norms, provided
 from weightferry.dialects.megatron.bridge.provider import Provider
 from weightferry.dialects.megatron.parallel import Layout
@@ -17,7 +17,7 @@ from weightferry.dialects.megatron.settings.arguments import ARGS
 from weightferry.dialects.megatron.settings.model_config import RUN_CONFIG
 from weightferry.dialects.megatron.settings.overlay import Overlay
 from weightferry.dialects.megatron.source import from_base, slime, slime_indexer, source_limits
-from weightferry.errors import DamagedError, show
+from weightferry.errors import show
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
@@ -36,8 +36,9 @@ def read(
     """The architecture has no `vocab_size` yet, since only the tensors give that reliably."""
     cfg = leading_config(state, options, findings, legacy_model=legacy_model)
     has_args, uncertain = not _bridge_leads(state, options), None
-    if has_args and not cfg.has_key("hidden_size"):
-        a, base = _from_base_alone(cfg, options.base, state), None
+    is_from_base = has_args and from_base.builds_the_model(cfg)
+    if is_from_base:
+        a, base = from_base.whole(options.base, cfg, state), None
     elif has_args:
         stock = slime.with_delta_nets(_unpaired(cfg), state, options.base)
         stock = slime_indexer.with_indexers(stock, state)
@@ -57,8 +58,8 @@ def read(
         if a.positions != "learned":  # training replaces the model's length with its own
             uncertain = UncertainLength("the run's seq_length", a.max_position_embeddings)
 
-    recorded = a
-    if not ours and cfg.has_key("hidden_size"):
+    recorded = options.base if options.base and is_from_base else a
+    if not (ours or is_from_base):
         a = as_computed(a, cfg)
     layout = arguments.layout(cfg)
     # Beside a provider's config, our own `args` say only what that has no key for.
@@ -71,6 +72,7 @@ def read(
         trained_length=cfg.get("seq_length", Size, 0),
         uncertain_length=uncertain,
         changed_features=tuple(differences(recorded, a)),
+        added_tokens=forks.added_tokens(cfg),
     )
     return (from_base.unstated(a, base, cfg) if base and not ours else a), run
 
@@ -123,20 +125,6 @@ def leading_config(
     if not legacy_model:  # megatron-core's model never looks at this flag
         values["openai_gelu"] = False
     return TypedConfig(values, f"args in {where}", findings, options.corrections)
-
-
-def _from_base_alone(cfg: TypedConfig, base: Architecture | None, state: StateDict) -> Architecture:
-    if base is None:
-        raise DamagedError(
-            state.where,
-            f"it has neither args with the model's sizes nor a {RUN_CONFIG}, which describe it",
-            "ms-swift 4 and verl save none: pass --base with the model that the run started from. "
-            "Otherwise restore common.pt or that file.",
-        )
-    # A run may have left out the base's prediction layers.
-    parsed = map(names.Name.parse, state.tensors or state.shards)
-    layers = {name.layer for name in parsed if name.stack == names.PREDICTION}
-    return from_base.whole(base, cfg).replace(num_nextn_predict_layers=len(layers))
 
 
 def _require_agreement(ours: Architecture, args: TypedConfig, run_config: TypedConfig) -> None:
