@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from weightferry.dialects.megatron.settings import releases
 from weightferry.mapping.settings import Derived, Features, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
@@ -40,12 +41,6 @@ class RopeKeys(NamedTuple):
 _LATENT_KEYS = YarnKeys("rotary_scaling_factor", "mscale", prefix="")
 
 
-def has_yarn_in_some_layers(a: Architecture) -> bool:
-    """No class of Megatron holds that, and the nearest model is the one without YaRN."""
-    is_yarn = isinstance(a.rope_scaling, YarnScaling) and not a.compressed_attention
-    return bool(is_yarn and a.rope_local_base_freq and a.sliding_window)
-
-
 def positions(keys: RopeKeys) -> Derived:
     def read(cfg: TypedConfig, features: Features) -> Values:
         before_kinds = "rope" if cfg.raw("use_rotary_position_embeddings") else "learned_absolute"
@@ -69,7 +64,7 @@ def positions(keys: RopeKeys) -> Derived:
         }
         if a.positions == "rope" and a.mrope_section and a.has_tower:
             values |= {_KIND: "mrope", "mrope_section": list(a.mrope_section)}
-        match None if a.latent_attention or has_yarn_in_some_layers(a) else a.rope_scaling:
+        match None if a.latent_attention else a.rope_scaling:
             case LinearScaling(factor):
                 values[keys.linear_factor] = int(factor) if factor.is_integer() else factor
             case Llama3Scaling(factor):
@@ -163,7 +158,9 @@ def latent_scaling(is_early: Callable[[TypedConfig], bool]) -> Derived:
 
 def _read_early_yarn(cfg: TypedConfig) -> YarnScaling:
     """It extended `max_position_embeddings`, and scaled the logits by `mscale` itself."""
-    length = cfg.get("max_position_embeddings", Size, 4096)
+    # Before Megatron had a flag for `mscale`, Pai's DeepSeek had a class with a length of its own.
+    is_fixed = releases.is_pai(cfg) and not cfg.has_key("mscale")
+    length = 4096 if is_fixed else cfg.get("max_position_embeddings", Size, 4096)
     yarn = replace(_read_yarn(cfg, _LATENT_KEYS), original_max_position_embeddings=length)
     mscale, all_dim = (cfg.get(key, float, 0.707) for key in ("mscale", "mscale_all_dim"))
     amplitude = yarn.gain(mscale) / yarn.gain(all_dim)
