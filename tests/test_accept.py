@@ -32,14 +32,16 @@ def test_a_mistyped_name_is_an_error_with_a_suggestion(saved, out, command):
     assert not out.exists()
 
 
-@pytest.mark.parametrize("name", ["all", "rope", "no_such_setting", "ROPE_THETA"])
+@pytest.mark.parametrize(
+    "name", ["all", "rope", "no_such_setting", "ROPE_THETA", "norm_drift", "foo_scale"]
+)
 def test_other_unknown_names_are_errors(saved, name):
     with pytest.raises(UsageError, match=f"--accept {name} names no setting"):
         weightferry.open(saved("llama"), accept=name)
 
 
 def test_names_that_only_other_checkpoints_need_are_harmless(saved):
-    names = "hidden_act,is_causal,attention_sink_tokens,rank_drift,headscale,scale_depth,"
+    names = "hidden_act,is_causal,rank_drift,headscale,"
     assert weightferry.open(saved("llama"), accept=names).notes == []
 
 
@@ -48,6 +50,14 @@ def test_in_a_diff_one_side_can_bring_a_name_of_its_own(saved, out):
     cerebras.edit_params(out, my_field=3)
     for sides in (out, saved("llama_square")), (saved("llama_square"), out):
         assert "Accepted my_field" in weightferry.diff(*sides, accept="my_field").notes[0]
+
+
+def test_a_base_can_bring_a_name_of_its_own(saved, out):
+    weightferry.convert(source := saved("llama_square"), out, "cerebras")
+    cerebras.edit_params(out, my_scale=3)
+    with pytest.raises(weightferry.RefusedError, match="--accept my_scale"):
+        weightferry.open(source, base=out)
+    assert "Accepted my_scale" in weightferry.open(source, base=out, accept="my_scale").notes[0]
 
 
 def test_the_suggestion_includes_what_this_source_stops_for(llama):

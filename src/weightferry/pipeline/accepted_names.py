@@ -3,11 +3,8 @@
 The second kind is harmless, so that one script can convert many checkpoints.
 """
 
-from collections.abc import Collection
-
 from weightferry.errors import UsageError, suggestion
 from weightferry.findings import Findings
-from weightferry.mapping.unknown_settings import speaks_of_function
 from weightferry.model.architecture import FEATURES
 
 # The names that a run can stop for, other than the features and those in the formats' tables.
@@ -25,7 +22,6 @@ _OTHER_NAMES = """
     compress_ratios csa_compress_ratios kda_two_stage_gates mhc_norm_eps_inside_sqrt rope_parameters
     use_double_wide_mlp use_rotary_position_embeddings vision_projector_config ple_layer_ids
 """
-_LIKE_A_TYPO = 0.8  # as difflib measures how alike two words are
 
 
 def reject_unknown(*sources: Findings) -> None:
@@ -34,7 +30,7 @@ def reject_unknown(*sources: Findings) -> None:
     if unmet := [name for findings in sources for name in findings.accept if name not in met]:
         known = met | known_names()
         for name in unmet:
-            if name not in known and not _may_be_a_forks_setting(name, known):
+            if name not in known:
                 raise UsageError(
                     f"--accept {name} names no setting.{suggestion(name.lower(), known)} "
                     "Use the name that a refusal gives, or leave it out."
@@ -53,14 +49,3 @@ def known_names() -> set[str]:
     tables += cerebras.TABLE, arguments.TABLE, model_config.NEMO_TABLE
     tables += map(provided.table, providers.every())
     return {*FEATURES, *_OTHER_NAMES.split()}.union(*(table.objections() for table in tables))
-
-
-def _may_be_a_forks_setting(name: str, known: Collection[str]) -> bool:
-    """A setting that no table knows stops a run by its name, so those cannot all be listed."""
-    from difflib import get_close_matches
-
-    return (
-        "_" in name
-        and speaks_of_function(name)
-        and not get_close_matches(name.lower(), known, n=1, cutoff=_LIKE_A_TYPO)
-    )

@@ -8,6 +8,7 @@ from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.formats import runs
 from weightferry.mapping.typed_config import Corrections
+from weightferry.model.architecture import FEATURES
 from weightferry.options import SourceOptions, settings_in, several
 from weightferry.pipeline.complete import base_model, complete
 from weightferry.pipeline.input import Base, Input, Request
@@ -70,5 +71,8 @@ def _load_base(
             f"--base {location} needs a decision of its own. Convert it to hf first, and name the "
             "result as the base. That conversion says:\n" + "\n".join(loaded.findings.refusals)
         )
+    for name, reason in loaded.findings.objected_to.items():
+        if name not in FEATURES:  # this may be the only source that has a setting of that name
+            findings.object_to(name, reason)
     model = loaded.require_family("--base")
     return Base(location, replace(model, weights={}), from_config=False), None
