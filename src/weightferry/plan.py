@@ -87,6 +87,10 @@ class Check(NamedTuple):
     second: Tensor
     complaint: str
 
+    def advising(self, way_out: str) -> "Check":
+        """For a check whose way out depends on why it was made."""
+        return self._replace(complaint=f"{self.complaint} {way_out}")
+
 
 @dataclass
 class Plan:

@@ -49,12 +49,16 @@ class SavedTraining(ABC):
         """Each has `tensors` or `shards` under the names, and in the shapes, of the weights.
 
         Buffers and frozen parameters are left out, and so is a master that is the weight itself.
-        `model` is what the dialect made of the weights, if they have a family.
+        `model` is what the dialect made of the weights, if they have a family. The checks that this
+        adds to `findings` name no way out, since that depends on what the state is wanted for.
         """
 
 
+WITHOUT_TRAINING = "To convert the weights alone, pass --no-training-state."
+
+
 def cannot_keep_training(reason: object) -> RefusedError:
-    return RefusedError(f"{reason} To convert the weights alone, pass --no-training-state.")
+    return RefusedError(f"{reason} {WITHOUT_TRAINING}")
 
 
 class Training(NamedTuple):

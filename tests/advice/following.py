@@ -105,4 +105,4 @@ def _filled(flag, written, knows, message):
 
 def _without(command, flag):
     place = command.index(flag)
-    return command[:place] + command[place + 2 :]
+    return command[:place] + command[place + (1 if options()[flag].is_flag else 2) :]

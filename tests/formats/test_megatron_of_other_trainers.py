@@ -134,6 +134,13 @@ def test_float32_takes_zeros_masters(name, tmp_path, out):
         assert torch.equal(masters[key], weight.float() * factor)
 
 
+def test_float32_does_not_take_the_zero_masters_of_another_rank(tmp_path, out):
+    run = shutil.copytree(_DEEPSPEED["new_gpt_tp2_zero1"] / "checkpoint", tmp_path / "run")
+    shutil.copy(*sorted(run.rglob("*_optim_states.pt"))[:2])
+    with pytest.raises(RefusedError, match=r"does not round.*leave out --dtype"):
+        weightferry.convert(run, out, dtype="float32")
+
+
 @pytest.mark.parametrize(
     ("name", "files"),
     [

@@ -116,12 +116,13 @@ def test_numbers_are_not_guessed_for_an_unknown_architecture(tmp_path, out):
         weightferry.convert(step, out, "fsdp", training_state=True)
 
 
-def test_masters_that_are_not_those_of_the_weights_stop_the_run(tmp_path, out):
+@pytest.mark.parametrize("options", [{"training_state": True}, {"dtype": "float32"}])
+def test_masters_that_are_not_those_of_the_weights_stop_the_run(tmp_path, out, options):
     step = copy_of("deepspeed_zero2_12_ranks", tmp_path) / "checkpoint-2/global_step2"
     first, second = (step / f"bf16_zero_pp_rank_{n}_mp_rank_00_optim_states.pt" for n in (1, 2))
     shutil.copy(first, second)
-    with pytest.raises(RefusedError, match="does not round to its weight"):
-        weightferry.convert(step, out, training_state=True)
+    with pytest.raises(RefusedError, match="does not round to that weight"):
+        weightferry.convert(step, out, **options)
     assert not out.exists()
 
 

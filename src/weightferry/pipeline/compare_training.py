@@ -91,5 +91,6 @@ def _in_effect(settings: TrainingSettings) -> TrainingSettings:
 def _slots(found: Input, model: Model | None, reading: Pass) -> dict[str, Tensor]:
     findings = Findings()
     slots = following(found, model, findings)[0]
-    reading.enforce(findings.checks)
+    way_out = "To compare the weights alone, leave out --training-state."
+    reading.enforce([check.advising(way_out) for check in findings.checks])
     return {f"{slot}/{name}": t for slot, tensors in slots.items() for name, t in tensors.items()}

@@ -11,7 +11,7 @@ from weightferry.pipeline.input import Input
 from weightferry.pipeline.target import Target
 from weightferry.pipeline.written import Written
 from weightferry.side_files import sidecar
-from weightferry.state_dict import cannot_keep_training
+from weightferry.state_dict import WITHOUT_TRAINING, cannot_keep_training
 from weightferry.tensors import DType
 
 
@@ -31,10 +31,13 @@ def with_training_state(
     trained = _with_trained_padding(found, target)
     written = write(trained, target, findings)
     findings.stop_if_refused()
+    of_weights = len(findings.checks)
     try:
         training = for_output(trained, written.model, target.format.dialect, findings)
     except (DamagedError, RefusedError) as error:
         raise cannot_keep_training(error) from None
+    of_state = findings.checks[of_weights:]
+    findings.checks[of_weights:] = (check.advising(WITHOUT_TRAINING) for check in of_state)
     findings.withdraw(OPTIMIZER_STATE.about)
     if original := written.original:  # weightferry.json records the size without the padding
         size = found.model.architecture.vocab_size

@@ -1,14 +1,15 @@
 """Megatron-DeepSpeed's float32 masters, which ZeRO divides among the data-parallel ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.findings import Findings
-from weightferry.formats.masters import NOT_TAKEN, TAKEN, report_absent
+from weightferry.formats.masters import NOT_TAKEN, check_of, report_absent, report_taken
 from weightferry.formats.megatron.rank_reader import Chunk, SavedShard
 from weightferry.formats.trainers.zero_files import ZeroStep
 from weightferry.mapping.wrappers import unwrapped
+from weightferry.plan import Check
 from weightferry.state_dict import Shard
 from weightferry.storage import Location
 from weightferry.tensors.arithmetic import cast
@@ -44,9 +45,18 @@ def with_masters(
                 master = cast(master, next(iter(step.model.module.values()), master).dtype)
             name = Name.parse(rename(unwrapped(key)))
             taken[mp_rank % layout.tp][name] = SavedShard(Shard(master, folder), key)
-    findings.note(
-        TAKEN
-        if unrounded
-        else f"{NOT_TAKEN} ZeRO stores only master weights, so those were rounded as in the run."
-    )
+    if unrounded:
+        report_taken(_checks(chunks, taken, folder), findings)
+    else:
+        findings.note(
+            f"{NOT_TAKEN} ZeRO stores only master weights, so those were rounded as in the run."
+        )
     return taken
+
+
+def _checks(ran: list[Chunk], taken: list[Chunk], folder: Location) -> Iterator[Check]:
+    for weights, masters in zip(ran, taken, strict=True):
+        for name, (weight, key) in weights.items():
+            master = masters[name].shard.tensor
+            if master is not weight.tensor and master.shape == weight.tensor.shape:
+                yield check_of(master, weight.tensor, key, folder)

@@ -16,7 +16,7 @@ from weightferry.findings import Findings
 from weightferry.formats import runs
 from weightferry.formats.hf.format import HUGGING_FACE
 from weightferry.formats.interface import Source
-from weightferry.formats.masters import NOT_TAKEN, TAKEN, report_absent
+from weightferry.formats.masters import NOT_TAKEN, check_of, report_absent, report_taken
 from weightferry.formats.trainers import zero
 from weightferry.formats.trainers.format import Joined, TrainerFormat
 from weightferry.formats.trainers.optimizer.adam import Weights
@@ -55,15 +55,17 @@ class DeepSpeed(TrainerFormat):
     def join(self, folder: Location, options: ReadOptions, findings: Findings) -> Joined:
         step = ZeroStep(folder)
         model, tensors = step.model, dict[str, Tensor]()
-        if takes_masters := options.wants_masters and step.has_optimizer:
-            findings.note(TAKEN)
-        else:
-            _note_run_weights(options, findings, has_masters=step.has_optimizer)
+        takes_masters = options.wants_masters and step.has_optimizer
         if takes_masters or step.is_stage_3:
             masters = step.masters()
             for name, shape in step.shapes.items():
                 dtype = DType.float32 if takes_masters else _type_in_run(step, name)
                 tensors[name] = cast(masters[name], dtype).reshape(shape)
+        if takes_masters:
+            ran = {n: t for n, t in model.module.items() if t.shape == step.shapes.get(n)}
+            report_taken((check_of(tensors[n], t, n, folder) for n, t in ran.items()), findings)
+        else:
+            _note_run_weights(options, findings, has_masters=step.has_optimizer)
         if step.is_stage_3:
             tensors |= _frozen(step)
         whole = model.module | tensors  # buffers are whole in the module

@@ -10,10 +10,11 @@ from weightferry.containers.dcp import DistributedCheckpoint
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.findings import Findings
+from weightferry.formats.masters import check_of
 from weightferry.formats.megatron import global_keys
 from weightferry.formats.megatron.global_keys import COMMON, COMMON_STATE, Rename
 from weightferry.formats.megatron.optimizer import buffers, hyperparameters, rank_buffers, run
-from weightferry.formats.megatron.optimizer.stored import StoredState, as_slots, check_of
+from weightferry.formats.megatron.optimizer.stored import StoredState, as_slots
 from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot

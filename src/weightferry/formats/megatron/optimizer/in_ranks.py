@@ -7,6 +7,7 @@ from typing import Any
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, RefusedError
 from weightferry.findings import Findings
+from weightferry.formats.masters import check_of
 from weightferry.formats.megatron.optimizer import buffers, hyperparameters
 from weightferry.formats.megatron.optimizer.places import Parameter, Place, locate
 from weightferry.formats.megatron.optimizer.stored import (
@@ -14,7 +15,6 @@ from weightferry.formats.megatron.optimizer.stored import (
     Slots,
     StoredState,
     as_slots,
-    check_of,
     rounds_to,
 )
 from weightferry.formats.megatron.rank_reader import OPTIMIZER_FILE, Ranks

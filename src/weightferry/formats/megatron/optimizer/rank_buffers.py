@@ -7,11 +7,12 @@ from weightferry.dialects.megatron.names import Name
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.findings import Findings
+from weightferry.formats.masters import check_of
 from weightferry.formats.megatron.optimizer import buffers, order
 from weightferry.formats.megatron.optimizer.buffers import Buffer
 from weightferry.formats.megatron.optimizer.divisions import Divisions
 from weightferry.formats.megatron.optimizer.places import Parameter, Place, locate
-from weightferry.formats.megatron.optimizer.stored import NoFitError, Slots, check_of
+from weightferry.formats.megatron.optimizer.stored import NoFitError, Slots
 from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot
 from weightferry.state_dict import StateDict

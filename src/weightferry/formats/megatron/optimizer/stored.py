@@ -12,7 +12,6 @@ from weightferry.findings import Findings
 from weightferry.formats.megatron.optimizer import hyperparameters, run
 from weightferry.model import Model
 from weightferry.model.training import MOMENTS, Slot, TrainingSettings
-from weightferry.plan import Check
 from weightferry.state_dict import StateDict
 from weightferry.storage import Location
 from weightferry.tensors import DType, Tensor
@@ -109,15 +108,5 @@ def samples_of(tensor: Tensor) -> Iterator[Bits]:
 
 
 def rounds_to(master: Tensor, weight: Tensor) -> bool:
-    """A quick look. `check_of` compares all elements, while the output is written."""
+    """A quick look. `masters.check_of` compares all elements, while the output is written."""
     return all(map(np.array_equal, samples_of(cast(master, weight.dtype)), samples_of(weight)))
-
-
-def check_of(master: Tensor, weight: Tensor, name: str, where: object) -> Check:
-    return Check(
-        cast(master, weight.dtype),
-        weight,
-        f"{where}: the optimizer's master of {name} does not round to that weight, so the state "
-        "belongs to other weights, or is laid out in a way that weightferry does not know. "
-        "To convert the weights alone, pass --no-training-state.",
-    )

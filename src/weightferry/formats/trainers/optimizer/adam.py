@@ -9,16 +9,15 @@ from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import RefusedError, some
 from weightferry.findings import Findings
 from weightferry.formats import scalars
+from weightferry.formats.masters import check_of
 from weightferry.formats.trainers.optimizer import progress
 from weightferry.formats.trainers.optimizer.parameters import Parameters
 from weightferry.mapping.wrappers import without_wrappers
 from weightferry.model import Model
 from weightferry.model.training import MOMENTS, Slot, TrainingSettings
-from weightferry.plan import Check
 from weightferry.state_dict import SavedTraining, StateDict
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
-from weightferry.tensors.arithmetic import cast
 
 Slots = dict[Slot, dict[str, Tensor]]
 
@@ -96,9 +95,7 @@ class SavedAdam(SavedTraining):
             slots[slot] = Parameters(self.weights.config).as_stored(plain, weights, where)
         for name, master in slots.get("master", {}).items():
             if master.shape == (weight := weights[name]).shape:
-                complaint = f"{where}: the master of {name} does not round to its weight."
-                rounded = cast(master.flatten(), weight.dtype)
-                findings.checks.append(Check(rounded, weight.flatten(), complaint))
+                findings.checks.append(check_of(master, weight, name, where))
         return {slot: StateDict(tensors=tensors) for slot, tensors in slots.items()}
 
 
