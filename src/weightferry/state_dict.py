@@ -85,6 +85,8 @@ class StateDict:
     links: dict[str, str] = field(default_factory=dict)
     # The prefixes of layers that keep their numbers, for a format that would stack them.
     unstacked: tuple[str, ...] = ()
+    # Tensors that the checkpoint's own index omits. They are left behind unless the model has them.
+    unlisted: frozenset[str] = frozenset()
     files: dict[str, Tensor] = field(default_factory=dict)  # side files, as their bytes
     saved_training: SavedTraining | None = None  # of a source that has optimizer state
     training: Training | None = None  # of an output that keeps it

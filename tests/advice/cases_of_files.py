@@ -1,5 +1,6 @@
 """Refusals about files that are incomplete, or that disagree with each other."""
 
+import json
 import shutil
 
 from advice.following import Refused
@@ -33,3 +34,11 @@ def float32_from_masters_of_another_deepspeed_rank(make):
 
 def training_state_of_another_deepspeed_rank(make):
     return Refused(make.convert(_deepspeed_with_state_of_another_rank(make), "--training-state"))
+
+
+def index_with_a_tensor_that_no_shard_has(make):
+    source = make.converted(make.llama(), "hf", max_shard_size="20kB")
+    index = json.loads((file := source / "model.safetensors.index.json").read_text())
+    index["weight_map"]["value.weight"] = index["weight_map"]["model.norm.weight"]
+    file.write_text(json.dumps(index))
+    return Refused(make.convert(source), {"GLOB": "value.*"})

@@ -98,20 +98,12 @@ def test_without_any_one_file_it_is_refused_or_has_the_same_weights(saved, sourc
     assert refusals >= 2
 
 
-@pytest.mark.parametrize(
-    ("place", "complaint"),
-    [
-        (None, f"holds {DOWN}, but the index does not list it"),
-        ("model-00001-of-00004.safetensors", "the index places it in model-00001"),
-        ("../outside.safetensors", "outside the checkpoint"),
-        ("/outside.safetensors", "outside the checkpoint"),
-    ],
-)
-def test_an_index_that_disagrees_with_its_shards(source, place, complaint):
+@pytest.mark.parametrize("place", ["../outside.safetensors", "/outside.safetensors"])
+def test_an_index_that_leads_outside(source, place):
     file = (folder := source("hf")) / "model.safetensors.index.json"
     places = json.loads(file.read_text())["weight_map"] | {DOWN: place}
-    file.write_text(json.dumps({"weight_map": {name: p for name, p in places.items() if p}}))
-    refused(folder, f"index.json: .*{complaint}", DamagedError)
+    file.write_text(json.dumps({"weight_map": places}))
+    refused(folder, "index.json: .*outside the checkpoint", DamagedError)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A source's tensors by name. Each must be taken, be a known non-weight, or be dropped by name."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from weightferry.errors import some
 from weightferry.findings import Findings
@@ -53,9 +53,15 @@ class Inventory:
         way_out = "To keep both, pass --set tie_word_embeddings=false. "
         self.take_copy(name, embedding, "its head is declared tied to its embedding", way_out)
 
-    def close(self) -> None:
-        """Refuse each tensor that is left, unless `--drop` names it."""
+    def close(self, unlisted: Collection[str] = ()) -> None:
+        """Refuse each tensor that is left, unless `--drop` names it or the index omits it."""
         unused = self.untaken()
+        if cut := [name for name in unused if name in unlisted and not self._findings.drops(name)]:
+            self._findings.leave_behind(
+                f"tensors that neither the index nor the config calls for: {some(cut)}"
+            )
+            self._findings.left_out.update(cut)
+            unused = [name for name in unused if name not in self._findings.left_out]
         if dropped := [name for name in unused if self._findings.drops(name)]:
             self._findings.leave_behind(f"dropped tensors: {some(dropped)}")
             self._findings.left_out.update(dropped)

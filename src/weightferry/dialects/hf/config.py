@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,14 @@ def why_unknown(
     if "auto_map" not in findings.accept and (own_code := unread.own_code(cfg, family)):
         return f"{own_code} To convert it as that class anyway, pass --accept auto_map."
     return None
+
+
+def need_not_store(config: Document, name: str) -> bool:
+    """Whether transformers makes this tensor by itself: a buffer, or a tied head."""
+    family = by_model_type().get(str(config.get("model_type")).lower())
+    if name == "lm_head.weight":
+        return {**(family.defaults if family else {}), **spelling.flat(config)}.get(_TIE) is True
+    return any(fnmatchcase(name, glob) for glob in (family or Family).buffers)
 
 
 def loading_call(config: Document, folder: str) -> str:

@@ -63,7 +63,7 @@ class HuggingFace(Dialect):
         inventory = Inventory(state.where, tensors, findings, names)
         weights = _read_weights(inventory, family, architecture, tensors)
         weights |= _take_tower(inventory, family, list(tensors), findings)
-        inventory.close()
+        inventory.close(state.unlisted)
         return Model(architecture, weights, state.files, family.model_type, document)
 
     def read_config(self, state: StateDict, options: ReadOptions, findings: Findings) -> Model:

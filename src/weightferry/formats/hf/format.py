@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from weightferry import side_files
@@ -58,7 +59,8 @@ class HuggingFaceFolder(Format):
             entry = shards.find(folder, named, where)
             if not options.merges_adapter:
                 _object_to_adapter(folder, findings)
-        tensors, shard_names = shards.read(entry, findings)
+        is_spare = partial(config.need_not_store, document)
+        tensors, shard_names, unlisted = shards.read(entry, findings, is_spare)
 
         files = side_files.collect(folder, findings, config=document)
         used = {config.NAME, sidecar.NAME, entry.name, *shard_names}
@@ -66,7 +68,9 @@ class HuggingFaceFolder(Format):
         others = [name for name in folder.names() if name not in used and not name.startswith(".")]
         other_files.report(others, findings)
         configs = {config.NAME: ConfigFile(document, where)}
-        state = StateDict(where=folder, configs=configs, tensors=tensors, files=files)
+        state = StateDict(
+            where=folder, configs=configs, tensors=tensors, files=files, unlisted=unlisted
+        )
         if any(name.startswith("optimizer") for name in others):
             from weightferry.formats.trainers.optimizer import adam, beside_model
 
@@ -90,7 +94,7 @@ class HuggingFaceFolder(Format):
         state = StateDict(
             where=folder,
             configs=configs,
-            tensors=shards.read(weights, findings)[0],
+            tensors=shards.read(weights, findings).tensors,
             files=side_files.collect(folder, findings, tokenizer_only=True),
         )
         return Source(

@@ -1,15 +1,15 @@
 """The weight files of a Hugging Face folder, single or sharded under an index."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
-
-import msgspec
+from typing import NamedTuple
 
 from weightferry.containers import safetensors
-from weightferry.containers.documents import MOST_JSON_BYTES, json_bytes, parsing, read_json
+from weightferry.containers.documents import json_bytes
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
+from weightferry.formats.hf.shard_index import ShardIndex
 from weightferry.mapping.wrappers import without_wrappers
 from weightferry.plan import OutputFile
 from weightferry.storage import Location, read_each
@@ -42,48 +42,37 @@ def find(folder: Location, named: object, config: Location) -> Location:
     )
 
 
-def read(entry: Location, findings: Findings) -> tuple[dict[str, Tensor], list[str]]:
-    """The tensors under their names without wrappers, and the folder's entries that hold them."""
+class Contents(NamedTuple):
+    """What the weight files of a folder have."""
+
+    tensors: dict[str, Tensor]  # under their names without wrappers
+    holders: list[str]  # the folder's entries that they are in
+    unlisted: frozenset[str]  # those that the index does not have
+
+
+def read(
+    entry: Location, findings: Findings, is_spare: Callable[[str], bool] = lambda name: False
+) -> Contents:
+    """`is_spare` tells the tensors that an index may list although no shard has them."""
     if entry.name.endswith(".index.json"):
-        tensors, holders = _read_index(entry, findings)
+        index = ShardIndex(entry)
+        held = read_each(read_file, list(index.shards.values()))
+        tensors = index.choose(dict(zip(index.shards, held, strict=True)), findings)
+        index.require_listed(tensors, is_spare, findings)
+        holders = [PurePosixPath(shard).parts[0] for shard in index.shards]
+        unlisted = tensors.keys() - index.places.keys()
     else:
-        tensors, holders = read_file(entry), [entry.name]
+        tensors, holders, unlisted = read_file(entry), [entry.name], set()
     names = without_wrappers(tensors, entry, known_family=False)
     if wrapped := next((stored for name, stored in names.items() if name != stored), None):
         findings.note(
             f"Removed the prefixes that training wrappers add to tensor names, as in {wrapped}."
         )
-    return {name: tensors[stored] for name, stored in names.items()}, holders
-
-
-def _read_index(index: Location, findings: Findings) -> tuple[dict[str, Tensor], list[str]]:
-    """The index decides: a file that patches one tensor leaves the old one in its shard."""
-    with parsing(index, "shard index"):
-        places = msgspec.convert(read_json(index, MOST_JSON_BYTES)["weight_map"], dict[str, str])
-    tensors: dict[str, Tensor] = {}
-    replaced: dict[str, str] = {}  # the shard that has the old tensor, by its name
-    shards = sorted(set(places.values()))
-    files = [index.parent.inside(shard, index) for shard in shards]
-    for shard, held in zip(shards, read_each(read_file, files), strict=True):
-        for name, tensor in held.items():
-            if name not in places:
-                raise DamagedError(index, f"{shard} holds {name}, but the index does not list it")
-            if places[name] == shard:
-                tensors[name] = tensor
-            else:
-                replaced[name] = shard
-    for name, shard in replaced.items():
-        if name not in tensors:
-            problem = f"{shard} holds {name}, but the index places it in {places[name]}"
-            raise DamagedError(index, problem)
-    if absent := [f"{name} ({places[name]})" for name in places if name not in tensors]:
-        raise DamagedError(index, f"it lists tensors that their shards lack: {some(absent, 3)}")
-    if replaced:
-        old = (f"{name} in {shard}" for name, shard in replaced.items())
-        findings.leave_behind(
-            f"second copies of tensors, which the index does not use: {some(old, 3)}"
-        )
-    return tensors, [PurePosixPath(shard).parts[0] for shard in shards]
+    return Contents(
+        {name: tensors[stored] for name, stored in names.items()},
+        holders,
+        frozenset(name for name, stored in names.items() if stored in unlisted),
+    )
 
 
 def read_file(file: Location) -> dict[str, Tensor]:
