@@ -106,6 +106,15 @@ def test_dequantising_is_part_of_any_route(recipe, to, options, copy_of, tmp_pat
         assert b"quantization_config" not in text
 
 
+def test_block_sizes_that_a_tool_made_floats_are_written_as_integers(llama, out):
+    release(llama, *RELEASES["blocks"])
+    stated = models.config(llama)["quantization_config"]
+    sizes = [float(size) for size in stated["weight_block_size"]]
+    models.edit_config(llama, quantization_config=stated | {"weight_block_size": sizes})
+    weightferry.convert(llama, out)
+    assert set(map(type, models.config(out)["quantization_config"]["weight_block_size"])) == {int}
+
+
 def test_a_sidecar_cannot_bring_the_quantization_config_back(llama, tmp_path, out):
     weightferry.convert(llama, tmp_path / "there", "megatron")
     (file,) = (tmp_path / "there").rglob("weightferry.json")

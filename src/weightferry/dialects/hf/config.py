@@ -232,7 +232,7 @@ def _own_config_where_it_holds(
     model: Model, family: Family, architecture: Architecture, written: Document
 ) -> Document:
     """The model's own config, with as few keys from `written` as make it state `architecture`."""
-    config = spelling.older(without_config(model.hf_config))
+    config = spelling.older(value_types.where_possible(without_config(model.hf_config)))
     if not config.get("auto_map"):  # transformers cannot load a null one
         config.pop("auto_map", None)
     known = architecture_keys(config)

@@ -19,7 +19,8 @@ _TYPES = {0: "sliding_attention", 4: _LIGHT, 128: _HEAVY}  # by the ratio that s
 
 def _read_compression(cfg: TypedConfig, features: Features) -> Values:
     """Either list may go on past the last layer, with entries for prediction layers."""
-    ratios = cfg.get("compress_ratios", list[Literal[0, 4, 128]], [])
+    whole = cfg.get("compress_ratios", list[int], [])  # a `Literal` would not take 4.0
+    ratios = cfg.typed("compress_ratios", whole, list[Literal[0, 4, 128]])
     types = cfg.get("layer_types", list[str]) or [_TYPES[ratio] for ratio in ratios]
     depth = features["num_hidden_layers"]
     types = types or [_LIGHT if i > 2 and i % 2 else _HEAVY for i in range(depth)]

@@ -8,7 +8,13 @@ from typing import ClassVar
 from weightferry import side_files
 from weightferry.containers import safetensors
 from weightferry.containers.documents import json_bytes, read_json, require_readable
-from weightferry.dialects.hf import adapter_config, adapter_summary, adapter_writer, config
+from weightferry.dialects.hf import (
+    adapter_config,
+    adapter_summary,
+    adapter_writer,
+    config,
+    value_types,
+)
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError
@@ -162,7 +168,9 @@ class HuggingFaceFolder(Format):
 
 def config_file(state: StateDict) -> OutputFile:
     settings = state.configs[config.NAME]
-    text = json_bytes(settings.values, sort=settings.is_new)  # a copy keeps its order
+    # A codec has put the source's quantization_config back since the dialect typed the rest.
+    values = value_types.where_possible(settings.values) if settings.is_new else settings.values
+    text = json_bytes(values, sort=settings.is_new)  # a copy keeps its order
     return OutputFile(config.NAME, require_readable(config.NAME, text))
 
 
