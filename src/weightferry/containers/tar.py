@@ -132,8 +132,10 @@ class TarPath(InnerPath[_Archive]):
         self.require(offset, len(buffer))
         self._root.data.read_into(self._range()[0] + offset, buffer)
 
-    def holds_array(self, offset: int, shape: Sequence[int], itemsize: int) -> None:
-        self._root.data.holds_array(self._range()[0] + offset, shape, itemsize)
+    def holds_array(
+        self, offset: int, shape: Sequence[int], itemsize: int, padding: int | None = None
+    ) -> None:
+        self._root.data.holds_array(self._range()[0] + offset, shape, itemsize, padding)
 
     def _range(self) -> tuple[int, int]:
         if not self.is_file():

@@ -1,30 +1,44 @@
 """Stops at a source file that has its full size but not all of its data."""
 
+import os
 from collections.abc import Iterable
 
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
 from weightferry.storage import LocalPath, Location
+from weightferry.storage.unwritten import Unwritten
 
 ZEROS = "zeros"  # the name for --accept
 
 
 def refuse(sources: Iterable[Location], findings: Findings, *, dry_run: bool = False) -> None:
-    """A dry run only says so, because people plan on files that have nothing but headers."""
-    found = [run for place in sources if isinstance(place, LocalPath) for run in place.unwritten()]
-    if not found:
+    """Stops now for what a quick look shows, and later for what only the data does.
+
+    A dry run only says so, because people plan on files that have nothing but headers.
+    """
+    local = [place for place in sources if isinstance(place, LocalPath)]
+    for place in local:
+        place.watch_reads(None if ZEROS in findings.accept else _refusal)
+    if not (found := [run for place in local for run in place.unwritten()]):
         return
-    path, offset, size = found[0]
-    others = f" (so too in {some(run.path.name for run in found[1:])})" if found[1:] else ""
-    problem = (
-        f"the {size:,} bytes from offset {offset:,} are all zero{others}, as a download or copy "
-        "leaves them when it is cut short"
-    )
-    way_out = f"Download it again. If these weights really are zero, pass --accept {ZEROS}."
-    error = DamagedError(path, problem, way_out)
     if ZEROS in findings.accept:
-        findings.object_to(ZEROS, f"{path}: {problem}.")
+        findings.object_to(ZEROS, f"{found[0].path}: {_problem(*found)}.")
     elif dry_run:
-        findings.warn(f"A real run would stop. {error}")
+        findings.warn(f"A real run would stop. {_refusal(*found)}")
     else:
-        raise error
+        raise _refusal(*found)
+
+
+def _refusal(first: Unwritten, *others: Unwritten) -> DamagedError:
+    way_out = f"Download it again. If these weights really are zero, pass --accept {ZEROS}."
+    return DamagedError(first.path, _problem(first, *others), way_out)
+
+
+def _problem(first: Unwritten, *others: Unwritten) -> str:
+    # With their folders, since zarr has the same names in each.
+    names = (os.path.relpath(run.path, first.path.parent) for run in others)
+    elsewhere = f" (so too in {some(names, 3)})" if others else ""
+    return (
+        f"the {first.size:,} bytes from offset {first.offset:,} are all zero{elsewhere}, as a "
+        "download or copy leaves them when it is cut short"
+    )

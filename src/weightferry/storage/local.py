@@ -2,17 +2,19 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
 from pathlib import Path
 from typing import Self
 
 from weightferry.errors import StorageError
 from weightferry.storage import disk, unwritten
+from weightferry.storage.arrays import Arrays
 from weightferry.storage.location import Location, changed, missing
+from weightferry.storage.unwritten import Unwritten
+from weightferry.storage.zero_watch import ZeroWatch
 
 Stamp = tuple[int, int, int]  # size, mtime and ctime, since a copy can keep the first two
 
@@ -34,9 +36,8 @@ class FilesUsed:
     """The files that make up one source. Every location derived from its root shares this."""
 
     stamps: dict[Path, Stamp] = field(default_factory=dict)
-    arrays: dict[Path, unwritten.Arrays] = field(
-        default_factory=lambda: defaultdict(unwritten.Arrays)
-    )
+    arrays: dict[Path, Arrays] = field(default_factory=lambda: defaultdict(Arrays))
+    watch: ZeroWatch | None = None
 
 
 class LocalPath(Location):
@@ -74,14 +75,19 @@ class LocalPath(Location):
     def stamps(self) -> Mapping[str, object]:
         return {str(path): stamp for path, stamp in self.files_used.stamps.items()}
 
-    def holds_array(self, offset: int, shape: Sequence[int], itemsize: int) -> None:
-        row = itemsize * (shape[-1] if shape else 1)
-        self.files_used.arrays[self.path].add(offset, itemsize * prod(shape), row)
+    def holds_array(
+        self, offset: int, shape: Sequence[int], itemsize: int, padding: int | None = None
+    ) -> None:
+        self.files_used.arrays[self.path].add(offset, shape, itemsize, padding)
 
-    def unwritten(self) -> list[unwritten.Unwritten]:
+    def unwritten(self) -> list[Unwritten]:
         """The parts of the source's weight files that look as if they were never written."""
         with self._reading():
             return unwritten.find(self.files_used.arrays)
+
+    def watch_reads(self, refusal: Callable[[Unwritten], Exception] | None) -> None:
+        """From now on, raise `refusal` for such a part if a read meets one. None ends that."""
+        self.files_used.watch = ZeroWatch(self.files_used.arrays, refusal) if refusal else None
 
     def is_file(self) -> bool:
         with self._reading():
@@ -107,6 +113,8 @@ class LocalPath(Location):
             for at, part in pieces:
                 if disk.read(descriptor, at, part, self._uncached) < len(part):
                     raise changed(self)
+                if watch := self.files_used.watch:
+                    watch.look(self.path, self.size, descriptor, at, part)
 
     @contextmanager
     def opened(self) -> Iterator[int]:

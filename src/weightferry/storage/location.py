@@ -65,8 +65,13 @@ class Location(ABC):
         """
         return {}
 
-    def holds_array(self, offset: int, shape: Sequence[int], itemsize: int) -> None:  # noqa: B027
-        """Note that this file has an array with no checksum, to be checked for unwritten parts."""
+    def holds_array(  # noqa: B027
+        self, offset: int, shape: Sequence[int], itemsize: int, padding: int | None = None
+    ) -> None:
+        """Note that this file has an array with no checksum, to be checked for unwritten parts.
+
+        `padding` is for a chunk with a file to itself: how many of its last rows may be zero.
+        """
 
     def is_link(self) -> bool:
         """Whether this entry is a symbolic link, which only a local file system has."""

@@ -5,13 +5,14 @@ A downloader may give a file its full size first. What it then fails to fetch re
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from weightferry.units import BLOCK, MIB
 
-_SAMPLES = 8  # places that are read, to find zeros that are not stored as a hole
-_TAIL = 64  # the last sample begins this many bytes before the end of the file
+PROBE = 64  # a place is examined if it has this many zero bytes
+
+_SEGMENTS = 8  # a sample is read at the end of each, to find zeros that are not stored as a hole
 
 
 class ZeroRun(NamedTuple):
@@ -19,21 +20,39 @@ class ZeroRun(NamedTuple):
 
     start: int
     stop: int
-    is_hole: bool  # whether the file system says that some of it is not stored
+    is_hole: bool = False  # whether the file system says that some of it is not stored
+
+    @property
+    def is_long(self) -> bool:
+        return self.stop - self.start >= BLOCK
 
 
-def find(descriptor: int, size: int) -> Iterator[ZeroRun]:
-    """Every run around a hole, and those that a few samples meet. Each is given at full length."""
-    last = max(0, size - _TAIL)
-    samples = [last * number // _SAMPLES for number in range(1, _SAMPLES + 1)]
-    reached, hole = 0, _next_hole(descriptor, 0, size)
-    while (at := min([hole, *(sample for sample in samples if sample >= reached)])) < size:
+def find(descriptor: int, inner_ends: Collection[int] = ()) -> Iterator[ZeroRun]:
+    """Every run around a hole, and those that a few samples meet. Each is given at full length.
+
+    `inner_ends` are those of the files inside an archive. A run that reaches an end may be short.
+    """
+    size = os.fstat(descriptor).st_size
+    ends = {size, *inner_ends}
+    # One connection's gap ends where the next one began, give or take the rounding.
+    borders = (size * number // _SEGMENTS - PROBE for number in range(1, _SEGMENTS))
+    samples = sorted((max(0, end - PROBE) for end in (*ends, *borders)), reverse=True)
+    hole = _next_hole(descriptor, 0, size)
+    while (at := min([hole, *samples[-1:]])) < size:
         stop = _end_of_zeros(descriptor, at, size)
-        if stop >= min(at + BLOCK, size):
-            yield ZeroRun(_start_of_zeros(descriptor, at), stop, hole < stop)
-        reached = stop + 1
-        if hole < reached:
-            hole = _next_hole(descriptor, reached, size)
+        if stop >= min(at + PROBE, size):
+            run = ZeroRun(_start_of_zeros(descriptor, at), stop, hole < stop)
+            if run.is_long or stop == size or at + PROBE in ends:
+                yield run
+        while samples and samples[-1] <= stop:
+            samples.pop()
+        if hole <= stop:
+            hole = _next_hole(descriptor, stop + 1, size)
+
+
+def around(descriptor: int, offset: int) -> ZeroRun:
+    stop = _end_of_zeros(descriptor, offset, os.fstat(descriptor).st_size)
+    return ZeroRun(_start_of_zeros(descriptor, offset), stop)
 
 
 def _next_hole(descriptor: int, offset: int, size: int) -> int:

@@ -93,7 +93,8 @@ def _read_zarr(folder: Location, findings: Findings, strip: Rename) -> StateDict
 
     keys = [name for name in folder.names() if "." in name or name.endswith("_state")]
     keys = _weight_keys([key for key in keys if (folder / key).is_dir()], findings)
-    return unstacked({key: zarr.read(folder / key) for key in keys}, folder, strip)
+    tensors = {key: zarr.read(folder / key, may_be_zero=".adapter." in key) for key in keys}
+    return unstacked(tensors, folder, strip)
 
 
 def _weight_keys(keys: list[str], findings: Findings) -> list[str]:

@@ -52,7 +52,9 @@ class StateInKeys(StoredState):
         self._is_fsdp = any(key.startswith(_FSDP_GROUPS) for key in self._keys)
 
     def _tensor(self, key: str) -> Tensor:
-        return self._index.tensor(key) if self._index else zarr.read(self.folder / key)
+        if self._index:
+            return self._index.tensor(key)
+        return zarr.read(self.folder / key, may_be_zero="exp_avg" in key)
 
     def _archive(self, key: str) -> TorchFile:
         if not self._index:
