@@ -134,6 +134,13 @@ def test_a_hole_in_the_blocks_of_mxfp4_is_refused(tmp_path, out, start, stop):
         convert(file.parent, out)
 
 
+def test_scales_that_end_in_a_hole_are_refused(tmp_path, out):
+    file, _ = by_name(tmp_path / "oss", {"up_scales": codes(32, 512, 16)})
+    lose(file, 20 * BLOCK, None)
+    with pytest.raises(DamagedError, match="all zero"):
+        convert(file.parent, out)
+
+
 @pytest.mark.parametrize("stop", [2 * MIB, None])
 def test_a_lost_piece_of_a_file_whose_rows_are_aligned_is_refused(tmp_path, out, stop):
     file, start = by_name(tmp_path / "aligned", {"matrix": codes(3072, 1024)})

@@ -109,11 +109,12 @@ class LocalPath(Location):
         self.read_scattered([(offset, buffer)])
 
     def read_scattered(self, pieces: Iterable[tuple[int, memoryview]]) -> None:
+        watch = self.files_used.watch if self.path in self.files_used.arrays else None
         with self._reading(), self.opened() as descriptor:
             for at, part in pieces:
                 if disk.read(descriptor, at, part, self._uncached) < len(part):
                     raise changed(self)
-                if watch := self.files_used.watch:
+                if watch:
                     watch.look(self.path, self.size, descriptor, at, part)
 
     @contextmanager

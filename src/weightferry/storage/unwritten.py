@@ -17,6 +17,7 @@ from weightferry.units import BLOCK, MIB
 _BY_CHANCE = 16  # this many of a run's zero bytes may belong to the ordinary values beside it
 _MOST_ZERO_MATRICES = 4  # side by side in one hole, as all of one layer's attention would be
 _MOST_PRUNED_ROWS = 32  # at the end of a chunk
+_MOST_PADDING_ROWS = 2048  # at the end of a file
 
 
 class Unwritten(NamedTuple):
@@ -87,6 +88,8 @@ def _is_too_much(run: ZeroRun, touched: list[Array], in_file: list[Array]) -> bo
     """Whether the run covers more than the zeros of any weights would."""
     if any(_is_end_of_chunk(run, array) for array in touched):
         return True
+    if not in_file[-1].is_chunk and _is_end_of_file(run, in_file[-1]):
+        return True
     matrices = sum(a.is_matrix and run.start <= a.start and a.stop <= run.stop for a in touched)
     if touched[0].is_chunk or not matrices:
         return False
@@ -94,6 +97,13 @@ def _is_too_much(run: ZeroRun, touched: list[Array], in_file: list[Array]) -> bo
     if in_file[-1].stop <= run.stop and (len(reached) > 1 or len(in_file) == 1):
         return True
     return run.is_hole and matrices > _MOST_ZERO_MATRICES
+
+
+def _is_end_of_file(run: ZeroRun, last: Array) -> bool:
+    """Short rows, such as those of scales, often end where a block does."""
+    is_inside = last.start < run.start and last.stop <= run.stop
+    rows = (last.stop - run.start) // last.row
+    return is_inside and rows > _MOST_PADDING_ROWS and -run.start % BLOCK <= _BY_CHANCE
 
 
 def _is_end_of_chunk(run: ZeroRun, array: Array) -> bool:

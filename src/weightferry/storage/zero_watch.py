@@ -33,7 +33,7 @@ class ZeroWatch:
         stride = min(max(BLOCK, size // _LEAST_LOOKS), _LONGEST_STRIDE)
         for at in range(-offset % stride, len(data), stride):
             start = max(0, min(at, len(data) - PROBE))
-            if data[start : start + PROBE] == _NOTHING and path in self._files:
+            if data[start : start + PROBE] == _NOTHING:
                 self._examine(path, descriptor, offset + at, data[at : at + stride])
 
     def _examine(self, path: Path, descriptor: int, offset: int, data: memoryview) -> None:
