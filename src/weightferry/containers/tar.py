@@ -53,10 +53,12 @@ class _Archive:
         if member.isdir():
             return
         path = posixpath.normpath(member.name)
+        # tar stores the second name of a file as a hard link to the first.
+        earlier = self.files.get(posixpath.normpath(member.linkname)) if member.islnk() else None
         if (
             path.startswith(("/", ".."))
             or path.count("/") > MOST_DEPTH
-            or not member.isreg()
+            or not (member.isreg() or earlier)
             or member.issparse()
         ):
             raise DamagedError(
@@ -64,8 +66,8 @@ class _Archive:
                 f"its member {member.name!r} is a link or leads outside the archive",
                 "Do not trust this file.",
             )
-        self.data.require(member.offset_data, member.size)
-        self.files[path] = member.offset_data, member.size
+        self.files[path] = earlier or (member.offset_data, member.size)
+        self.data.require(*self.files[path])
         while path:
             path, name = posixpath.split(path)
             self.folders[path].add(name)
