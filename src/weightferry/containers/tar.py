@@ -53,10 +53,12 @@ class _Archive:
         if member.isdir():
             return
         path = posixpath.normpath(member.name)
+        # tar stores the second name of a file as a hard link to the first.
+        earlier = self.files.get(posixpath.normpath(member.linkname)) if member.islnk() else None
         if (
             path.startswith(("/", ".."))
             or path.count("/") > MOST_DEPTH
-            or not member.isreg()
+            or not (member.isreg() or earlier)
             or member.issparse()
         ):
             raise DamagedError(
@@ -64,8 +66,8 @@ class _Archive:
                 f"its member {member.name!r} is a link or leads outside the archive",
                 "Do not trust this file.",
             )
-        self.data.require(member.offset_data, member.size)
-        self.files[path] = member.offset_data, member.size
+        self.files[path] = earlier or (member.offset_data, member.size)
+        self.data.require(*self.files[path])
         while path:
             path, name = posixpath.split(path)
             self.folders[path].add(name)
@@ -132,8 +134,10 @@ class TarPath(InnerPath[_Archive]):
         self.require(offset, len(buffer))
         self._root.data.read_into(self._range()[0] + offset, buffer)
 
-    def holds_array(self, offset: int, shape: Sequence[int], itemsize: int) -> None:
-        self._root.data.holds_array(self._range()[0] + offset, shape, itemsize)
+    def holds_array(
+        self, offset: int, shape: Sequence[int], itemsize: int, padding: int | None = None
+    ) -> None:
+        self._root.data.holds_array(self._range()[0] + offset, shape, itemsize, padding)
 
     def _range(self) -> tuple[int, int]:
         if not self.is_file():

@@ -2,12 +2,19 @@
 
 import shlex
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from weightferry import side_files
 from weightferry.containers import safetensors
 from weightferry.containers.documents import json_bytes, read_json, require_readable
-from weightferry.dialects.hf import adapter_config, adapter_summary, adapter_writer, config
+from weightferry.dialects.hf import (
+    adapter_config,
+    adapter_summary,
+    adapter_writer,
+    config,
+    value_types,
+)
 from weightferry.dialects.hf.dialect import HuggingFace
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import DamagedError
@@ -58,7 +65,8 @@ class HuggingFaceFolder(Format):
             entry = shards.find(folder, named, where)
             if not options.merges_adapter:
                 _object_to_adapter(folder, findings)
-        tensors, shard_names = shards.read(entry, findings)
+        is_spare = partial(config.need_not_store, document)
+        tensors, shard_names, unlisted = shards.read(entry, findings, is_spare)
 
         files = side_files.collect(folder, findings, config=document)
         used = {config.NAME, sidecar.NAME, entry.name, *shard_names}
@@ -66,7 +74,9 @@ class HuggingFaceFolder(Format):
         others = [name for name in folder.names() if name not in used and not name.startswith(".")]
         other_files.report(others, findings)
         configs = {config.NAME: ConfigFile(document, where)}
-        state = StateDict(where=folder, configs=configs, tensors=tensors, files=files)
+        state = StateDict(
+            where=folder, configs=configs, tensors=tensors, files=files, unlisted=unlisted
+        )
         if any(name.startswith("optimizer") for name in others):
             from weightferry.formats.trainers.optimizer import adam, beside_model
 
@@ -90,7 +100,7 @@ class HuggingFaceFolder(Format):
         state = StateDict(
             where=folder,
             configs=configs,
-            tensors=shards.read(weights, findings)[0],
+            tensors=shards.read(weights, findings).tensors,
             files=side_files.collect(folder, findings, tokenizer_only=True),
         )
         return Source(
@@ -158,7 +168,9 @@ class HuggingFaceFolder(Format):
 
 def config_file(state: StateDict) -> OutputFile:
     settings = state.configs[config.NAME]
-    text = json_bytes(settings.values, sort=settings.is_new)  # a copy keeps its order
+    # A codec has put the source's quantization_config back since the dialect typed the rest.
+    values = value_types.where_possible(settings.values) if settings.is_new else settings.values
+    text = json_bytes(values, sort=settings.is_new)  # a copy keeps its order
     return OutputFile(config.NAME, require_readable(config.NAME, text))
 
 

@@ -10,10 +10,11 @@ from weightferry.containers.dcp import DistributedCheckpoint
 from weightferry.containers.torch_file import TorchFile
 from weightferry.errors import DamagedError, RefusedError, some
 from weightferry.findings import Findings
+from weightferry.formats.masters import check_of
 from weightferry.formats.megatron import global_keys
 from weightferry.formats.megatron.global_keys import COMMON, COMMON_STATE, Rename
 from weightferry.formats.megatron.optimizer import buffers, hyperparameters, rank_buffers, run
-from weightferry.formats.megatron.optimizer.stored import StoredState, as_slots, check_of
+from weightferry.formats.megatron.optimizer.stored import StoredState, as_slots
 from weightferry.mapping.settings import Values
 from weightferry.model import Model
 from weightferry.model.training import SLOTS, Slot
@@ -51,7 +52,9 @@ class StateInKeys(StoredState):
         self._is_fsdp = any(key.startswith(_FSDP_GROUPS) for key in self._keys)
 
     def _tensor(self, key: str) -> Tensor:
-        return self._index.tensor(key) if self._index else zarr.read(self.folder / key)
+        if self._index:
+            return self._index.tensor(key)
+        return zarr.read(self.folder / key, may_be_zero="exp_avg" in key)
 
     def _archive(self, key: str) -> TorchFile:
         if not self._index:
