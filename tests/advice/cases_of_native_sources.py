@@ -60,6 +60,34 @@ def torchtitan_with_a_config_without_scaling(make):
     return Refused(make.convert(make.sample(_LLAMA), "--base", base))
 
 
+def torchtitan_with_a_config_that_has_yarn(make):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    base = edit_json(make.sample(_MOE, "expected_hf"), rope_parameters=yarn | {"rope_theta": 5e4})
+    return Refused(make.convert(make.sample(_MOE), "--base", base))
+
+
+def torchtitan_of_a_stock_size_with_another_rope_base(make):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    shapes = {"attention_norm": [256], "ffn_norm": [256], "attention.wo": [256, 8]}
+    shapes |= {f"attention.w{name}": [8, 256] for name in "qkv"}
+    shapes |= {f"attention.{name}_norm": [8] for name in "qk"}
+    shapes |= {"feed_forward.w1": [4, 256], "feed_forward.w3": [4, 256]}
+    shapes |= {"feed_forward.w2": [256, 4]}
+    shapes = {f"layers.{n}.{name}": shape for n in range(8) for name, shape in shapes.items()}
+    shapes |= {"tok_embeddings": [4, 256], "lm_head": [4, 256], "norm": [256]}
+    weights = {f"{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
+    with warnings.catch_warnings(action="ignore"):  # that it saves in one process
+        dcp.save(weights, checkpoint_id=(run := make.new()) / "checkpoint/step-2", no_dist=True)
+    config = {"model_type": "qwen3", "hidden_size": 256, "num_hidden_layers": 8, "vocab_size": 4}
+    config |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+    (file := run / "model.json").write_text(
+        json.dumps(config | {"intermediate_size": 4, "rope_theta": 5e6})
+    )
+    return Refused(make.convert(run, "--config", file))
+
+
 def torchtitan_with_a_config_that_routes_otherwise(make):
     base = edit_json(make.sample(_MOE, "expected_hf"), norm_topk_prob=False)
     return Refused(make.convert(make.sample(_MOE), "--base", base))

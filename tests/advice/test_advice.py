@@ -38,6 +38,7 @@ EXEMPT = {
     " --atol 1e-4": "test_diff.py follows the tolerances that diff prints.",
     " --atol 3e-8": "test_diff.py follows the tolerances that diff prints.",
     "merge the adapter into its base model": "test_post_norms_judged.py follows it.",
+    "peft refuses to load": "It takes an adapter that Megatron-Bridge has trained.",
     "Out of memory": "It takes a process that has run out of memory.",
     "--max-memory must be": "It takes a checkpoint whose plan needs more than 100 MiB.",
     "Cannot use Ray": "It takes a cluster.",

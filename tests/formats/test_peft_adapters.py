@@ -3,9 +3,10 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
-from support import adapters, models
+from support import adapters, family_samples, models
 from support import fp8 as reference
 from support.lazy import assert_same_values
 
@@ -152,6 +153,27 @@ def test_an_adapter_as_older_releases_saved_it(saved, trained, lora, out):
     (lora / "adapter_config.json").write_text(config, "utf-8-sig", newline="\r\n")
     weightferry.convert(saved("llama"), out, lora=lora, dtype="float32")
     assert models.error(models.logits(out), trained[1]) < TOLERANCE
+
+
+def test_an_older_release_added_its_update_after_gemma_3s_scale(tmp_path, out, monkeypatch):
+    base = family_samples.by_name()["gemma3_text"] / "expected_hf"
+    monkeypatch.setattr(models, "IDS", [token % 40 for token in models.IDS])
+    # This is all that the newer releases have added there.
+    monkeypatch.setattr("peft.tuners.lora.layer.Embedding._get_embed_scale", lambda self: None)
+    theirs = adapters.train(base, tmp_path / "lora", target_modules=["embed_tokens"])
+    adapters.edit_config(tmp_path / "lora", peft_version=None)
+    weightferry.convert(base, out, lora=tmp_path / "lora", dtype="float32")
+    assert models.error(theirs, models.logits(out, models.IDS)) < TOLERANCE
+
+
+def test_an_update_of_a_towers_convolution_is_merged(tmp_path, out, monkeypatch):
+    base = family_samples.by_name()["glm4v_moe"] / "expected_hf"
+    monkeypatch.setattr(models, "IDS", [token % 40 for token in models.IDS])
+    adapters.train(base, lora := tmp_path / "lora", target_modules=["patch_embed.proj"])
+    weightferry.convert(base, out, lora=lora, dtype="float32")
+    theirs = peft.PeftModel.from_pretrained(models.load(base), lora).merge_and_unload()
+    ours = models.load(out).model.visual.patch_embed.proj.weight
+    torch.testing.assert_close(ours, theirs.model.visual.patch_embed.proj.weight)
 
 
 def test_the_tokenizer_that_was_trained_with_comes_along(saved, lora, tmp_path, out):

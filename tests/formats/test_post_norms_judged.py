@@ -119,7 +119,24 @@ def test_an_adapter_merges_with_the_epsilon_that_it_was_trained_with(model, adap
 @pytest.mark.parametrize("target", ["linear_proj", "linear_fc2"])
 def test_an_adapter_that_is_added_after_the_norm_stops(target, model, adapt, out):
     adapter, in_bridge = adapt(target)
-    with pytest.raises(RefusedError, match=f"trains {target}.*after the norm"):
+    with pytest.raises(RefusedError, match=f"trains {target}.*applies a norm"):
         weightferry.convert(model, out, "hf", lora=adapter, set=AS_STOCK)
     weightferry.convert(model, out, "hf", lora=adapter, set=AS_STOCK, accept=["target_modules"])
     assert models.error(in_bridge, models.logits(out, IDS)) > 0.01
+
+
+@pytest.mark.parametrize("model", ["gemma4_text"], indirect=True)
+def test_dense_gemma_4_has_its_norms_apart_so_any_adapter_merges(model, adapt, out):
+    adapter, in_bridge = adapt("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+    weightferry.convert(model, out, "hf", lora=adapter)
+    assert models.error(in_bridge, models.logits(model, IDS)) > 0.01
+    assert models.error(in_bridge, models.logits(out, IDS)) < 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("model", ["gemma4_text_moe", "ernie4_5_moe"], indirect=True)
+def test_an_adapter_on_a_router_that_does_more_than_multiply_stops(model, adapt, out):
+    adapter, in_bridge = adapt("router")
+    with pytest.raises(RefusedError, match="trains router"):
+        weightferry.convert(model, out, "hf", lora=adapter, set=AS_STOCK)
+    weightferry.convert(model, out, "hf", lora=adapter, set=AS_STOCK, accept=["target_modules"])
+    assert models.error(in_bridge, models.logits(out, IDS)) > 0.001

@@ -176,3 +176,14 @@ def test_state_that_cannot_be_mapped_is_refused(change, problem, tmp_path, out):
     with pytest.raises(RefusedError, match=problem):
         weightferry.convert(run, out, "megatron", base=base, training_state=True)
     weightferry.convert(run, out, "megatron", base=base)
+
+
+def test_a_qwen3_trains_without_the_configs_yarn(tmp_path):
+    sample = native.sample("torchtitan_qwen3")
+    base = shutil.copytree(sample / "expected_hf", tmp_path / "base")
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    models.edit_config(base, rope_parameters=models.config(base)["rope_parameters"] | yarn)
+    with pytest.raises(RefusedError, match=r"--set rope_scaling=null.*--accept rope_scaling"):
+        weightferry.open(sample / "checkpoint", base=base)
+    trained = weightferry.open(sample / "checkpoint", base=base, set={"rope_scaling": None})
+    assert trained.architecture.rope_scaling is None

@@ -7,7 +7,7 @@ from weightferry.findings import Findings
 from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.rules import Fuse, Rule, bind, read_weights
 from weightferry.model import Architecture, Weight
-from weightferry.model.adapter import Update
+from weightferry.model.adapter import Update, as_matrix
 from weightferry.model.blocks.base import Block
 from weightferry.tensors import Shape, Tensor
 from weightferry.tensors.dtypes import FLOATS
@@ -15,7 +15,10 @@ from weightferry.tensors.dtypes import FLOATS
 MOST_RANK = 8192
 
 
-def take_factors(inventory: Inventory, b_name: str, a_name: str) -> tuple[Tensor, Tensor] | None:
+def take_factors(
+    inventory: Inventory, b_name: str, a_name: str, *, dimensions: int = 2
+) -> tuple[Tensor, Tensor] | None:
+    """As matrices. Those of a convolution are stored with as many `dimensions` as its weight."""
     present = [name for name in (b_name, a_name) if name in inventory]
     if not present:
         return None
@@ -25,9 +28,9 @@ def take_factors(inventory: Inventory, b_name: str, a_name: str) -> tuple[Tensor
             inventory.where, f"it has {shown}, but not the other matrix of that pair"
         )
     b, a = inventory.take(b_name), inventory.take(a_name)
-    if any(tensor.dtype not in FLOATS or len(tensor.shape) != 2 for tensor in (b, a)):
+    if any(tensor.dtype not in FLOATS or len(tensor.shape) != dimensions for tensor in (b, a)):
         raise DamagedError(inventory.where, f"{shown} and its partner are not matrices of floats")
-    return b, a
+    return b.reshape(as_matrix(b.shape)), a.reshape(as_matrix(a.shape))
 
 
 def unfuse(

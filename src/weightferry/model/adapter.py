@@ -1,6 +1,7 @@
 """A LoRA adapter in the neutral model's terms, and its merge into a model."""
 
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ from weightferry.model import Model
 from weightferry.model.architecture import Architecture
 from weightferry.model.edits import LAYOUT_FEATURES, edit_weights, scales, with_architecture
 from weightferry.model.params import EMBEDDING, HEAD, Weight
-from weightferry.tensors import Tensor
+from weightferry.tensors import Shape, Tensor
 from weightferry.tensors.arithmetic import cast, scale
 from weightferry.tensors.low_rank import PlusLowRank
 
@@ -110,6 +111,11 @@ class Adapter:
         )
 
 
+def as_matrix(shape: Shape) -> Shape:
+    """A convolution's weight has a row for each output channel."""
+    return shape[0], prod(shape[1:])
+
+
 def untied(architecture: Architecture) -> Architecture:
     """An adapter can name the head also where the model stores none."""
     return architecture.replace(tie_word_embeddings=False)
@@ -128,7 +134,8 @@ def merge(model: Model, adapter: Adapter, findings: Findings) -> Model:
     if unknown := [w for w in (*adapter.replaced, *adapter.updates) if w not in weights]:
         raise RefusedError(f"{adapter.where} trains {some(unknown, 3)}, which the model lacks.")
     for weight, tensor in adapter.replaced.items():
-        weights[weight] = cast(tensor, weights[weight].dtype)
+        is_exact = ours.has_place_for(weight) and ours.use_of(weight) == "exact"
+        weights[weight] = tensor if is_exact else cast(tensor, weights[weight].dtype)
     architecture = model.architecture.replace(vocab_size=weights[EMBEDDING].shape[0])
     if architecture.vocab_size != ours.vocab_size:
         findings.note(f"The adapter resizes the vocabulary to {architecture.vocab_size:,}.")
@@ -138,7 +145,9 @@ def merge(model: Model, adapter: Adapter, findings: Findings) -> Model:
             "with both, or merge it into the resized model."
         )
     for weight, update in adapter.updates.items():
-        weights[weight] = PlusLowRank(weights[weight], update.b, update.a, update.factor)
+        shape = weights[weight].shape
+        matrix = weights[weight].reshape(as_matrix(shape))
+        weights[weight] = PlusLowRank(matrix, update.b, update.a, update.factor).reshape(shape)
     replacing = f", and replaced {len(adapter.replaced):,}" if adapter.replaced else ""
     findings.note(f"Merged {adapter.where} into {len(adapter.updates):,} weights{replacing}.")
     return replace(model, architecture=architecture, weights=weights)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from weightferry.dialects.hf import adapter_config, config
+from weightferry.dialects.hf import adapter_config, config, peft_limits
 from weightferry.dialects.hf.adapter_config import AdapterConfig
 from weightferry.dialects.hf.experts import DeclaredTranspose
 from weightferry.dialects.hf.family import Family
@@ -13,7 +13,7 @@ from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.rules import Rule, Transpose, bind
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.model import Architecture, Model, Weight
-from weightferry.model.adapter import Adapter, Update, untied
+from weightferry.model.adapter import Adapter, Update, as_matrix, untied
 from weightferry.model.blocks.embedding import Embedding
 from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.model.params import EMBEDDING, HEAD
@@ -124,6 +124,9 @@ def _take_updates(
             pairs = _unstack(*factors, len(contents), rule, parts, settings, shown)
         key = name if targeted else module
         rank, alpha = settings.ranks[key], settings.alphas[key]
+        is_old = settings.version < peft_limits.SCALES_EMBEDDINGS_SINCE
+        if is_old and peft_limits.has_scaled_module(first, architecture):
+            alpha /= architecture.embedding_scale  # it was added after the scale
         for member, (b, a) in zip(contents, pairs, strict=True):
             if a.shape[0] != rank:
                 raise DamagedError(
@@ -145,7 +148,7 @@ def _in_tower(name: str, family: Family) -> Weight:
 
 def _take_tower_updates(
     inventory: Inventory,
-    names: list[str],
+    stored: list[str],
     family: Family,
     base: Model,
     settings: AdapterConfig,
@@ -153,16 +156,17 @@ def _take_tower_updates(
 ) -> dict[Weight, Update]:
     """An opaque tower has no rules, so each pair of matrices is matched to a weight by its name."""
     updates = {}
-    for module in (name.removesuffix(LINEAR[0]) for name in names if name.endswith(LINEAR[0])):
+    for module in (name.removesuffix(LINEAR[0]) for name in stored if name.endswith(LINEAR[0])):
         weight = _in_tower(f"{module}.weight", family)
         shown = inventory.stored_name(module + LINEAR[0])
         shape = base.weights[weight].shape if weight in base.weights else ()
-        if len(shape) != 2 or findings.drops(shown):
+        if len(shape) < 2 or findings.drops(shown):
             continue
-        if factors := take_factors(inventory, *(module + ending for ending in LINEAR)):
+        names = module + LINEAR[0], module + LINEAR[1]
+        if factors := take_factors(inventory, *names, dimensions=len(shape)):
             update = Update(*factors, settings.alphas[module], settings.stabilised)
             block = base.architecture.block_of(weight)
-            (updates[weight],) = unfuse(update, Rule(module), [shape], block, shown)
+            (updates[weight],) = unfuse(update, Rule(module), [as_matrix(shape)], block, shown)
     return updates
 
 

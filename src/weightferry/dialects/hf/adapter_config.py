@@ -104,11 +104,14 @@ def _refuse_variants(document: Document, cfg: TypedConfig) -> None:
 def written(
     updates: Mapping[str, Update],
     parameters: Collection[str],
-    candidates: Collection[str],
+    candidates: Collection[str] | None,
     general: tuple[int, float] | None,
     base_name: str | None,
 ) -> Document:
-    """`updates` by module or parameter name; `candidates` are all that could have had one."""
+    """`updates` by module or parameter name.
+
+    `candidates` are all the modules that could have had one, or None if a tower has more.
+    """
     common = Counter((update.rank, update.alpha) for update in updates.values())
     rank, alpha = general or common.most_common(1)[0][0]
     # To transformers 5, a router is a parameter and no longer a module.
@@ -133,12 +136,13 @@ def written(
 
 
 def _targets(
-    adapted: Collection[str], parameters: Collection[str], candidates: Collection[str]
+    adapted: Collection[str], parameters: Collection[str], candidates: Collection[str] | None
 ) -> list[str]:
     """Short names where they are exact. With transformers 5, peft takes some for experts too."""
     modules = [name for name in adapted if name not in parameters]
-    partly = {_leaf(name) for name in candidates if name not in adapted}
-    names = {name if parameters or _leaf(name) in partly else _leaf(name) for name in modules}
+    partly = {_leaf(name) for name in candidates or () if name not in adapted}
+    in_full = parameters or candidates is None
+    names = {name if in_full or _leaf(name) in partly else _leaf(name) for name in modules}
     # That release has one module for all of a layer's experts, and the one before has one for each.
     return sorted(names | {re.sub(r"(?<=\.experts\.)\d+\.", "", name) for name in names})
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from weightferry.dialects.hf import adapter_config
+from weightferry.dialects.hf import adapter_config, peft_limits
 from weightferry.dialects.hf.adapter import (
     LINEAR,
     LOOKUP,
@@ -12,13 +12,13 @@ from weightferry.dialects.hf.adapter import (
     is_looked_up,
     is_transposed,
 )
-from weightferry.dialects.hf.family import Family
 from weightferry.errors import RefusedError
 from weightferry.findings import Findings
 from weightferry.mapping.adapters import fusion_of
 from weightferry.mapping.rules import Rule, bind, write_weights
 from weightferry.model import Architecture, Model, Weight
 from weightferry.model.adapter import Adapter, Update, untied
+from weightferry.model.edits import missing_kinds
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import DType, Tensor, concat, stack
 from weightferry.tensors.arithmetic import cast
@@ -29,13 +29,24 @@ def write(
 ) -> StateDict:
     """`asked` is the family that `--model` names."""
     family, architecture = as_trained(base, asked)
+    if not asked and missing_kinds(base.architecture, architecture):
+        raise RefusedError(
+            f"{adapter.where} does not show which family it is for, so name its model with --base."
+        )
     adapter = adapter.in_layout_of(architecture, findings)
+    _object_to_refused_modules(adapter, findings)
     # transformers builds no prediction layers, so those without an adapter need not be left out.
     idle = set(architecture.prediction_layers) - {weight.layer for weight in adapter.updates}
     every = {w: shape for w, shape in untied(architecture).shapes().items() if w.layer not in idle}
     of_experts = {_size(adapter.updates.get(w)) for w in every if _is_expert_matrix(w)}
     loaded = sorted(family.rules, key=lambda rule: not rule.in_memory)
-    rules = _stacked_first(loaded) if _needs_stacked_experts(family, of_experts) else loaded
+    is_translated = family.model_type in peft_limits.TRANSLATED
+    # Stored names also suit the code that a release ships, but peft translates only the plainest.
+    needs_loaded = architecture.has_tower or (architecture.num_experts and not is_translated)
+    rules = loaded if needs_loaded else family.rules
+    # peft joins separate experts only if all have the adapter's general rank and alpha.
+    if len(of_experts) > 1 or not is_translated:
+        rules = _stacked_first(rules)
     general = next(iter(of_experts)) if len(of_experts) == 1 else None
     seen, tensors = set[Weight](), dict[str, Tensor]()
     updates, parameters, candidates, transposed = dict[str, Update](), [], [], False
@@ -59,6 +70,8 @@ def write(
                 if key in tensors:
                     tensors[key.replace(module, module + WRAPPED)] = tensors.pop(key)
             parameters.append(name)
+        elif peft_limits.is_parameter(held[0], name, family.model_type):
+            parameters.append(name)
         elif is_looked_up(held[0], architecture):
             b, a, endings = b.permute(1, 0), a.permute(1, 0), LOOKUP
         else:
@@ -71,12 +84,23 @@ def write(
 
     if parameters:
         findings.warn(
-            "The adapter has its experts stacked, so load it with peft 0.19.1 and transformers "
-            "5, or later. Earlier releases may load it without an error, and not apply it to the "
-            "experts."
+            "The adapter is for experts or routers as transformers 5 holds them, so load it with "
+            "that and peft 0.19.1, or later. Earlier releases may load it without an error, and "
+            "not apply it to those."
         )
-    tensors |= _whole_weights(adapter, loaded, architecture, adapted=updates)
-    document = adapter_config.written(updates, parameters, candidates, general, adapter.base_name)
+    wrapped = {name.rpartition(".")[0] if name in parameters else name for name in updates}
+    tensors |= _whole_weights(adapter, loaded, architecture, wrapped)
+    # transformers 5 loads a prefix such as `backbone.` under another name. peft matches the end.
+    prefix = "" if all(rule.in_memory for rule in rules) or needs_loaded else family.prefix
+    document = adapter_config.written(
+        {name.removeprefix(prefix): update for name, update in updates.items()},
+        [name.removeprefix(prefix) for name in parameters],
+        None if architecture.has_tower else [name.removeprefix(prefix) for name in candidates],
+        general,
+        adapter.base_name,
+    )
+    if any(peft_limits.has_scaled_module(weight, architecture) for weight in adapter.updates):
+        document.setdefault("peft_version", ".".join(map(str, peft_limits.SCALES_EMBEDDINGS_SINCE)))
     config = ConfigFile(document | {"fan_in_fan_out": transposed})
     findings.note(
         f"The adapter's tensors are named for a {family.model_type} model. To name them for "
@@ -85,13 +109,13 @@ def write(
     return StateDict(configs={adapter_config.NAME: config}, tensors=tensors, files=adapter.files)
 
 
-def _needs_stacked_experts(family: Family, sizes: Collection[object]) -> bool:
-    """Whether the adapter must have transformers 5's own form, with the experts stacked.
-
-    There, peft joins separate experts only if all their matrices have the adapter's general rank
-    and alpha, and only for a family whose stored names it translates.
-    """
-    return len(sizes) > 1 or not all(rule.in_memory for rule in family.rules)
+def _object_to_refused_modules(adapter: Adapter, findings: Findings) -> None:
+    if any(weight.role == peft_limits.REFUSED_ROLE for weight in adapter.updates):
+        findings.object_to(
+            "target_modules",
+            f"{adapter.where} trains Mamba's out_proj, and peft refuses to load an adapter on "
+            "that. Merge it into its base model with --lora.",
+        )
 
 
 def _stacked_first(rules: Sequence[Rule]) -> list[Rule]:
@@ -99,9 +123,9 @@ def _stacked_first(rules: Sequence[Rule]) -> list[Rule]:
 
 
 def _whole_weights(
-    adapter: Adapter, rules: Sequence[Rule], a: Architecture, *, adapted: Collection[str]
+    adapter: Adapter, rules: Sequence[Rule], a: Architecture, wrapped: Collection[str]
 ) -> dict[str, Tensor]:
-    """Those that the adapter replaces. peft has wrapped the modules in `adapted`."""
+    """Those that the adapter replaces. The modules in `wrapped` are inside peft's own layer."""
     if whole := [weight for weight in adapter.replaced if weight.expert is not None]:
         raise RefusedError(
             f"{adapter.where} trains experts whole and not through LoRA, such as {whole[0]}, and "
@@ -109,8 +133,9 @@ def _whole_weights(
         )
     tensors = {}
     for name, tensor in write_weights(rules, adapter.replaced, a).items():
-        module, _, part = name.rpartition(".")
-        tensors[f"{PREFIX}{module}{WRAPPED * (module in adapted)}.{part}"] = tensor
+        owners = (name.rsplit(".", depth)[0] for depth in (1, 2))
+        owner = next((each for each in owners if each in wrapped), None)
+        tensors[PREFIX + (name.replace(owner, owner + WRAPPED) if owner else name)] = tensor
     return tensors
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from weightferry.dialects.hf.blocks import OUTER_TIE, as_in_memory, name_in_memory
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.spelling import OUTER
-from weightferry.mapping.rules import Rule, under
+from weightferry.mapping.rules import Rule, renamed_on_loading, under
 from weightferry.mapping.settings import Derived, Features, Setting, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
@@ -25,7 +25,7 @@ EITHER_TIE = Derived(_read_either_tie)
 
 def around_language_model(rules: Sequence[Rule]) -> list[Rule]:
     """The names of releases that hold a whole causal model under `language_model.`."""
-    return [*under("language_model.", *rules), *as_in_memory(rules)]
+    return [*renamed_on_loading(*under("language_model.", *rules)), *as_in_memory(rules)]
 
 
 def beside_language_model(rules: Sequence[Rule]) -> list[Rule]:

@@ -11,7 +11,7 @@ from weightferry.dialects.megatron.bridge import post_norms, provided
 from weightferry.dialects.megatron.parallel import Layout
 from weightferry.dialects.megatron.settings import arguments, model_config, pattern
 from weightferry.dialects.megatron.sharding import SECTIONS
-from weightferry.dialects.megatron.source import run_settings
+from weightferry.dialects.megatron.source import qwen_release, run_settings
 from weightferry.errors import DamagedError, RefusedError, show
 from weightferry.findings import Findings
 from weightferry.mapping.adapters import take_factors, take_replaced, unfuse
@@ -57,13 +57,16 @@ def read(state: StateDict, base: Model | None, options: ReadOptions, findings: F
         arguments.layout(cfg),
     )
     rules: Sequence[Rule] = RULES
+    origin = Model(run.architecture, {})
     if provider := providers.named_in(cfg):
+        origin = provided.with_origin(provider, origin, cfg)
         state = provided.with_plain_names(provider, state, run.architecture, cfg)
         rules = [*provider.rules, *RULES]
     elif pattern.is_stated(cfg):
         state = hybrid_names.with_plain_names(state, pairs=pattern.has_pairs(cfg))
     adapter = from_weights(_with_joined_sections(state), run, base, findings, rules)
-    return replace(adapter, base_name=cfg.get("hf_model_id", str))
+    family = qwen_release.with_release(origin, cfg).family
+    return replace(adapter, family=family, base_name=cfg.get("hf_model_id", str))
 
 
 def summarise(state: StateDict, findings: Findings) -> AdapterSummary:
@@ -124,7 +127,8 @@ def from_weights(
 
     updates: dict[Weight, Update] = {}
     bound = list(bind(rules, every))
-    normed = {name.partition(_POST_NORM)[0] for _, name, _ in bound if _POST_NORM in name}
+    built = {members[0]: name for _, name, (members, *_) in reversed(bound)}  # by the first rule
+    normed = {name.partition(_POST_NORM)[0] for name in built.values() if _POST_NORM in name}
     if normed:
         post_norms.report_on_adapter(architecture, base.architecture if base else None, findings)
     for rule, name, (members, *_) in bound:
@@ -139,10 +143,9 @@ def from_weights(
             if not (factors := take_factors(inventory, prefix + _B, prefix + _A)):
                 continue
             b, a = factors
-            if name.removesuffix(".weight") in normed:
-                _object_to_late_update(name, "the norm that follows it", run, findings)
-            elif weights == [HEAD] and architecture.final_logit_softcapping:
-                _object_to_late_update(name, "the cap on the logits", run, findings)
+            has_norm = name.removesuffix(".weight") in normed
+            if step := "a norm" if has_norm else _step_in_module(weights[0], architecture):
+                _object_to_late_update(name, step, run, findings)
             halves = run.always_halves or architecture.gated_mlp
             if ".linear_fc1." in prefix and len(weights) == 1 and halves:
                 b = _unshuffled(b, run.layout.tp if weights[0].expert is None else run.layout.etp)
@@ -153,7 +156,10 @@ def from_weights(
             fusing = rule if len(weights) > 1 else Rule(rule.name)
             shown = f"{folder}: {inventory.stored_name(prefix + _B)}"
             block = architecture.block_of(weights[0])
-            parts = unfuse(update, fusing, [every[w] for w in weights], block, shown)
+            shapes = [every[w] for w in weights]
+            # Where the keys give the values too, Megatron has rows for values that it never uses.
+            idle = shapes[-1:] if [w.role for w in weights] == ["q", "k"] else []
+            parts = unfuse(update, fusing, shapes + idle, block, shown)[: len(weights)]
             if weights[0].role == "expert_down" and run.layout.etp > 1:
                 parts = [_across_expert_ranks(parts[0], run, findings)]
             updates.update(zip(weights, parts, strict=True))
@@ -164,14 +170,24 @@ def from_weights(
     )
 
 
+def _step_in_module(weight: Weight, a: Architecture) -> str | None:
+    """What the module of a head or a router does besides multiplying."""
+    if weight == HEAD and a.final_logit_softcapping:
+        return "the cap on the logits"
+    if weight.role == "router" and a.learned_router_scales:
+        return "a norm and a scale"
+    is_ernie = a.router_bias and a.router_score == "softmax"
+    return "a softmax" if weight.role == "router" and is_ernie else None
+
+
 def _object_to_late_update(name: str, step: str, run: AdapterRun, findings: Findings) -> None:
     """The adapter is added to the output of a whole module, which here does more than multiply."""
     if _TARGETS not in findings.objected_to:
         findings.object_to(
             _TARGETS,
-            f"{run.peft.where}: the adapter trains {name.split('.')[-2]}, and the framework adds "
-            f"its output after {step}. No merged weight and no PEFT adapter computes that. Train "
-            "an adapter on linear_qkv and linear_fc1 alone.",
+            f"{run.peft.where}: the adapter trains {name.split('.')[-2]}. In this model that "
+            f"module also applies {step}, which the adapter's output bypasses. No merged weight "
+            "and no PEFT adapter computes that, so train an adapter without this module.",
         )
 
 

@@ -21,6 +21,13 @@ from weightferry.tensors import Zeros
 
 _EXPERT_BIAS = "expert_bias"  # also the name for `--accept`
 _STOCK_FACTOR = 8.0  # of every Llama that torchtitan defines
+# The RoPE base of the stock flavors, and the width and depth of each.
+_STOCK_LLAMA = 500_000, {(256, 6), (2048, 16), (3072, 28), (4096, 32), (8192, 80), (16384, 126)}
+_STOCK_QWEN3 = (
+    1_000_000,
+    {(256, 8), (1024, 28), (2048, 28), (2560, 36), (4096, 36), (5120, 40), (5120, 64)}
+    | {(2048, 48), (4096, 94)},
+)
 
 # What a flavor of either model can choose. In all else they are as Llama is.
 _CHOSEN = """
@@ -46,6 +53,13 @@ class Torchtitan(Native):
         _require_llama_or_qwen3(a, state)
         if not a.qk_norm:
             model = replace(model, architecture=_with_trained_scaling(a, cfg))
+        elif a.rope_scaling and "rope_scaling" not in cfg.corrections.features:
+            findings.object_to(
+                "rope_scaling",
+                "The config scales RoPE, but torchtitan's stock Qwen3 trains without that. To "
+                "export what a stock flavor trained, pass --set rope_scaling=null.",
+            )
+        _require_trained_base(a, cfg)
         if a.num_experts and not a.norm_topk_prob:
             findings.object_to(
                 "norm_topk_prob",
@@ -94,6 +108,19 @@ def _with_trained_scaling(a: Architecture, cfg: TypedConfig) -> Architecture:
             f"pass --set {FACTOR}={scaling.factor:g}."
         )
     return a
+
+
+def _require_trained_base(a: Architecture, cfg: TypedConfig) -> None:
+    """A model of other sizes is the user's own flavor, and then only the config describes it."""
+    base, sizes = _STOCK_QWEN3 if a.qk_norm else _STOCK_LLAMA
+    may_be_stock = (a.hidden_size, a.num_hidden_layers) in sizes
+    if may_be_stock and a.rope_theta != base and "rope_theta" not in cfg.corrections.features:
+        cfg.findings.refusals.append(
+            f"The config has rope_theta = {a.rope_theta:.15g}, but torchtitan's stock flavor of "
+            f"this size trains with {base}, and {cfg.where} does not record which it had. For a "
+            f"stock flavor, pass --set rope_theta={base}. If yours had the config's, pass --set "
+            f"rope_theta={a.rope_theta:.15g}."
+        )
 
 
 def _without_expert_bias(state: StateDict, findings: Findings) -> StateDict:

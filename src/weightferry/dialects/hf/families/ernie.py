@@ -6,7 +6,7 @@ from weightferry.dialects.hf.experts import shared_experts
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
 from weightferry.dialects.hf.spelling import PRIVATE
-from weightferry.mapping.rules import AddAxes, Rule
+from weightferry.mapping.rules import AddAxes, Rule, renamed_on_loading
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture
@@ -64,8 +64,8 @@ ERNIE4_5_MOE = Family(
         *blocks.DECODER_RULES,
         *blocks.EXPERT_RULES,
         *blocks.mlp("mlp.shared_experts.", "shared_"),
-        Rule(f"{LAYER}mlp.{_BIAS}", "router_bias", via=[AddAxes(1)]),
-        Rule(f"{LAYER}mlp.gate.{_BIAS}", "router_bias", via=[AddAxes(1)]),  # in memory
+        *renamed_on_loading(Rule(f"{LAYER}mlp.{_BIAS}", "router_bias", via=[AddAxes(1)])),
+        Rule(f"{LAYER}mlp.gate.{_BIAS}", "router_bias", via=[AddAxes(1)]),
         *_PREDICTION_RULES,
     ],
     seen_in_names=lambda names: {_PREDICTS: any(".mtp_block." in name for name in names)},

@@ -36,12 +36,13 @@ HY_V3 = Family(
     ],
     rules=[
         *renamed_on_loading(
-            Rule(LAYER + "mlp.router.gate.*", "router"), *blocks.mlp("mlp.shared_mlp.", "shared_")
+            Rule(LAYER + "mlp.router.gate.*", "router"),
+            *blocks.mlp("mlp.shared_mlp.", "shared_"),
+            Rule(LAYER + "mlp.expert_bias", "router_bias"),
         ),
         *under(
             LAYER,
-            Rule("mlp.expert_bias", "router_bias"),
-            Rule("mlp.e_score_correction_bias", "router_bias"),  # in transformers' memory
+            Rule("mlp.e_score_correction_bias", "router_bias"),
             Rule("final_layernorm.*", "next_final_norm"),
         ),
         *deepseek.RULES,

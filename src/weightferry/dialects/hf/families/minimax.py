@@ -5,11 +5,12 @@ from weightferry.dialects.hf.blocks import LAYER
 from weightferry.dialects.hf.families.mistral import MIXTRAL
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
-from weightferry.mapping.rules import Rule
+from weightferry.mapping.rules import Rule, renamed_on_loading
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model.features import Size
 
+_BIAS = "e_score_correction_bias"
 # Read by the code that the releases ship, and by SGLang.
 _SERVED = {
     "use_qk_norm": True,
@@ -48,8 +49,8 @@ MINIMAX_M2 = Family(
         *(Switch(key, value) for key, value in _SERVED.items()),
     ],
     rules=[
-        Rule(LAYER + "block_sparse_moe.e_score_correction_bias", "router_bias"),
-        Rule(LAYER + "mlp.e_score_correction_bias", "router_bias"),  # in transformers' memory
+        *renamed_on_loading(Rule(f"{LAYER}block_sparse_moe.{_BIAS}", "router_bias")),
+        Rule(f"{LAYER}mlp.{_BIAS}", "router_bias"),
         *MIXTRAL.rules,
     ],
     admits=lambda a: a.num_experts > 0 and a.qk_norm_across_heads,

@@ -9,7 +9,7 @@ from weightferry.dialects.common import layer_pattern
 from weightferry.dialects.hf import blocks
 from weightferry.dialects.hf.family import Family
 from weightferry.errors import DamagedError
-from weightferry.mapping.rules import Fuse, Rule, under, write_weights
+from weightferry.mapping.rules import Fuse, Rule, renamed_on_loading, under, write_weights
 from weightferry.mapping.settings import Carry, Derived, Features, Fixed, Switch, Table, Values
 from weightferry.mapping.typed_config import TypedConfig
 from weightferry.model import Architecture, Model, Weight
@@ -168,9 +168,9 @@ _RULES = [
 _ALSO_READ = [
     Rule("backbone.embedding.*", "embedding"),  # some releases of transformers save it so
     Rule(_LAYER + "mlp_norm.*", "mlp_norm"),  # as `_from_stored` names it
-    # transformers 5 has these names in memory, and so have trainers' files.
-    *(rule.renamed(rule.name.replace("backbone.", "model.")) for rule in _RULES),
 ]
+# transformers 5 has these names in memory, and so have trainers' files.
+_IN_MEMORY = [rule.renamed(rule.name.replace("backbone.", "model.")) for rule in _RULES]
 
 NEMOTRON_H = Family(
     model_type="nemotron_h",
@@ -190,7 +190,7 @@ NEMOTRON_H = Family(
         "ssm_state_size": 128,
     },
     settings=[_SETTINGS],
-    rules=[*_RULES, *_ALSO_READ],
+    rules=[*renamed_on_loading(*_RULES, *_ALSO_READ), *_IN_MEMORY],
     admits=lambda a: (
         a.has_single_blocks and bool(a.shared_expert_intermediate_size or not a.num_experts)
     ),

@@ -7,7 +7,7 @@ from weightferry.dialects.hf.blocks import LAYER, as_in_memory, mlp
 from weightferry.dialects.hf.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from weightferry.dialects.hf.multimodal import EITHER_TIE, beside_language_model, with_tower
 from weightferry.dialects.hf.rope import multimodal_rope, rope
-from weightferry.mapping.rules import Fuse, Rule, Transpose, under
+from weightferry.mapping.rules import Fuse, Rule, Transpose, renamed_on_loading, under
 from weightferry.mapping.settings import Fixed, Table
 from weightferry.model import Architecture
 from weightferry.tensors import Tensor
@@ -23,7 +23,7 @@ QWEN2_5_VL = with_tower(
     causal_class="Qwen2_5_VLForConditionalGeneration",
     defaults=dict(QWEN2.defaults)
     | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "max_window_layers": 80},
-    rules=[*QWEN2.rules, *as_in_memory(QWEN2.rules)],
+    rules=[*renamed_on_loading(*QWEN2.rules), *as_in_memory(QWEN2.rules)],
     tower=("visual.",),
     admits=lambda a: a.tower is not None and a.head_dim * a.num_attention_heads == a.hidden_size,
 )
@@ -62,7 +62,7 @@ def _expert_rules(a: Architecture, stored: Mapping[str, Tensor]) -> Sequence[Rul
 
     It tells the two apart by shape, and so takes a square matrix for [out, in].
     """
-    hidden, width = a.hidden_size, a.moe_intermediate_size
+    hidden, width = a.hidden_size, a.moe_intermediate_size or 0
     as_held = {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
     # A square matrix shows nothing, but then the other one does.
     telling = "down_proj" if hidden == 2 * width else "gate_up_proj"
