@@ -425,14 +425,6 @@ def gemma_trained_in_bridge(make):
     return Refused(make.convert(_trained_in_bridge(make, model)))
 
 
-def qwen2_with_a_tokenizer_that_transformers_5_would_replace(make):
-    (folder := make.new()).mkdir()
-    (folder / "vocab.json").write_text(json.dumps({f"w{number}": number for number in range(9)}))
-    (folder / "merges.txt").write_text("#version: 0.2\n")
-    command = make.convert(make.sample("nemo/qwen2"), "--tokenizer", folder)
-    return Refused(command, {"--tokenizer": make.tokenizer(9)})
-
-
 # Adapters
 
 

@@ -16,7 +16,7 @@ from support import models, samples
 from transformers.models.auto import tokenization_auto as auto
 
 import weightferry
-from weightferry import RefusedError, UsageError
+from weightferry import DamagedError, RefusedError, UsageError
 from weightferry.dialects.hf.families import by_model_type
 from weightferry.side_files import forced_classes
 
@@ -52,9 +52,8 @@ def train_sentencepiece(file, size=400, **options):
         sentence_iterator=iter(lines),
         model_writer=(model := io.BytesIO()),
         vocab_size=size,
-        byte_fallback=True,
         minloglevel=2,
-        **{"model_type": "bpe"} | options,
+        **{"model_type": "bpe", "byte_fallback": True} | options,
     )
     file.write_bytes(model.getvalue())
     return file
@@ -205,7 +204,7 @@ def test_an_export_with_a_generation_config_has_no_doubt(saved, tmp_path, out):
 def test_a_sentencepiece_file_is_shipped_and_not_its_neighbour(name, llama, tmp_path, out):
     file = train_sentencepiece(llama / name)
     weightferry.convert(models.save(tmp_path / "model", vocab_size=400), out, tokenizer=file)
-    assert [file.name for file in out.glob("token*")] == ["tokenizer.model"]
+    assert not (out / "tokenizer.json").exists()
     assert (out / "tokenizer.model").read_bytes() == file.read_bytes()
 
 
@@ -237,6 +236,10 @@ def test_the_forced_classes_are_those_of_transformers():
         if (class_name := auto.TOKENIZER_MAPPING_NAMES[name]) != "TokenizersBackend"
     }
     assert forced.keys() == forced_classes.FORCED.keys()
+    generic = {
+        n for n in by_model_type() if auto.TOKENIZER_MAPPING_NAMES.get(n) == "TokenizersBackend"
+    }
+    assert generic == forced_classes.GENERIC_ONLY
     for name, class_name in forced.items():
         module = sys.modules[getattr(transformers, class_name).__module__]
         assert forced_classes.FORCED[name].splits_at == module.PRETOKENIZE_REGEX
@@ -297,6 +300,259 @@ def test_megatron_splits_text_as_the_model_does_under_gpt2s_class(recipe, real, 
     with_qwens_rules(real / "gpt2", source, "GPT2Tokenizer")
     weightferry.convert(source, out, "megatron")
     assert ids_in_5(out / "release/tokenizer") == ids_in_5(source) != ids_in_5(real / "gpt2")
+
+
+CHANGES = {
+    "marker": lambda tokenizer: tokenizer.add_special_tokens({"extra_special_tokens": ["ime"]}),
+    "word": lambda tokenizer: tokenizer.add_tokens(["world"]),
+    "pad": lambda tokenizer: setattr(tokenizer, "pad_token", tokenizer.eos_token),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_adds_no_id_is_kept(change, real, tmp_path, out, ids_in_4):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base := real / "gpt2")
+    CHANGES[change](tokenizer)
+    assert len(tokenizer) == 50257
+    weightferry.convert(run := run_with(tokenizer, base, tmp_path / "run"), out, base=base)
+    assert ids_in_4(out) == ids_in_5(out) == [tokenizer(text)["input_ids"] for text in TEXTS]
+    assert transformers.AutoTokenizer.from_pretrained(out).pad_token == tokenizer.pad_token
+    found = weightferry.diff(run, base)
+    if change == "pad":
+        assert "pad_token is" in "".join(found.notes)
+    else:
+        assert ids_in_5(out) != ids_in_5(base)
+        assert "among its added tokens" in "".join(found.tokenizer)
+
+
+def with_config(folder, **config):
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def bare(folder, recipe="llama", rows=400, **config):
+    """A model without a tokenizer, and with these keys in its config."""
+    without_tokenizer(models.save(folder, recipe, vocab_size=rows))
+    (folder / "generation_config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(models.config(folder) | config))
+    return folder
+
+
+LLAMAS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+GEMMAS = LLAMAS | {
+    "pad_id": 0,
+    "eos_id": 1,
+    "bos_id": 2,
+    "unk_id": 3,
+    "add_dummy_prefix": False,
+    "eos_piece": "<eos>",
+    "bos_piece": "<bos>",
+    "user_defined_symbols": ["\n", "▁▁", "▁▁▁"],
+}
+
+
+@pytest.mark.parametrize("name", ["Llama", "Gemma", "Qwen2", "GPTNeoX"])
+def test_what_a_class_adds_by_itself_is_no_change(name, real, tmp_path, out):
+    base = bare(tmp_path / "base", rows=50300)
+    if name in ("Llama", "Gemma"):
+        options = GEMMAS if name == "Gemma" else LLAMAS | {"control_symbols": ["[INST]"]}
+        train_sentencepiece(base / "tokenizer.model", **options)
+    else:
+        for file in ("vocab.json", "merges.txt"):
+            shutil.copy(real / "gpt2" / file, base)
+    added = {"Gemma": {"mask_token": None}, "GPTNeoX": {"pad_token": "<|endoftext|>"}}
+    with_config(base, tokenizer_class=f"{name}Tokenizer", **added.get(name, {}))
+    run = run_with(transformers.AutoTokenizer.from_pretrained(base), base, tmp_path / "run")
+    assert "files from --base" in "".join(weightferry.convert(run, out, base=base).notes)
+
+
+def run_of_files(files, base, folder):
+    weightferry.convert(base, folder, "megatron")
+    (folder / "release/weightferry.json").unlink()
+    shutil.rmtree(own := folder / "release/tokenizer")
+    own.mkdir()
+    for file in files:
+        shutil.copy(file, own)
+    return folder
+
+
+@pytest.mark.parametrize("names", ["tokenizer.model", "vocab.json merges.txt", "tokenizer.json"])
+def test_the_bases_bare_vocabulary_gives_the_bases_files(names, real, tmp_path, out):
+    base = shutil.copytree(real / "smol", tmp_path / "base")
+    if names == "tokenizer.model":
+        train_sentencepiece((base := bare(tmp_path / "pieces", rows=401)) / names, **LLAMAS)
+        (base / "added_tokens.json").write_text('{"<|end|>": 400}')
+        with_config(base, tokenizer_class="LlamaTokenizer", eos_token="<|end|>", chat_template="x")
+    (base / "generation_config.json").write_text('{"eos_token_id": [400, 7]}')
+    run = run_of_files([base / name for name in names.split()], base, tmp_path / "run")
+    weightferry.convert(run, out, base=base)
+    ours, theirs = models.contents(out), models.contents(base)
+    assert all(ours[n] == theirs[n] for n in theirs if not n.startswith(("config", "model")))
+
+
+def test_a_bare_vocabulary_gives_a_base_that_has_it_in_another_file(real, tmp_path, out):
+    base = bare(tmp_path / "base", rows=50258)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real / "gpt2")
+    tokenizer.add_tokens(["<|user|>"])
+    tokenizer.save_pretrained(base)
+    pair = [real / "gpt2/vocab.json", real / "gpt2/merges.txt"]
+    weightferry.convert(run := run_of_files(pair, base, tmp_path / "run"), out, base=base)
+    assert (out / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
+
+    merges = run / "release/tokenizer/merges.txt"
+    lines = merges.read_text().splitlines(keepends=True)
+    merges.unlink()
+    merges.write_text("".join(lines[:-1]))
+    report = weightferry.convert(run, tmp_path / "other", base=base)
+    assert "Kept the checkpoint's own tokenizer" in "".join(report.notes)
+
+
+def test_a_base_that_transformers_5_saved_loads_in_4(real, tmp_path, out, ids_in_4):
+    base = real / "smol saved again"
+    report = weightferry.convert(run_of_files([], base, tmp_path / "run"), out, base=base)
+    assert ids_in_4(out) == ids_in_5(out) == ids_in_5(base)
+    assert "extra_special_tokens in tokenizer_config.json" in "".join(report.notes)
+    weightferry.convert(base, copy := tmp_path / "copy", "hf")
+    name = "tokenizer_config.json"
+    assert (copy / name).read_bytes() == (base / name).read_bytes()
+
+
+PLAIN_TEXTS = ["def test(out):", "  two  spaces\n\n     and\ta tab", " é \ufb01 中 <x>the file "]
+KINDS = {
+    "Llama's": LLAMAS,
+    "Gemma's": GEMMAS,
+    "no space first": LLAMAS | {"add_dummy_prefix": False},
+    "own symbols": LLAMAS | {"user_defined_symbols": ["<x>"], "bos_id": -1, "eos_piece": "<eod>"},
+    "normalising": {"byte_fallback": False},
+    "unigram": {"model_type": "unigram", "hard_vocab_limit": False},
+}
+
+
+@pytest.fixture(scope="module")
+def kinds(tmp_path_factory):
+    root = tmp_path_factory.mktemp("kinds")
+    return {kind: train_sentencepiece(root / f"{kind}.model", **KINDS[kind]) for kind in KINDS}
+
+
+@pytest.mark.parametrize("recipe", ["llama", "mistral", "gemma"])
+def test_a_lone_sentencepiece_model_keeps_its_ids(recipe, kinds, tmp_path, transformers_4):
+    source = bare(tmp_path / "model", recipe)
+    for kind, file in kinds.items():
+        weightferry.convert(source, out := tmp_path / kind, tokenizer=file)
+        pieces = sentencepiece.SentencePieceProcessor(str(file))
+        is_familys = kind == ("Gemma's" if recipe == "gemma" else "Llama's")
+        expected = pieces.encode(PLAIN_TEXTS, add_bos=is_familys)
+        in_4 = transformers_4("tokenize", folder=out, texts=PLAIN_TEXTS)
+        assert [inputs["input_ids"] for inputs in in_4] == expected, kind
+        in_5 = transformers.AutoTokenizer.from_pretrained(out)
+        assert in_5(PLAIN_TEXTS).input_ids == expected, kind
+        assert (len(in_5), in_5.eos_token_id) == (len(pieces), pieces.eos_id()), kind
+        assert in_5.is_fast or kind in ("normalising", "unigram")
+
+
+def test_a_bases_lone_sentencepiece_model_keeps_its_ids(kinds, tmp_path, out):
+    base = bare(tmp_path / "base", "gemma")
+    file = shutil.copy(kinds["unigram"], base / "tokenizer.model")
+    weightferry.convert(run_of_files([file], base, tmp_path / "run"), out, base=base)
+    found = transformers.AutoTokenizer.from_pretrained(out)(PLAIN_TEXTS).input_ids
+    assert found == sentencepiece.SentencePieceProcessor(str(file)).encode(PLAIN_TEXTS)
+
+
+@pytest.mark.parametrize("config", [None, {"model_max_length": 64}])
+def test_nemo_and_megatron_keep_the_ids_of_a_sentencepiece_model(config, kinds, tmp_path, nemo):
+    source = bare(tmp_path / "model")
+    pieces = sentencepiece.SentencePieceProcessor(str(kinds["unigram"]))
+    shutil.copy(kinds["unigram"], source / "tokenizer.model")
+    if config:
+        with_config(source, **config)
+    weightferry.convert(source, run := tmp_path / "nemo", "nemo")
+    assert nemo("tokenize", folder=run, texts=PLAIN_TEXTS)["ids"] == pieces.encode(PLAIN_TEXTS)
+    report = weightferry.convert(source, other := tmp_path / "megatron", "megatron")
+    if config:
+        loaded = transformers.AutoTokenizer.from_pretrained(other / "release/tokenizer")
+        assert loaded(PLAIN_TEXTS).input_ids == pieces.encode(PLAIN_TEXTS)
+    else:
+        assert "SentencePieceTokenizer" in report.how_to_load
+    weightferry.convert(run, back := tmp_path / "back")
+    assert models.contents(back).keys() == models.contents(source).keys()
+
+
+@pytest.mark.parametrize("recipe", ["mixtral", "qwen2"])
+def test_gpt2s_two_files_load_where_their_class_is_ignored(recipe, real, tmp_path, out, ids_in_4):
+    (own := tmp_path / "own").mkdir()
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(real / "gpt2" / name, own)
+    source = bare(tmp_path / "model", recipe, 50257)
+    weightferry.convert(source, run := tmp_path / "run", "megatron", tokenizer=own)
+    weightferry.convert(run, out, verify=True)
+    expected = ids_in_5(real / "gpt2")
+    assert ids_in_4(out) == ids_in_5(out) == ids_in_5(run / "release/tokenizer") == expected
+    assert weightferry.diff(run, out).same
+
+
+def test_qwens_two_files_keep_qwens_rules_in_megatron(real, tmp_path, out):
+    source = bare(tmp_path / "model", "qwen3", 50257)
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(real / "gpt2" / name, source)
+    weightferry.convert(source, out, "megatron")
+    assert ids_in_5(out / "release/tokenizer") == ids_in_5(source) != ids_in_5(real / "gpt2")
+
+
+@pytest.fixture
+def wordpiece(tmp_path):
+    """As Chinese GPT-2 models are published: only config.json names the class."""
+    source = bare(tmp_path / "wordpiece", "gpt2", tokenizer_class="BertTokenizer")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hello", "world", "time", "##s", "中"]
+    (source / "vocab.txt").write_text("\n".join(words) + "\n")
+    return source
+
+
+def test_the_class_in_the_models_config_goes_with_the_tokenizer(wordpiece, tmp_path, out, nemo):
+    weightferry.convert(wordpiece, run := tmp_path / "nemo", "nemo")
+    found = nemo("tokenize", folder=run, texts=TEXTS)["ids"]
+    assert found == ids_in_5(wordpiece, add_special_tokens=False)
+    weightferry.convert(wordpiece, other := tmp_path / "megatron", "megatron")
+    weightferry.convert(bare(tmp_path / "llama"), named := tmp_path / "named", tokenizer=wordpiece)
+    assert ids_in_5(other / "release/tokenizer") == ids_in_5(named) == ids_in_5(wordpiece)
+    weightferry.convert(run, out)
+    assert models.contents(out).keys() == models.contents(wordpiece).keys()
+    assert models.config(out)["tokenizer_class"] == "BertTokenizer"
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "next_month"])
+def test_the_class_of_a_replaced_tokenizer_goes(model_type, wordpiece, kinds, tmp_path, out):
+    config = models.config(wordpiece) | {"model_type": model_type}
+    (wordpiece / "config.json").write_text(json.dumps(config))
+    file = shutil.copy(kinds["unigram"], tmp_path / "spiece.model")
+    weightferry.convert(wordpiece, out, tokenizer=file)
+    assert "tokenizer_class" not in models.config(out)
+    found = transformers.AutoTokenizer.from_pretrained(out)(PLAIN_TEXTS).input_ids
+    assert found == sentencepiece.SentencePieceProcessor(str(file)).encode(PLAIN_TEXTS)
+
+
+def test_a_vocabulary_that_only_a_class_can_read_is_refused(wordpiece, llama, out):
+    with pytest.raises(UsageError, match="nothing that says how to split"):
+        weightferry.convert(llama, out, tokenizer=wordpiece / "vocab.txt")
+
+
+def test_a_start_token_that_neoxs_class_would_drop_is_kept(real, tmp_path, out, ids_in_4):
+    tokenizer = transformers.GPTNeoXTokenizer.from_pretrained(real / "gpt2", add_bos_token=True)
+    tokenizer.save_pretrained(own := tmp_path / "own")
+    weightferry.convert(bare(tmp_path / "model", rows=50258), out, tokenizer=own)
+    assert ids_in_4(out) == ids_in_5(out) == [tokenizer(text)["input_ids"] for text in TEXTS]
+
+
+@pytest.mark.parametrize("zeros", [True, False])
+@pytest.mark.parametrize("kind", ["Llama's", "unigram", "merges"])
+def test_half_of_a_vocabulary_is_refused(kind, zeros, kinds, real, tmp_path, out):
+    source, name = bare(tmp_path / "model"), "tokenizer.model"
+    if kind == "merges":
+        shutil.copy(real / "gpt2/vocab.json", source)
+        name = "merges.txt"
+    data = kinds.get(kind, real / "gpt2" / name).read_bytes()
+    (source / name).write_bytes(data[: len(data) // 2].ljust(zeros * len(data), b"\0"))
+    with pytest.raises(DamagedError, match=f"{name}: .* cut short"):
+        weightferry.convert(source, out)
 
 
 def test_a_lone_tekken_file_gets_a_tokenizer_json(tmp_path, out):

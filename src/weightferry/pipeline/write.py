@@ -15,8 +15,8 @@ from weightferry.pipeline.training import with_training_state
 from weightferry.pipeline.transform import dtype
 from weightferry.pipeline.written import Written
 from weightferry.plan import OutputFile, Plan
+from weightferry.side_files.damage import require_whole
 from weightferry.side_files.sidecar import Sidecar
-from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.state_dict import StateDict
 
 
@@ -58,7 +58,7 @@ def write(found: Input, target: Target, destination: str) -> Planned:
     written = with_training_state(found, target, to_state_dict)
     state, model, original = written
     findings.stop_if_refused()
-    Tokenizer(model.files if model else state.files).require_whole()
+    require_whole(model.files if model else state.files)
     for glob in findings.idle_drops():
         findings.warn(
             f"--drop {shlex.quote(glob)} left nothing out, since it drops only tensors that the "

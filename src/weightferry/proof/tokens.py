@@ -9,8 +9,9 @@ from typing import Any
 from weightferry import side_files
 from weightferry.containers.documents import Document, parsing
 from weightferry.errors import DamagedError, show, some
+from weightferry.proof import added_tokens
 from weightferry.side_files import vocabularies
-from weightferry.side_files.known import GENERATION, TEMPLATES
+from weightferry.side_files.known import GENERATION, TEMPLATES, is_vocabulary
 from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.tensors import Tensor
 from weightferry.units import MIB
@@ -39,6 +40,15 @@ class _Side:
         self.config = config
         self.files = files
         self.tokenizer_files = set(side_files.of_tokenizer(files))
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is a vocabulary alone, as Megatron and NeMo 1 keep one."""
+        return all(map(is_vocabulary, self.tokenizer_files))
+
+    @property
+    def can_add_tokens(self) -> bool:
+        return "tokenizer.json" in self.files or not self.is_bare
 
     @contextmanager
     def _naming_the_side(self) -> Iterator[None]:
@@ -127,15 +137,17 @@ def differences(first: FilesAndConfig, second: FilesAndConfig, notes: list[str])
     a, b = _Side(*first, "A"), _Side(*second, "B")
     found = list(_of_tokenizers(a, b, notes))
     if found and not any(_of_tokenizers(a, b, [], saved_again=True)):
-        notes.append(
-            "A has B's tokenizer as transformers rebuilds it when a trainer saves it. "
-            "If B was exported with --base, give diff the same --base."
-        )
+        rebuilt = "B's tokenizer as transformers rebuilds it when a trainer saves it"
+        form = "only the vocabulary of B's tokenizer" if a.is_bare else rebuilt
+        notes.append(f"A has {form}. If B was exported with --base, give diff the same --base.")
     return [*found, *_of_special_ids(a, b, notes)]
 
 
 def first_difference(saved: Mapping[str, Tensor], original: Mapping[str, Tensor]) -> str | None:
-    """None if the tokenizer `saved` (A) is only `original` (B), loaded and saved again."""
+    """None if the tokenizer `saved` (A) is only `original` (B), loaded and saved again.
+
+    What the form of `saved` has no place for, such as a chat template, counts as unchanged.
+    """
     a, b = _Side(saved, {}, "A"), _Side(original, {}, "B")
     return next(_of_tokenizers(a, b, [], saved_again=True), None)
 
@@ -151,9 +163,15 @@ def _of_tokenizers(
     changed = sorted(name for name in shared if not _same_bytes(a.files[name], b.files[name]))
     if not changed and a.tokenizer_files == b.tokenizer_files:
         return
+    if saved_again and a.is_bare and shared == a.tokenizer_files and not changed:
+        return
 
     if readable := bool(a.tokenizer.size and b.tokenizer.size):
-        yield from _of_vocabularies(a, b)
+        may_lack_added = saved_again and not a.can_add_tokens
+        if not (may_lack_added and added_tokens.extend(a.tokenizer, b.tokenizer)):
+            yield from _of_vocabularies(a, b)
+        if a.can_add_tokens and b.can_add_tokens:
+            yield from _of_added_tokens(a, b)
     else:
         notes.append("A vocabulary is in an unknown form, so its files were compared as bytes.")
     if "tokenizer.json" in changed:
@@ -174,7 +192,14 @@ def _of_tokenizers(
             understood = name in _COMPARED_BY_MEANING and (readable or name != "vocab.json")
             if not (understood or name.endswith((".jinja", ".py")) or _same_lines(a, b, name)):
                 yield f"{name} differs."
-    yield from _of_settings(a, b)
+    if not (saved_again and a.is_bare):
+        yield from _of_settings(a, b)
+    if (saved_again or not b.is_bare) and added_tokens.has_other_pad(a.tokenizer, b.tokenizer):
+        pads = (show(side.tokenizer.special_tokens.get("pad_token")) for side in (a, b))
+        text = "The tokenizer's pad_token is {} in A and {} in B.".format(*pads)
+        if saved_again:
+            yield text
+        notes.append(text)  # no text gets other ids
 
 
 def _same_bytes(first: Tensor, second: Tensor) -> bool:
@@ -216,6 +241,15 @@ def _of_vocabularies(a: _Side, b: _Side) -> Iterator[str]:
         examples = (f"{show(t)} ({ours.get(t)} in A, {theirs.get(t)} in B)" for t in tokens)
         rest = f" and {count - len(tokens):,} more" if count > len(tokens) else ""
         yield f"The tokenizers give other ids to {', '.join(examples)}{rest}."
+
+
+def _of_added_tokens(a: _Side, b: _Side) -> Iterator[str]:
+    for side, only in zip((a, b), added_tokens.in_only_one(a.tokenizer, b.tokenizer), strict=True):
+        if only:
+            yield (
+                f"Only {side.label} has {some(list(map(show, only)), 3)} among its added tokens, "
+                "so the tokenizers split text differently."
+            )
 
 
 def _of_settings(a: _Side, b: _Side) -> Iterator[str]:

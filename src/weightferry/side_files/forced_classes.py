@@ -1,12 +1,15 @@
 """The model types for which transformers 5 ignores the class that a tokenizer's config names.
 
 It loads Qwen's class instead, which takes only the vocabulary from the files and splits text by
-its own rules. A model of such a type that was trained with another tokenizer would get other ids.
+its own rules, or else its generic class, which reads few kinds of file. A model of such a type
+that was trained with another tokenizer would get other ids, or none.
 """
 
 from typing import NamedTuple
 
 from weightferry.containers.documents import Document
+from weightferry.side_files.known import is_vocabulary
+from weightferry.side_files.sentencepiece_model import Algorithm
 from weightferry.side_files.tokenizer import END_OF_TEXT, Tokenizer
 
 
@@ -29,6 +32,10 @@ _QWEN3_5 = _Forced(
 FORCED = {"qwen2": _QWEN2} | dict.fromkeys(
     ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), _QWEN3_5
 )
+GENERIC_ONLY = {
+    *("ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "glm4v_moe", "granite", "minimax_m2"),
+    *("ministral3", "mistral", "mistral3", "mixtral", "olmo3", "phi3"),
+}
 
 
 def is_overruled(tokenizer: Tokenizer, model_type: str | None) -> bool:
@@ -44,7 +51,24 @@ def is_overruled(tokenizer: Tokenizer, model_type: str | None) -> bool:
         }:
             return (rule, last) != (forced.splits_at, "ByteLevel")
     has_rules = "tokenizer_class" in tokenizer.config or "tokenizer.json" in tokenizer.files
-    return has_rules and bool(tokenizer.size)
+    return has_rules and any(map(is_vocabulary, tokenizer.files))
+
+
+def _is_unreadable(tokenizer: Tokenizer, model_type: str | None) -> bool:
+    """Whether transformers 5 would load its generic class, and that cannot follow these files."""
+    names = set(filter(is_vocabulary, tokenizer.files))
+    if model_type not in GENERIC_ONLY or "auto_map" in tokenizer.config:
+        return False
+    if not names or names & {"tokenizer.json", "tekken.json"}:
+        return False
+    if model := tokenizer.sentencepiece:
+        return model.algorithm == Algorithm.WORD or model.space_ends_a_word
+    return "tokenizer.model" not in names
+
+
+def would_fail(tokenizer: Tokenizer, model_type: str | None) -> bool:
+    """Whether transformers 5 gives other ids, or none, if it knows the model's type."""
+    return is_overruled(tokenizer, model_type) or _is_unreadable(tokenizer, model_type)
 
 
 def settings_for_own_rules(tokenizer: Tokenizer) -> Document:
@@ -54,7 +78,8 @@ def settings_for_own_rules(tokenizer: Tokenizer) -> Document:
     argument of that name, and a tokenizer without an `auto_map` has no code.
     """
     # The class would add its default for these tokens, and that has no row in the model.
-    defaults = () if tokenizer.id_of(END_OF_TEXT) is not None else ("unk", "eos", "pad")
+    has_default = tokenizer.whole and END_OF_TEXT in tokenizer.whole.added_tokens
+    defaults = () if has_default else ("unk", "eos", "pad")
     unstated = [key for name in defaults if (key := f"{name}_token") not in tokenizer.config]
     tokens = {key: tokenizer.special_tokens.get(key) for key in unstated}
     return {"trust_remote_code": True, **tokens}

@@ -12,7 +12,8 @@ from pathlib import Path, PurePosixPath
 from weightferry.containers.documents import MOST_JSON_BYTES
 from weightferry.errors import DamagedError
 from weightferry.side_files import known
-from weightferry.side_files.vocabularies import TokenizerJson, sentencepiece_pieces
+from weightferry.side_files.sentencepiece_model import SentencePiece
+from weightferry.side_files.vocabularies import TokenizerJson
 from weightferry.storage import LocalPath, Location
 from weightferry.tensors import Stored
 
@@ -85,7 +86,7 @@ def _is_what_its_name_says(file: Location, name: str) -> bool:
             return _is_json_of_its_kind(json.loads(data), name)
         except (ValueError, RecursionError):
             return False
-    if known.SENTENCEPIECE.fullmatch(name) and sentencepiece_pieces(data):
+    if known.SENTENCEPIECE.fullmatch(name) and SentencePiece.read(data):
         return True
     return any(
         re.fullmatch(names, name) and re.search(text, data) for names, text in _TEXTS.items()

@@ -11,8 +11,16 @@ from weightferry import side_files
 from weightferry.containers.documents import json_bytes, parsing
 from weightferry.findings import Findings
 from weightferry.side_files.known import TOKENIZER_CONFIG
-from weightferry.side_files.tokenizer_json import RankedTokens, from_sentencepiece, from_tiktoken
-from weightferry.side_files.vocabularies import data_of, sentencepiece_pieces, shown
+from weightferry.side_files.sentencepiece_classes import is_like_llamas
+from weightferry.side_files.sentencepiece_model import SentencePiece
+from weightferry.side_files.tokenizer import Tokenizer
+from weightferry.side_files.tokenizer_json import (
+    CONFIG,
+    RankedTokens,
+    from_sentencepiece,
+    from_tiktoken,
+)
+from weightferry.side_files.vocabularies import data_of, shown
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
 from weightferry.tensors.in_memory import InMemory
@@ -69,7 +77,7 @@ def of_parent(folder: Location, rows: set[int], findings: Findings) -> dict[str,
     if not (file := folder.parent / _MODEL).is_file():
         return {}
     files = side_files.take(file, _MODEL, folder.parent, findings)
-    if not files or len(sentencepiece_pieces(bytes(data_of(files[_MODEL], _MODEL)))) not in rows:
+    if Tokenizer(files).size not in rows:
         return {}
     findings.note(f"Took the tokenizer from {file}.")
     return files
@@ -89,8 +97,8 @@ def for_transformers(
     with parsing(shown(files[name], name), "tokenizer file"):
         if name == _TEKKEN:
             built: bytes | None = from_tiktoken(_tekken(data))
-        elif data and sentencepiece_pieces(data):
-            built = from_sentencepiece(data)
+        elif model := SentencePiece.read(data):
+            built = from_sentencepiece(model, adds_bos=True) if is_like_llamas(model) else None
         else:
             named = _LLAMA_3_SPECIAL | (_SINCE_LLAMA_3_1 if since_llama_3_1 else {})
             built, ends = from_tiktoken(_llama_3(data, named)), _LLAMA_3_ENDS
@@ -101,13 +109,7 @@ def for_transformers(
     findings.warn(
         f"Built {_JSON} from {name}. The release has no chat template, so the output has none."
     )
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": ends[0],
-        "eos_token": ends[1],
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
+    config = CONFIG | {"bos_token": ends[0], "eos_token": ends[1]}
     return files | {_JSON: InMemory(built), TOKENIZER_CONFIG: InMemory(json_bytes(config))}
 
 

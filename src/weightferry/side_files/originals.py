@@ -21,11 +21,16 @@ _ANY_BYTES = "surrogateescape"
 class _Record(msgspec.Struct):
     original: str | None  # None if the model had no such file
     written: str
+    added: list[str] = []  # the files that only the written config needs
 
 
 def with_record(adapted: Mapping[str, Tensor], original: Mapping[str, Tensor]) -> dict[str, Tensor]:
     before = original.get(TOKENIZER_CONFIG)
-    record = _Record(None if before is None else _text(before), _text(adapted[TOKENIZER_CONFIG]))
+    record = _Record(
+        None if before is None else _text(before),
+        _text(adapted[TOKENIZER_CONFIG]),
+        sorted(adapted.keys() - {*original, TOKENIZER_CONFIG}),
+    )
     return {**adapted, RECORD: InMemory(json_bytes(msgspec.structs.asdict(record)))}
 
 
@@ -38,9 +43,8 @@ def restored(files: dict[str, Tensor], record: bytes) -> dict[str, Tensor]:
         return files
     if TOKENIZER_CONFIG not in files or _text(files[TOKENIZER_CONFIG]) != found.written:
         return files
-    if original is None:
-        return {name: file for name, file in files.items() if name != TOKENIZER_CONFIG}
-    return files | {TOKENIZER_CONFIG: InMemory(original)}
+    own = {n: file for n, file in files.items() if n not in (*found.added, TOKENIZER_CONFIG)}
+    return own if original is None else own | {TOKENIZER_CONFIG: InMemory(original)}
 
 
 def _text(content: Tensor) -> str:

@@ -11,6 +11,7 @@ import msgspec
 from weightferry.containers.documents import Document, parsing
 from weightferry.side_files import vocabularies
 from weightferry.side_files.known import GENERATION, TOKENIZER_CONFIG
+from weightferry.side_files.sentencepiece_model import SentencePiece
 from weightferry.side_files.vocabularies import TokenizerJson, Vocabulary, data_of, shown
 from weightferry.tensors import Tensor
 
@@ -54,18 +55,8 @@ class Tokenizer:
         """None where the files have a vocabulary that we cannot read, or none."""
         return self.vocabulary.size if self._stored else None
 
-    def require_whole(self) -> None:
-        """A file that is copied unread could be half of a download."""
-        for name in (name for name in self.files if name.endswith(".json")):
-            with parsing(shown(self.files[name], name), "JSON file"):
-                data = data_of(self.files[name], name)
-                if name.endswith("config.json"):  # Python wrote these, perhaps with `Infinity`
-                    json.loads(bytes(data))
-                else:  # a vocabulary is checked without being built
-                    msgspec.json.decode(data, type=msgspec.Raw)
-
     def id_of(self, token: str) -> int | None:
-        return self._added_ids[token] if token in self._added_ids else self._stored.get(token)
+        return self.added_ids[token] if token in self.added_ids else self._stored.get(token)
 
     def special_ids(self, *, images: bool) -> dict[str, Any]:
         """As a config names them. A generation config knows best: it can list stop tokens."""
@@ -86,9 +77,15 @@ class Tokenizer:
                 if token := getattr(stated, key):
                     tokens[key] = token if isinstance(token, str) else token.content
         if "eos_token" not in tokens and "eos_token" not in self.config:
-            for bos, eos in _USUAL_ENDS:
+            own = self.sentencepiece.special_tokens if not self.whole and self.sentencepiece else {}
+            if "eos_token" in own:
+                return {key: own[key] for key in ("bos_token", "eos_token") if key in own} | tokens
+            # RoBERTa's vocabulary has GPT-2's token too, but not as an added one.
+            added = self.whole.added_tokens if self.whole else {}
+            for bos, eos in sorted(_USUAL_ENDS, key=lambda ends: ends[1] not in added):
                 if self.id_of(bos) is not None and self.id_of(eos) is not None:
-                    return {"bos_token": bos, "eos_token": eos} | tokens
+                    is_qwens = str(self.config.get("tokenizer_class")).startswith("Qwen")
+                    return ({} if is_qwens else {"bos_token": bos}) | {"eos_token": eos} | tokens
         return tokens
 
     @cached_property
@@ -102,9 +99,15 @@ class Tokenizer:
         return None if content is None else TokenizerJson.read(content)
 
     @cached_property
+    def sentencepiece(self) -> SentencePiece | None:
+        if (content := self.files.get("tokenizer.model")) is None:
+            return None
+        return SentencePiece.read(bytes(data_of(content, "tokenizer.model")))
+
+    @cached_property
     def vocabulary(self) -> Vocabulary:
         with self._parsing(TOKENIZER_CONFIG):
-            return self._stored | Vocabulary.of(self._added_ids)
+            return self._stored | Vocabulary.of(self.added_ids)
 
     def document(self, name: str) -> Document:
         """A small JSON file, which is empty if there is none."""
@@ -114,7 +117,8 @@ class Tokenizer:
             return {**json.loads(bytes(data_of(self.files[name], name)))}
 
     @cached_property
-    def _added_ids(self) -> dict[str, int]:
+    def added_ids(self) -> dict[str, int]:
+        """Of the tokens that the config and added_tokens.json list."""
         ids: dict[str, int] = self._typed("added_tokens.json", dict[str, int])
         decoder = self._typed(TOKENIZER_CONFIG, _SpecialTokens).added_tokens_decoder
         return ids | {token.content: number for number, token in decoder.items()}
@@ -125,14 +129,8 @@ class Tokenizer:
             return self.whole.vocabulary
         if "vocab.json" in self.files:
             return vocabularies.read_vocab_json(self.files["vocab.json"])
-        if (model := self.files.get("tokenizer.model")) is None:
-            return Vocabulary.of({})
-
-        def batches() -> list[dict[str, int]]:
-            pieces = vocabularies.sentencepiece_pieces(bytes(data_of(model, "tokenizer.model")))
-            return [{piece: number for number, piece in enumerate(pieces)}]
-
-        return Vocabulary(batches)
+        pieces = self.sentencepiece.pieces if self.sentencepiece else []
+        return Vocabulary(lambda: [{piece: number for number, piece in enumerate(pieces)}])
 
     def _typed(self, name: str, kind: Any) -> Any:
         document = self.document(name)

@@ -10,19 +10,17 @@ from typing import Any
 from weightferry.containers.documents import Document, json_bytes, parsing
 from weightferry.errors import DamagedError, some
 from weightferry.findings import Findings
-from weightferry.side_files import forced_classes, of_tokenizer, originals
-from weightferry.side_files.known import TOKENIZER_CONFIG
+from weightferry.side_files import forced_classes, originals, sentencepiece_classes
+from weightferry.side_files.known import TOKENIZER_CONFIG, is_vocabulary
+from weightferry.side_files.sentencepiece_model import SentencePiece
 from weightferry.side_files.tokenizer import END_OF_TEXT, Tokenizer
+from weightferry.side_files.tokenizer_json import GENERIC, INPUTS, from_gpt2_files
+from weightferry.side_files.vocabularies import data_of, shown
 from weightferry.tensors import Tensor
 from weightferry.tensors.in_memory import InMemory
 
-# In both releases, this class takes tokenizer.json as it is.
-_GENERIC = "PreTrainedTokenizerFast"
+_CLASS, _CODE, _AUTO = "tokenizer_class", "auto_map", "AutoTokenizer"
 _ONLY_IN_5 = ("TokenizersBackend", "Qwen3_5Tokenizer")
-# Where no file names a class, transformers takes the model's. Those of these read SentencePiece.
-_SENTENCEPIECE_MODELS = ("llama", "mistral", "mixtral", "gemma", "phi3")
-# In both releases, this class leaves everything to SentencePiece. It reads the file spiece.model.
-_PLAIN_SENTENCEPIECE = "BertGenerationTokenizer"
 # In transformers 4, these ignore the file's post-processor and follow two keys that 5 never saves.
 _ADD_BOS_BY_DEFAULT = {
     "CodeLlamaTokenizer": True,
@@ -32,41 +30,107 @@ _ADD_BOS_BY_DEFAULT = {
 }
 
 
-def portable(files: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
-    """`files` itself if their tokenizer loads as it is. Only its config is ever changed."""
-    tokenizer = Tokenizer(files)
+def portable(
+    files: dict[str, Tensor], findings: Findings, model: Document | None = None
+) -> dict[str, Tensor]:
+    """`files` itself if their tokenizer loads as it is. Its vocabulary is never changed.
+
+    `model` is the config.json that they came with, which may have chosen their class.
+    """
+    tokenizer, more = Tokenizer(files), dict[str, Tensor]()
     config = tokenizer.config
     try:
         with parsing(TOKENIZER_CONFIG, "tokenizer config"):
-            adapted = config | _class_settings(tokenizer) | _special_token_lists(config)
+            stated = config | _class_from(model or {}, tokenizer)
+            if stated != config:
+                tokenizer = Tokenizer(files | {TOKENIZER_CONFIG: InMemory(json_bytes(stated))})
+            settings = _class_settings(tokenizer)
+            if TOKENIZER_CONFIG in files and (pieces := _classless_sentencepiece(tokenizer)):
+                settings, more = sentencepiece_classes.for_config(tokenizer, pieces)
+            adapted = stated | settings | _special_token_lists(config)
     except DamagedError as error:
         findings.warn(f"The tokenizer is copied as it is, and may not load. {error}")
         return files
-    return _with_config(files, config, adapted, findings)
+    return _with_config(files | more if more else files, config, adapted, findings)
 
 
-def for_model(files: dict[str, Tensor], model: Document, findings: Findings) -> dict[str, Tensor]:
-    """Names a class for a lone SentencePiece file, if that of the `model` config cannot read it."""
-    is_alone = of_tokenizer(files).keys() == {"tokenizer.model"}
-    has_class = model.get("tokenizer_class") or "AutoTokenizer" in str(model.get("auto_map"))
-    if not is_alone or has_class or str(model["model_type"]).startswith(_SENTENCEPIECE_MODELS):
+def beside_its_config(
+    files: dict[str, Tensor], findings: Findings, model: Document
+) -> dict[str, Tensor]:
+    """As `portable`, for files that stay beside a config like `model` and so need name no class."""
+    tokenizer = Tokenizer(files)
+    if _names_a_class(tokenizer.config) or _special_token_lists(tokenizer.config):
+        return portable(files, findings, model)
+    return files
+
+
+def for_model(files: dict[str, Tensor], model_type: str, findings: Findings) -> dict[str, Tensor]:
+    """For a portable tokenizer that did not come with a model of this type."""
+    return _with_own_rules(_with_class(files, model_type, findings), model_type, findings)
+
+
+def _with_class(files: dict[str, Tensor], model_type: str, findings: Findings) -> dict[str, Tensor]:
+    """Completes a SentencePiece model that has no config, as Megatron and NeMo keep it."""
+    if TOKENIZER_CONFIG in files or not (pieces := _classless_sentencepiece(Tokenizer(files))):
         return files
-    if not (tokenizer := Tokenizer(files)).size:
-        return files
-    # The class would add those of its default tokens that the file lacks, and they have no rows.
-    usual = {"unk_token": "<unk>", "pad_token": "<pad>"}
-    present = {key: token for key, token in usual.items() if tokenizer.id_of(token) is not None}
-    tokens = dict.fromkeys((*usual, "bos_token", "eos_token", "sep_token"))
-    tokens |= present | tokenizer.special_tokens
-    config = {"tokenizer_class": _PLAIN_SENTENCEPIECE, **tokens}
-    return _with_config(files | {"spiece.model": files["tokenizer.model"]}, {}, config, findings)
+    with parsing(shown(files["tokenizer.model"], "tokenizer.model"), "tokenizer file"):
+        config, more = sentencepiece_classes.for_lone_model(Tokenizer(files), pieces, model_type)
+    findings.note(
+        f"Added {some([*more, TOKENIZER_CONFIG])}, so that transformers 4 and 5 both give the "
+        "token ids of tokenizer.model."
+    )
+    return files | more | {TOKENIZER_CONFIG: InMemory(json_bytes(config))}
 
 
-def with_own_rules(
+def without_class(model: Document) -> Document:
+    """A model's config, without what it says of a tokenizer that has been replaced."""
+    config = {key: value for key, value in model.items() if key != _CLASS}
+    if isinstance(code := config.get(_CODE), dict):
+        config[_CODE] = {key: value for key, value in code.items() if key != _AUTO}
+    return config
+
+
+def _names_a_class(config: Document) -> bool:
+    return bool(config.get(_CLASS) or config.get(_CODE))
+
+
+def _class_from(model: Document, tokenizer: Tokenizer) -> Document:
+    """Where the tokenizer's config names no class, transformers asks the model's."""
+    if _names_a_class(tokenizer.config):
+        return {}
+    match model:
+        case {"tokenizer_class": str(name), "auto_map": {"AutoTokenizer": code}} if tokenizer.files:
+            return {_CLASS: name, _CODE: {_AUTO: code}}
+        case {"tokenizer_class": str(name)} if any(map(is_vocabulary, tokenizer.files)):
+            return {_CLASS: name}
+        case {"model_type": str(kind)} if kind.startswith("qwen"):
+            # These two files do not say how a text is split, and GPT-2's class does it otherwise.
+            has_pair = {"vocab.json", "merges.txt"} <= tokenizer.files.keys()
+            if has_pair and "tokenizer.json" not in tokenizer.files:
+                return {_CLASS: "Qwen2Tokenizer"}
+    return {}
+
+
+def _classless_sentencepiece(tokenizer: Tokenizer) -> SentencePiece | None:
+    others = [name for name in tokenizer.files if is_vocabulary(name) and name != "tokenizer.model"]
+    name = str(tokenizer.config.get(_CLASS) or "")
+    if others or tokenizer.config.get(_CODE) or (name and not _needs_json(name)):
+        return None
+    return tokenizer.sentencepiece
+
+
+def _needs_json(class_name: str) -> bool:
+    return class_name.removesuffix("Fast") in (*_ONLY_IN_5, GENERIC.removesuffix("Fast"))
+
+
+def _with_own_rules(
     files: dict[str, Tensor], model_type: str, findings: Findings
 ) -> dict[str, Tensor]:
-    """For a tokenizer that did not come with a model of this type."""
-    if not forced_classes.is_overruled(tokenizer := Tokenizer(files), model_type):
+    if not forced_classes.would_fail(tokenizer := Tokenizer(files), model_type):
+        return files
+    if not tokenizer.whole and (completed := _pair_with_json(tokenizer, findings)):
+        files, tokenizer = completed, Tokenizer(completed)
+    if not forced_classes.would_fail(tokenizer, model_type):
         return files
     if tokenizer.whole:
         adapted = tokenizer.config | forced_classes.settings_for_own_rules(tokenizer)
@@ -74,11 +138,33 @@ def with_own_rules(
     as_llama = " or pass --model llama, which is the same model" if model_type == "qwen2" else ""
     findings.object_to(
         "tokenizer_class",
-        f"transformers 5 splits text by Qwen's rules for every {model_type} model, and only a "
-        "tokenizer.json can overrule that. This tokenizer has other rules and no such file, so it "
-        f"would give other ids. Name one that has the file with --tokenizer{as_llama}.",
+        f"transformers 5 ignores the tokenizer's class for every {model_type} model, and only a "
+        f"tokenizer.json can overrule that. With {some(sorted(filter(is_vocabulary, files)))} "
+        "alone it would give other ids, or fail. Name a tokenizer that has the file with "
+        f"--tokenizer{as_llama}.",
     )
     return files
+
+
+def _pair_with_json(tokenizer: Tokenizer, findings: Findings) -> dict[str, Tensor] | None:
+    """Adds what GPT-2's class would make of vocab.json and merges.txt, if it is their class."""
+    files, config, names = tokenizer.files, tokenizer.config, ("vocab.json", "merges.txt")
+    if not str(config.get(_CLASS)).startswith("GPT2Tokenizer") or not files.keys() >= {*names}:
+        return None
+    tokens = tokenizer.special_tokens
+    ids = {token: tokenizer.id_of(token) for token in tokens.values()}
+    vocab, merges = (bytes(data_of(files[name], name)) for name in names)
+    with parsing(shown(files["merges.txt"], "merges.txt"), "tokenizer file"):
+        built = from_gpt2_files(
+            vocab,
+            merges,
+            special={token: number for token, number in ids.items() if number is not None},
+            adds_space=bool(config.get("add_prefix_space")),
+            bos=tokens.get("bos_token") if config.get("add_bos_token") else None,
+        )
+    findings.note("Built tokenizer.json from vocab.json and merges.txt, for transformers 5.")
+    completed = {**files, "tokenizer.json": InMemory(built)}
+    return _with_config(completed, config, tokens | config, findings)
 
 
 def _with_config(
@@ -93,9 +179,11 @@ def _with_config(
     return files | {TOKENIZER_CONFIG: InMemory(json_bytes(adapted))}
 
 
-def portable_with_record(files: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
+def portable_with_record(
+    files: dict[str, Tensor], findings: Findings, model: Document
+) -> dict[str, Tensor]:
     """For a framework that loads the tokenizer. Reading the output gives the original files."""
-    adapted = portable(files, findings)
+    adapted = portable(files, findings, model)
     return files if adapted is files else originals.with_record(adapted, files)
 
 
@@ -123,7 +211,7 @@ def _class_settings(tokenizer: Tokenizer) -> Document:
     saved_by_5 = "backend" in config
     if own_class(tokenizer) or (config.get("auto_map") and not name):
         return {}  # its own code decides
-    if not name or (not has_json and name in (*_ONLY_IN_5, _GENERIC.removesuffix("Fast"))):
+    if not name or (not has_json and _needs_json(name)):
         return _for_unnamed_class(tokenizer)
     if not has_json:
         return {}
@@ -136,6 +224,8 @@ def _class_settings(tokenizer: Tokenizer) -> Document:
         return _as_generic(tokenizer) | {"padding_side": config.get("padding_side", "left")}
     if name in _ADD_BOS_BY_DEFAULT and saved_by_5:
         bos, eos = _adds_bos_and_eos(_settings(tokenizer).get("post_processor"))
+        if name == "GPTNeoXTokenizer" and (bos or eos):  # in 5 it ignores the file and the keys
+            return _as_generic(tokenizer)
         stated = config.get("add_bos_token", _ADD_BOS_BY_DEFAULT[name]), config.get("add_eos_token")
         if (bos, eos) != tuple(map(bool, stated)):
             return {"add_bos_token": bos, "add_eos_token": eos}
@@ -157,9 +247,6 @@ def _for_unnamed_class(tokenizer: Tokenizer) -> Document:
         lacks = tokenizer.id_of(END_OF_TEXT) is None and "unk_token" not in tokenizer.config
         unknown = {"unk_token": tokens.get("eos_token")} if lacks else {}
         return {"tokenizer_class": "GPT2Tokenizer"} | ends | unknown
-    if "tokenizer.model" in files and TOKENIZER_CONFIG in files and tokenizer.size:
-        family = "Gemma" if tokens.get("bos_token") == "<bos>" else "Llama"
-        return {"tokenizer_class": f"{family}Tokenizer"}
     return {}
 
 
@@ -171,14 +258,13 @@ def _is_like_gpt2(tokenizer: Tokenizer) -> bool:
             "model": model,
         }:
             plain = options.get("use_regex", True) and not model.get("ignore_merges")
-            return bool(plain) and tokenizer.id_of(END_OF_TEXT) is not None
+            return bool(plain and tokenizer.whole and END_OF_TEXT in tokenizer.whole.added_tokens)
     return False
 
 
 def _as_generic(tokenizer: Tokenizer) -> Document:
-    # transformers 4 would add `token_type_ids`, which `generate` refuses.
-    inputs = tokenizer.config.get("model_input_names", ["input_ids", "attention_mask"])
-    settings = {"tokenizer_class": _GENERIC, "model_input_names": inputs}
+    inputs = tokenizer.config.get("model_input_names", INPUTS)
+    settings = {"tokenizer_class": GENERIC, "model_input_names": inputs}
     match _settings(tokenizer):
         case {"pre_tokenizer": {"add_prefix_space": bool(adds)}}:
             settings["add_prefix_space"] = adds  # transformers 4 lets the config override the file

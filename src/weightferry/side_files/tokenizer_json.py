@@ -1,18 +1,30 @@
 """Builds a tokenizer.json, which transformers 4 and 5 read alike, from another library's file."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from weightferry.containers.documents import Document
+from weightferry.side_files.sentencepiece_model import Kind, SentencePiece
+
+# In both releases, this class takes tokenizer.json as it is.
+GENERIC = "PreTrainedTokenizerFast"
+INPUTS = ["input_ids", "attention_mask"]  # 4 would add `token_type_ids`, which `generate` refuses
+# The tokenizer_config.json of a file that is built here, but for its special tokens.
+CONFIG: Document = {
+    "tokenizer_class": GENERIC,
+    "model_input_names": INPUTS,
+    "clean_up_tokenization_spaces": False,
+}
 
 _LONGEST_TOKEN = 1024  # finding the merges of a token takes the square of its length
 
 # Byte-level tokenizers spell a byte as itself if it prints, and else as the next free character.
 _PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _SPELLING = {byte: 256 + n for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTING)))}
-_SPACE = "\u2581"  # SentencePiece's
+SPACE = "\u2581"  # SentencePiece's
 
 
 class RankedTokens(NamedTuple):
@@ -34,12 +46,11 @@ def from_tiktoken(table: RankedTokens) -> bytes:
         for token in ids
         for left, right in sorted(_halves(token, ids), key=lambda pair: ids[pair[0]])
     ]
-    split = {"type": "Split", "pattern": {"Regex": table.pattern}, "behavior": "Isolated"}
     return _document(
-        added_tokens=_added(table.special, special=True),
+        added_tokens=_added(table.special),
         pre_tokenizer={
             "type": "Sequence",
-            "pretokenizers": [split | {"invert": False}, _byte_level(use_regex=False)],
+            "pretokenizers": [_isolating(table.pattern), _byte_level(use_regex=False)],
         },
         post_processor=_starting_with(table.bos, table.special[table.bos]),
         decoder=_byte_level(use_regex=True),
@@ -53,47 +64,65 @@ def from_tiktoken(table: RankedTokens) -> bytes:
     )
 
 
-def from_sentencepiece(data: bytes) -> bytes | None:
-    """None unless the model is like Llama 2's: merges, bytes for the rest, and no normalising."""
-    from sentencepiece import SentencePieceProcessor
+def from_gpt2_files(
+    vocab: bytes, merges: bytes, special: dict[str, int], *, adds_space: bool, bos: str | None
+) -> bytes:
+    """vocab.json and merges.txt, with GPT-2's rule for splitting a text."""
+    lines = (line.decode() for line in merges.splitlines())
+    return _document(
+        added_tokens=_added(special),
+        pre_tokenizer=_byte_level(use_regex=True) | {"add_prefix_space": adds_space},
+        post_processor=_starting_with(bos, special[bos]) if bos else None,
+        decoder=_byte_level(use_regex=True),
+        model={
+            "type": "BPE",
+            "vocab": msgspec.Raw(vocab),
+            "merges": [line for line in lines if line and not line.startswith("#version")],
+        },
+    )
 
-    model = SentencePieceProcessor(model_proto=data)
-    ids = {model.id_to_piece(number): number for number in range(model.get_piece_size())}
-    special = {t: n for t, n in ids.items() if model.is_control(n) or model.is_unknown(n)}
-    scores = {
-        token: model.get_score(number)
-        for token, number in ids.items()
-        if token not in special and not model.is_byte(number)
-    }
-    keeps_text = model.normalize(" \uff21  b") == "  \uff21  b".replace(" ", _SPACE)
-    # A model of merges scores each token by its rank, and a unigram model by its probability.
-    is_ranked = all(score.is_integer() for score in scores.values())
-    if not (keeps_text and is_ranked and "<0x00>" in ids and "<s>" in special):
-        return None
-    # The tokens that its maker defined have no rank, and are found in a text before any merge.
-    defined = {token: ids[token] for token, score in scores.items() if not score and len(token) > 2}
+
+def can_hold(model: SentencePiece) -> bool:
+    """Whether `from_sentencepiece` gives the model's ids for every text."""
+    if not model.only_merges or model.of_kind(Kind.UNUSED):
+        return False
+    normal = model.of_kind(Kind.NORMAL)
+    # Of two merges with one score SentencePiece takes the leftmost, which no ranking can say.
+    scores = [model.scores[n] for piece, n in normal.items() if piece[1:] and piece.strip(SPACE)]
+    return len(set(scores)) == len(scores) and set("".join(normal)) <= normal.keys()
+
+
+def from_sentencepiece(model: SentencePiece, *, adds_bos: bool) -> bytes:
+    """For a model that only merges."""
+    ids = {piece: number for number, piece in enumerate(model.pieces)}
+    scores = {piece: model.scores[n] for piece, n in model.of_kind(Kind.NORMAL).items()}
     pairs = [pair for token in scores for pair in _halves(token, scores)]
     # Runs of spaces all have one score. SentencePiece grows the leftmost, which is the longest.
     pairs.sort(key=lambda pair: (-scores["".join(pair)], -len(pair[0]), -len(pair[1])))
+    # These never merge. As added tokens they would each have a space put after them.
+    defined = sorted(model.of_kind(Kind.USER_DEFINED), key=len, reverse=True)
 
     def replacing(old: str, new: str) -> Document:
         return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
-    first_space = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-    decoders = [replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, first_space]
+    normalizers = [replacing(" ", SPACE)]
+    decoders = [replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if model.adds_space:
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    bos = model.special_tokens.get("bos_token") if adds_bos else None
     return _document(
-        added_tokens=_added(special, special=True) + _added(defined, special=False),
-        normalizer={
-            "type": "Sequence",
-            "normalizers": [{"type": "Prepend", "prepend": _SPACE}, replacing(" ", _SPACE)],
-        },
-        post_processor=_starting_with("<s>", ids["<s>"]),
+        added_tokens=_added(model.of_kind(Kind.CONTROL, Kind.UNKNOWN)),
+        normalizer={"type": "Sequence", "normalizers": normalizers},
+        pre_tokenizer=_isolating("|".join(map(re.escape, defined))) if defined else None,
+        post_processor=_starting_with(bos, ids[bos]) if bos else None,
         decoder={"type": "Sequence", "decoders": decoders},
         model={
             "type": "BPE",
-            "unk_token": model.id_to_piece(model.unk_id()),
+            "unk_token": model.special_tokens.get("unk_token"),
             "fuse_unk": True,
-            "byte_fallback": True,
+            "byte_fallback": model.byte_fallback,
+            **({"ignore_merges": True} if defined else {}),
             "vocab": ids,
             "merges": [" ".join(pair) for pair in pairs],
         },
@@ -113,9 +142,13 @@ def _document(**parts: object) -> bytes:
     return msgspec.json.encode({"version": "1.0", **absent, **parts})
 
 
-def _added(ids: dict[str, int], *, special: bool) -> list[Document]:
+def _added(ids: dict[str, int]) -> list[Document]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return [{"id": n, "content": token, **flags, "special": special} for token, n in ids.items()]
+    return [{"id": n, "content": token, **flags, "special": True} for token, n in ids.items()]
+
+
+def _isolating(pattern: str) -> Document:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 def _byte_level(*, use_regex: bool) -> Document:

@@ -133,6 +133,10 @@ class TokenizerJson:
             vocabulary = Vocabulary(partial(_tokens_in, content), _tokens(settings, vocab))
             return cls(content, vocabulary, settings)
 
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        return _added_tokens(self.settings)
+
     def digest_of_merges(self) -> str:
         """It covers the scores of a Unigram model too, which take the place of merges there."""
         with _parsing(self.content):
@@ -167,17 +171,6 @@ def read_vocab_json(content: Tensor) -> Vocabulary:
             return Vocabulary.of({})
 
 
-def sentencepiece_pieces(data: bytes) -> list[str]:
-    """The tokens in order of id, or none if this is no SentencePiece model."""
-    from sentencepiece import SentencePieceProcessor
-
-    try:
-        model = SentencePieceProcessor(model_proto=data)
-        return [model.id_to_piece(number) for number in range(model.get_piece_size())]
-    except (RuntimeError, UnicodeError):  # Llama 3 keeps a tiktoken table as tokenizer.model
-        return []
-
-
 def _parsing(content: Tensor) -> AbstractContextManager[None]:
     return parsing(shown(content, "tokenizer.json"), "tokenizer file")
 
@@ -206,8 +199,12 @@ def _tokens(settings: Document, vocab: msgspec.Raw) -> Iterator[dict[str, int]]:
             first += len(batch)
     else:
         yield from _batches(vocab, dict[str, int])
+    yield _added_tokens(settings)
+
+
+def _added_tokens(settings: Document) -> dict[str, int]:
     added = msgspec.convert(settings.get("added_tokens") or [], list[_AddedToken])
-    yield {token.content: token.id for token in added}
+    return {token.content: token.id for token in added}
 
 
 def _is_list(value: msgspec.Raw) -> bool:

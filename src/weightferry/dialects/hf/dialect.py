@@ -22,7 +22,7 @@ from weightferry.model.blocks.towers import NO_TOWERS, OpaqueTower
 from weightferry.model.edits import with_architecture
 from weightferry.model.params import EMBEDDING, HEAD
 from weightferry.side_files.known import GENERATION
-from weightferry.side_files.tokenizer_config import for_model, portable, with_own_rules
+from weightferry.side_files.tokenizer_config import for_model, portable
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import Tensor
 
@@ -132,12 +132,10 @@ class HuggingFace(Dialect):
             tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
         _note_yarn_length(model, findings)
 
+        files, own = model.files, model.hf_config
         # A model that began as a Hugging Face folder gets its own files back, byte for byte.
-        files = model.files if model.has_hf_config else portable(model.files, findings)
-        files = for_model(files, document, findings)
-        is_new = model.hf_config.get(spelling.NEW_TOKENIZER)
-        if is_new or model.hf_config.get("model_type") != document["model_type"]:
-            files = with_own_rules(files, document["model_type"], findings)
+        if own.get(spelling.NEW_TOKENIZER) or own.get("model_type") != document["model_type"]:
+            files = for_model(portable(files, findings, own), document["model_type"], findings)
         files = side_files.without_unused_code(files, document, findings)
         return StateDict(configs={config.NAME: ConfigFile(document)}, tensors=tensors, files=files)
 

@@ -309,9 +309,10 @@ def _side_files(model: Model, findings: Findings) -> dict[str, Tensor]:
     Mistral's and Phi-3's name Llama's class, OLMo 3's GPT-2's and Qwen3.5's Qwen2's. Each of those
     would split text otherwise, unless a config.json beside it has the model's type.
     """
-    files, tokenizer = portable_with_record(model.files, findings), Tokenizer(model.files)
-    named = str(tokenizer.config.get("tokenizer_class"))
+    files = portable_with_record(model.files, findings, model.hf_config)
+    tokenizer = Tokenizer(model.files)
+    named = str(tokenizer.config.get("tokenizer_class") or model.hf_config.get("tokenizer_class"))
     needs_type = named.startswith(_BORROWED_CLASSES) and model.family not in (None, "llama")
-    if not needs_type or forced_classes.is_overruled(tokenizer, model.family):
+    if not needs_type or forced_classes.would_fail(tokenizer, model.family):
         return files
     return files | {"config.json": InMemory(json_bytes({"model_type": model.family}))}

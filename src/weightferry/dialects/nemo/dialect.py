@@ -19,7 +19,7 @@ from weightferry.model import Architecture, Model
 from weightferry.model.adapter import Adapter
 from weightferry.model.run import Padding, Run
 from weightferry.side_files.tokenizer import Tokenizer
-from weightferry.side_files.tokenizer_config import own_class, portable_with_record
+from weightferry.side_files.tokenizer_config import own_class, portable, portable_with_record
 from weightferry.state_dict import ConfigFile, StateDict
 
 TOKENIZER = "nemo_tokenizer"  # the folder beside model.yaml
@@ -80,7 +80,7 @@ class Nemo(Dialect):
                 "NeMo's Llama 4 records RoPE scaling but never applies it, and no stock config "
                 "can.\nIn NeMo this model would compute something else, more so on longer input.",
             )
-        if name := own_class(Tokenizer(model.files)):
+        if name := own_class(Tokenizer(portable(model.files, Findings(), model.hf_config))):
             findings.object_to(
                 "trust_remote_code",
                 f"The tokenizer is {show(name)}, from Python files of the source. NeMo can load "
@@ -89,7 +89,7 @@ class Nemo(Dialect):
 
     def write(self, model: Model, findings: Findings) -> StateDict:
         a = model.architecture
-        model = replace(model, files=portable_with_record(model.files, findings))
+        model = replace(model, files=portable_with_record(model.files, findings, model.hf_config))
         text = vision.TEXT_PREFIX if a.vision else ""
         return StateDict(
             configs={MODEL_YAML: ConfigFile(_described(model))},

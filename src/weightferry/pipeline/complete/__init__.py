@@ -36,10 +36,13 @@ def complete(found: Input) -> Input:
         lost = losses(model.architecture, stored)
         stored_features = {name: getattr(stored, name) for name in lost}
     if base:
+        own_config = model.hf_config
         of_base = base_model.as_sidecar(base, as_read, found.source.dialect, findings)
         # Training has moved the biases that a target made us add.
         model = _restore(model, of_base, base.location, {*corrected, *BIASES}, findings)
-        model = tokenizers.with_files_of_base(model, base.model.files, findings)
+        model = tokenizers.with_other_files_of(base.model, model)
+        if not request.tokenizer:
+            model = tokenizers.with_tokenizer_of_base(model, own_config, base.model, findings)
     _object_to_untrained_chunks(as_read, model, findings)
     if not record and "max_position_embeddings" not in corrected:
         model = _with_length(model, as_read, base and base.model, corrected, findings)
@@ -71,9 +74,8 @@ def complete(found: Input) -> Input:
 
 def _with_tokenizer_files(found: Input, place: Location) -> Input:
     """Without a family nothing says which tensor is the embedding, so only the files change."""
-    state = found.source.state
-    files = tokenizers.swapped(state.files, tokenizers.files_at(place, state.files, found.findings))
-    return replace(found, source=replace(found.source, state=replace(state, files=files)))
+    state = tokenizers.by_name(found.source.state, place, found.findings)
+    return replace(found, source=replace(found.source, state=state))
 
 
 def _restore(

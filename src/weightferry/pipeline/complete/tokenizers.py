@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from weightferry import side_files
+from weightferry.containers.documents import Document, read_json
 from weightferry.dialects.hf.spelling import NEW_TOKENIZER
 from weightferry.errors import UsageError, some
 from weightferry.findings import Findings
@@ -11,44 +12,84 @@ from weightferry.model import Model
 from weightferry.pipeline.complete import tokenizer_file
 from weightferry.proof import tokens
 from weightferry.side_files import of_tokenizer
-from weightferry.side_files.known import GENERATION
+from weightferry.side_files.damage import require_whole
+from weightferry.side_files.known import GENERATION, SENTENCEPIECE, is_vocabulary
 from weightferry.side_files.native_tokenizers import for_transformers
 from weightferry.side_files.tokenizer import SPECIAL_IDS, Tokenizer
-from weightferry.side_files.tokenizer_config import portable
+from weightferry.side_files.tokenizer_config import (
+    beside_its_config,
+    for_model,
+    portable,
+    without_class,
+)
 from weightferry.side_files.vocabularies import data_of
+from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
 
-_MODEL = "tokenizer.model"
+_MODEL, _CONFIG = "tokenizer.model", "config.json"
 _TIKTOKEN = re.compile(rb"[A-Za-z0-9+/=]+ 0\r?\n")  # a token in base 64, and its rank
 
 
-def with_files_of_base(model: Model, files: dict[str, Tensor], findings: Findings) -> Model:
-    """Training may have added tokens or a chat template, so the checkpoint's own files win."""
-    ours, theirs = of_tokenizer(model.files), of_tokenizer(files)
-    others = _others(files) | _others(model.files)
+def with_other_files_of(base: Model, model: Model) -> Model:
+    """Adds the side files that the model lacks, other than a tokenizer's."""
+    return replace(model, files=_others(base.files) | model.files)
+
+
+def with_tokenizer_of_base(
+    model: Model, own_config: Document, base: Model, findings: Findings
+) -> Model:
+    """Training may have added tokens or a chat template, so the checkpoint's own files win.
+
+    `own_config` is the model's config as it was before the base's was put into it.
+    """
+    ours, theirs = of_tokenizer(model.files), of_tokenizer(base.files)
+    others = _others(model.files)
+    if theirs and not (ours and _was_changed(model, base)):
+        if ours:
+            findings.note(
+                "Took the tokenizer's files from --base, because they are the originals of the "
+                "checkpoint's tokenizer."
+            )
+        model = replace(model, files=others | beside_its_config(theirs, findings, base.hf_config))
+        needs_config = theirs.keys() == {_MODEL} and not base.hf_config.get("tokenizer_class")
+        return _as_new(model) if needs_config else model
+    model = replace(model, files=others | portable(ours, findings, own_config))
     if not theirs:
-        return replace(model, files=others | portable(ours, findings))
+        return _as_new(model) if ours else model
+    findings.warn(
+        "Kept the checkpoint's own tokenizer, because it differs from that of --base and is "
+        "the one that the model was trained with. To take another, name it with --tokenizer."
+    )
+    return _with_ids(model, ours, findings)
+
+
+def _was_changed(model: Model, base: Model) -> bool:
+    ours, theirs = of_tokenizer(model.files), of_tokenizer(base.files)
     if tokens.first_difference(ours, theirs):
-        findings.warn(
-            "Kept the checkpoint's own tokenizer, because it differs from that of --base and is "
-            "the one that the model was trained with. To take another, name it with --tokenizer."
-        )
-        return _with_ids(replace(model, files=others | portable(ours, findings)), ours, findings)
-    if ours:
-        findings.note(
-            "Took the tokenizer's files from --base, because they are the originals of the "
-            "checkpoint's tokenizer."
-        )
-    return replace(model, files=others | theirs)
+        return True
+    # A bare vocabulary does not say whether the base's added tokens were in use, but the rows do.
+    rows: int = model.architecture.vocab_size
+    is_smaller: bool = rows < base.architecture.vocab_size
+    return is_smaller and (Tokenizer(ours).size or 0) <= rows < (Tokenizer(theirs).size or 0)
 
 
 def with_tokenizer(model: Model, place: Location, findings: Findings) -> Model:
-    files = files_at(place, model.files, findings)
+    files = _files_at(place, model.files, findings)
     return _with_ids(with_files(model, files), files, findings)
 
 
-def files_at(place: Location, old: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
+def by_name(state: StateDict, place: Location, findings: Findings) -> StateDict:
+    """As `with_tokenizer`, for a model of no known family."""
+    files, configs = _files_at(place, state.files, findings), dict(state.configs)
+    if config := configs.get(_CONFIG):
+        files = for_model(files, str(config.values.get("model_type")), findings)
+        if (values := without_class(config.values)) != config.values:
+            configs[_CONFIG] = ConfigFile(values)
+    return replace(state, files=_swapped(state.files, files), configs=configs)
+
+
+def _files_at(place: Location, old: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
     """The files of the tokenizer that `--tokenizer` names, which will replace those in `old`."""
     if place.is_file():
         files = tokenizer_file.read(place, findings)
@@ -57,17 +98,43 @@ def files_at(place: Location, old: dict[str, Tensor], findings: Findings) -> dic
             f"--tokenizer {place} holds no tokenizer. Name the folder with its files, such as "
             "tokenizer.json or tokenizer.model."
         )
-    files = portable(_from_makers_file(files, place, findings), findings)
+    config = _config_beside(place, files)
+    files = portable(_from_makers_file(files, place, findings), findings, config)
+    files = _with_usable_vocabulary(files, place)
     if gone := sorted(of_tokenizer(old).keys() - files.keys()):
         findings.leave_behind(f"files of the tokenizer that was replaced: {some(gone)}")
     return files
+
+
+def _config_beside(place: Location, files: dict[str, Tensor]) -> Document:
+    """The config.json of the model whose folder was named. It may choose the tokenizer's class."""
+    file = place / _CONFIG
+    needs_class = not Tokenizer(files).config.get("tokenizer_class")
+    return read_json(file) if needs_class and place.is_dir() and file.is_file() else {}
+
+
+def _with_usable_vocabulary(files: dict[str, Tensor], place: Location) -> dict[str, Tensor]:
+    """Only a class knows these files by their names, and how to split a text with them."""
+    config, names = Tokenizer(files).config, list(filter(is_vocabulary, files))
+    if config.get("tokenizer_class") or config.get("auto_map") or names in ([], [_MODEL]):
+        return files
+    if "tekken.json" in names:
+        return files
+    if len(names) == 1 and SENTENCEPIECE.fullmatch(names[0]):
+        return {_MODEL if name == names[0] else name: file for name, file in files.items()}
+    require_whole(files)  # a damaged file is the likelier reason that no class was found
+    raise UsageError(
+        f"--tokenizer {place} has {some(names)}, but nothing that says how to split a text with "
+        "it. Name a folder that also has the tokenizer.json, or a tokenizer_config.json with a "
+        "tokenizer_class."
+    )
 
 
 def _from_makers_file(
     files: dict[str, Tensor], place: Location, findings: Findings
 ) -> dict[str, Tensor]:
     """Meta and Mistral ship files that transformers, Megatron and NeMo cannot load alone."""
-    if files.keys() == {"tekken.json"}:
+    if "tekken.json" in files:
         return for_transformers(files, findings, since_llama_3_1=False)
     if files.keys() == {_MODEL} and _TIKTOKEN.match(data_of(files[_MODEL], _MODEL)):
         raise UsageError(
@@ -79,10 +146,10 @@ def _from_makers_file(
 
 
 def with_files(model: Model, files: dict[str, Tensor]) -> Model:
-    return replace(model, files=swapped(model.files, files))
+    return replace(model, files=_swapped(model.files, files))
 
 
-def swapped(files: dict[str, Tensor], tokenizer: dict[str, Tensor]) -> dict[str, Tensor]:
+def _swapped(files: dict[str, Tensor], tokenizer: dict[str, Tensor]) -> dict[str, Tensor]:
     """One tokenizer replaces the other whole: a mixture of their files would be neither."""
     return (_others(files) if tokenizer else files) | tokenizer
 
@@ -105,7 +172,12 @@ def _with_ids(model: Model, tokenizer: dict[str, Tensor], findings: Findings) ->
                 f"{stop}"
             )
             del files[GENERATION]
-    return replace(model, files=files, hf_config=model.hf_config | ids | {NEW_TOKENIZER: True})
+    return _as_new(replace(model, files=files, hf_config=model.hf_config | ids))
+
+
+def _as_new(model: Model) -> Model:
+    """For a model whose tokenizer is not the one that its config came with."""
+    return replace(model, hf_config=without_class(model.hf_config) | {NEW_TOKENIZER: True})
 
 
 def _has(ids: object, wanted: object) -> bool:

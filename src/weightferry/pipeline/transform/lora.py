@@ -73,8 +73,7 @@ def _object_to_unknown_base(model: Model, adapter: Adapter, findings: Findings) 
 def _with_files(model: Model, adapter: Adapter, findings: Findings) -> Model:
     """Training may have added tokens or a chat template."""
     trained, own = Tokenizer(adapter.files), Tokenizer(of_tokenizer(model.files))
-    tokens, same_pad = trained.size, trained.special_tokens == own.special_tokens
-    if tokens and own.files and same_pad and not first_difference(trained.files, own.files):
+    if (tokens := trained.size) and own.files and not first_difference(trained.files, own.files):
         return model  # the source's own tokenizer, saved again
     findings.note(
         f"Took {some(adapter.files)} from the adapter, since it was trained with them. To take "
