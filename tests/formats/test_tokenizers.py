@@ -369,7 +369,7 @@ def test_what_a_class_adds_by_itself_is_no_change(name, real, tmp_path, out):
 def run_of_files(files, base, folder):
     weightferry.convert(base, folder, "megatron")
     (folder / "release/weightferry.json").unlink()
-    shutil.rmtree(own := folder / "release/tokenizer")
+    shutil.rmtree(own := folder / "release/tokenizer", ignore_errors=True)
     own.mkdir()
     for file in files:
         shutil.copy(file, own)
@@ -405,6 +405,23 @@ def test_a_bare_vocabulary_gives_a_base_that_has_it_in_another_file(real, tmp_pa
     merges.write_text("".join(lines[:-1]))
     report = weightferry.convert(run, tmp_path / "other", base=base)
     assert "Kept the checkpoint's own tokenizer" in "".join(report.notes)
+
+
+def test_a_bare_vocabulary_stays_if_the_run_has_no_rows_for_the_bases_tokens(kinds, tmp_path, out):
+    base = bare(tmp_path / "base", rows=5001)
+    file = shutil.copy(kinds["Llama's"], base / "tokenizer.model")
+    (base / "added_tokens.json").write_text('{"<|end|>": 5000}')
+    run = run_of_files([file], bare(tmp_path / "smaller"), tmp_path / "run")
+    assert "added_tokens.json" not in weightferry.convert(run, out, base=base).side_files
+
+
+def test_a_base_may_have_a_token_without_a_row(tmp_path, out):
+    """Gemma 3 1B has the token for images of its larger siblings."""
+    base = models.save(tmp_path / "base", vocab_size=1024)
+    (base / "added_tokens.json").write_text('{"<image>": 1024}')
+    run = run_of_files([], base, tmp_path / "run")
+    assert "added_tokens.json" in weightferry.convert(run, out, base=base).side_files
+    assert models.config(out)["vocab_size"] == 1024
 
 
 def test_a_base_that_transformers_5_saved_loads_in_4(real, tmp_path, out, ids_in_4):

@@ -59,6 +59,8 @@ def complete(found: Input) -> Input:
         ids = tokenizers.special_ids(model, model.files)
         model = replace(model, hf_config=ids | model.hf_config)
 
+    # A base's tokenizer fits any model with the base's rows, even if a token of it has none.
+    lacks_rows = base and base.model.architecture.vocab_size > model.architecture.vocab_size
     size = vocabulary.true_size(
         model,
         padding,
@@ -66,7 +68,9 @@ def complete(found: Input) -> Input:
         asked=request.vocab_size,
         written=written_size,
         base=base.model.architecture.vocab_size if base else None,
-        tokenizer_is_new=bool(request.tokenizer or (base and not of_tokenizer(as_read.files))),
+        tokenizer_is_new=bool(
+            request.tokenizer or (lacks_rows and not of_tokenizer(as_read.files))
+        ),
     )
     model = with_architecture(model, model.architecture.replace(vocab_size=size), findings)
     return replace(found, known_model=model, stored_features=stored_features)
