@@ -176,6 +176,14 @@ def test_mindspeeds_routing_is_carried(expert_run):
     assert architecture(expert_run).routed_scaling_factor == 2.5
 
 
+def test_mindspeeds_limit_on_earlier_tokens_stops_only_where_it_acts(expert_run):
+    edit_args(expert_run, seq_length=64, sparse_mode=0, pre_tockens=65536)
+    assert architecture(expert_run).sliding_window is None
+    edit_args(expert_run, pre_tockens=16)
+    with pytest.raises(RefusedError, match="--accept pre_tockens"):
+        architecture(expert_run)
+
+
 def test_pais_own_rope_type_does_not_pass_for_a_later_release(saved, out):
     weightferry.convert(saved("deepseek_v3"), out, "megatron-torch")
     edit_args(as_trained(out), "original_max_position_embeddings", patch_tokenizer_type="Any")

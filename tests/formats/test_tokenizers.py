@@ -276,6 +276,14 @@ def with_qwens_rules(source, folder, class_name):
     return folder
 
 
+def test_other_rules_under_qwens_class_are_kept(qwen2, real, tmp_path, out):
+    transformers.Qwen3_5Tokenizer.from_pretrained(real / "gpt2").save_pretrained(tmp_path / "own")
+    (tmp_path / "own/tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    weightferry.convert(qwen2, out, tokenizer=tmp_path / "own")
+    splitter = transformers.AutoTokenizer.from_pretrained(out).backend_tokenizer.pre_tokenizer
+    assert len(splitter.pre_tokenize_str("हिन्दी")) == 1  # Qwen2's rules split at each vowel sign
+
+
 def test_qwens_own_rules_under_another_class_need_no_edit(qwen2, real, tmp_path, out):
     own = with_qwens_rules(real / "gpt2", tmp_path / "own", "LlamaTokenizerFast")
     weightferry.convert(qwen2, out, tokenizer=own)

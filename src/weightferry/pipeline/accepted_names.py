@@ -10,7 +10,7 @@ from weightferry.model.architecture import FEATURES
 # The names that a run can stop for, other than the features and those in the formats' tables.
 _OTHER_NAMES = """
     new_special_tokens
-    zeros lora_base expert_bias target_modules tokenizer_class vision_transformer_config
+    zeros lora_base expert_bias target_modules pre_tockens tokenizer_class vision_transformer_config
     adapter_config auto_map dim_model_base init_lora_weights layer_types no_rope_layers
     attention_module attention_type nonlinearity pos_scaling_type position_embedding_type
     _target_ activation_func attention_latent_norm_epsilon expert_tensor_parallel_size

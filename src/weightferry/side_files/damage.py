@@ -44,11 +44,8 @@ def _problem_of(data: bytes, name: str, files: Mapping[str, Tensor]) -> str | No
             return "it ends in zero bytes"
     elif not data:
         return "it is empty"
-    elif data.startswith(sentencepiece_model.START):
-        try:
-            sentencepiece_model.require_whole(data)
-        except ValueError as error:
-            return str(error)
+    elif data.startswith(sentencepiece_model.START) and not sentencepiece_model.is_whole(data):
+        return "it ends early"
     # Either sign alone has a harmless cause: an editor, or a large alphabet.
     if name == "merges.txt" and "vocab.json" in files and not data.endswith(b"\n"):
         merges, tokens = data.count(b"\n"), len(read_vocab_json(files["vocab.json"]))

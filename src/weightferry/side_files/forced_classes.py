@@ -42,7 +42,7 @@ def is_overruled(tokenizer: Tokenizer, model_type: str | None) -> bool:
     """Whether transformers 5 would split text by other rules than the tokenizer's."""
     name = str(tokenizer.config.get("tokenizer_class"))
     has_code = "auto_map" in tokenizer.config  # which transformers leaves the choice to
-    if not (forced := FORCED.get(model_type or "")) or name.startswith(forced.classes) or has_code:
+    if not (forced := FORCED.get(model_type or "")) or has_code:
         return False
     match tokenizer.whole and tokenizer.whole.settings:
         case {
@@ -50,6 +50,8 @@ def is_overruled(tokenizer: Tokenizer, model_type: str | None) -> bool:
             "pre_tokenizer": {"pretokenizers": [{"pattern": {"Regex": rule}}, {"type": last}]},
         }:
             return (rule, last) != (forced.splits_at, "ByteLevel")
+    if name.startswith(forced.classes):
+        return False
     has_rules = "tokenizer_class" in tokenizer.config or "tokenizer.json" in tokenizer.files
     return has_rules and any(map(is_vocabulary, tokenizer.files))
 

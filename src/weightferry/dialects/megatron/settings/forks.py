@@ -143,9 +143,15 @@ def _read_mindspeed_yarn(cfg: TypedConfig) -> YarnScaling:
 
 def _read_window(cfg: TypedConfig, features: Features) -> Values:
     window = cfg.get("sliding_window", int, 0)
-    if window <= 0 or "sliding_window" in cfg.corrections.features:
+    if "sliding_window" in cfg.corrections.features:
         return {}
-    if releases.is_mindspeed(cfg) and cfg.get("seq_length", Size, 0) > window:
+    length = cfg.get("seq_length", Size, 0)
+    if window <= 0:
+        # In two of its modes, MindSpeed's kernel sees only this many earlier tokens.
+        if cfg.raw("sparse_mode") in (0, 4) and 0 < cfg.get("pre_tockens", int, 0) < length - 1:
+            cfg.object_to("pre_tockens", cfg.raw("pre_tockens"))
+        return {}
+    if releases.is_mindspeed(cfg) and length > window:
         return {"sliding_window": window + 1}  # its kernel does not count the current token
     return {"sliding_window": window}
 
