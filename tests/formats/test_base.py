@@ -109,3 +109,39 @@ def test_verls_own_config_and_tokenizer_win_over_the_base(tmp_path, out):
     models.assert_same_weights(out, base)
     assert architecture(out).rope_theta == 5e6
     assert (out / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("to", ["megatron", "nemo", "cerebras"])
+@pytest.mark.parametrize("run_format", ["fsdp", "hf"])
+def test_any_base_describes_a_run_without_a_config(run_format, to, saved, tmp_path, out):
+    weightferry.convert(saved("mistral"), base := tmp_path / "base", to)
+    weightferry.convert(saved("mistral"), run := tmp_path / "run", run_format)
+    (run / "config.json").unlink()
+    weightferry.convert(run, out, "hf", base=base)
+    assert weightferry.diff(out, saved("mistral")).same
+
+
+def test_the_token_ids_of_a_runs_own_config_win(llama, saved, out):
+    models.edit_config(llama, pad_token_id=7, eos_token_id=[2, 9])
+    weightferry.convert(llama, out, base=saved("llama"))
+    assert (models.config(out)["pad_token_id"], models.config(out)["eos_token_id"]) == (7, [2, 9])
+
+
+@pytest.mark.parametrize("place", ["checkpoint-2", "."])
+def test_a_tokenizer_that_a_trainer_saved_without_a_config_wins(place, tmp_path, out):
+    sample = samples.folders("trainers")["trainer_fsdp2"]
+    run = shutil.copytree(sample / "checkpoint", tmp_path / "run")
+    base = shutil.copytree(sample / "expected_hf", tmp_path / "base")
+    models.save_tokenizer(base, 50)
+    models.save_tokenizer(run / place, 52)
+    weightferry.convert(run, out, base=base)
+    assert models.contents(out)["tokenizer.json"] == (run / place / "tokenizer.json").read_bytes()
+
+
+def test_code_that_only_the_base_has_comes_along(llama, saved, tmp_path, out):
+    models.edit_config(llama, auto_map={"AutoModelForCausalLM": "mine.Mine"})
+    (llama / "mine.py").write_text("from transformers import LlamaForCausalLM as Mine\n")
+    weightferry.convert(llama, run := tmp_path / "run", "fsdp")
+    (run / "mine.py").unlink()
+    weightferry.convert(run, out, base=llama)
+    assert (out / "mine.py").is_file()

@@ -8,6 +8,7 @@ import yaml
 from judges import NEMO_PYTHON, Judge
 from safetensors.torch import load_file
 from support import adapters, models, samples
+from support.sizes import LLAMA3
 
 import weightferry
 from weightferry import RefusedError
@@ -127,3 +128,14 @@ def test_expert_tensor_parallelism_of_another_release_stops_the_merge(tmp_path):
     with pytest.raises(RefusedError, match=f"--accept {name}"):
         weightferry.open(sample / "base", lora=adapter)
     assert not weightferry.open(sample / "base", lora=adapter, accept=[name]).refusals
+
+
+def test_nemo_trains_an_adapter_on_llama_4_without_its_scaling(judges, tmp_path, out):
+    base = models.save(tmp_path / "base", "scout_text", dtype=torch.float32, rope_scaling=LLAMA3)
+    weightferry.convert(base, start := tmp_path / "start", "nemo", accept=["rope_scaling"])
+    lora = tmp_path / "lora"
+    theirs = judges["nemo"]("adapt", base=start, destination=lora, ids=models.IDS, dim=6, alpha=9)
+    with pytest.raises(RefusedError, match="--set rope_scaling=null"):
+        weightferry.convert(base, out, lora=lora)
+    weightferry.convert(base, out, lora=lora, set={"rope_scaling": None})
+    assert models.error(theirs, models.logits(out)) < TOLERANCE

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import models, samples
+from support.runs import as_trained
 
 import weightferry
 from weightferry import DamagedError, RefusedError
@@ -285,3 +286,17 @@ def test_a_config_has_what_sglang_reads_without_a_default(saved, out, recipe, ex
     assert expected.keys().isdisjoint(models.config(saved(recipe)))
     weightferry.convert(saved(recipe), out)
     assert expected.items() <= models.config(out).items()
+
+
+@pytest.mark.parametrize("factor", [4.0, 8.0])
+def test_kimis_own_code_finds_the_keys_that_it_reads(factor, copy_of, tmp_path, out):
+    code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    models.edit_config(base := copy_of("deepseek_v3"), "rope_parameters", rope_scaling=scaling)
+    models.edit_config(base, model_type="kimi_k2", auto_map=code)
+    trained = {"rope_scaling": scaling | {"factor": factor}}
+    weightferry.convert(base, run := tmp_path / "run", "megatron", set=trained)
+    report = weightferry.convert(as_trained(run), out, base=base, vocab_size=110)
+    assert models.config(out)["rope_scaling"].items() >= trained["rope_scaling"].items()
+    assert "kimi_k2" not in transformers.CONFIG_MAPPING
+    assert "trust_remote_code=True" in report.how_to_load

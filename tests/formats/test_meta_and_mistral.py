@@ -277,3 +277,35 @@ def test_a_damaged_tokenizer_is_named(tmp_path, out):
     (source / "tokenizer.model").write_bytes(b"IQ== 0\nIg=")
     with pytest.raises(DamagedError, match=r"tokenizer\.model"):
         weightferry.convert(source, out)
+
+
+def test_mistral_finetune_needs_a_flag_only_for_an_adapter_that_is_not_merged(tmp_path, out):
+    source = native.copy("mistral_consolidated", tmp_path / "run", lora={"enable": True, "rank": 4})
+    weightferry.convert(source, out)
+    native.assert_same_model(out, native.sample("mistral_consolidated") / "expected_hf")
+    (source / "lora.safetensors").touch()
+    with pytest.raises(RefusedError, match="--accept lora"):
+        weightferry.open(source)
+
+
+@pytest.mark.parametrize(("controls", "is_kept"), [([], False), (["[INST]", "[/INST]"], True)])
+def test_the_bases_tokenizer_is_taken_only_if_it_has_the_same_ids(controls, is_kept, tmp_path, out):
+    def release(folder, symbols):
+        native.copy("mistral_consolidated", folder)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the quick brown fox jumps over the lazy dog"]),
+            model_prefix=folder / "tokenizer",
+            vocab_size=34,
+            model_type="bpe",
+            control_symbols=symbols,
+            minloglevel=2,
+        )
+        return folder
+
+    weightferry.convert(release(tmp_path / "older", []), base := tmp_path / "base")
+    source = release(tmp_path / "source", controls)
+    report = weightferry.convert(source, out, base=base)
+    assert (out / "tokenizer.model").read_bytes()[:300] == (
+        source / "tokenizer.model"
+    ).read_bytes()[:300]
+    assert ("Kept the checkpoint's own" in "".join(report.warnings)) == is_kept

@@ -225,6 +225,12 @@ def test_a_tensor_that_does_not_fit_is_named(changes, error, message, saved, lor
         weightferry.convert(saved("llama"), out, lora=lora)
 
 
+def test_an_adapter_that_zero_3_left_empty_names_the_way_out(saved, lora, out):
+    adapters.edit_tensors(lora, dict.fromkeys(adapters.tensors(lora), torch.zeros(0)))
+    with pytest.raises(DamagedError, match="global_step folder"):
+        weightferry.convert(saved("llama"), out, lora=lora)
+
+
 def test_an_adapter_and_a_model_are_not_mistaken_for_each_other(saved, lora, out):
     with pytest.raises(UsageError, match="is not an adapter"):
         weightferry.convert(saved("llama"), out, lora=saved("llama"))

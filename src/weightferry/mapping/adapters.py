@@ -28,6 +28,12 @@ def take_factors(
             inventory.where, f"it has {shown}, but not the other matrix of that pair"
         )
     b, a = inventory.take(b_name), inventory.take(a_name)
+    if b.shape == a.shape == (0,):
+        raise DamagedError(
+            inventory.where,
+            f"{shown} is empty, as when ZeRO-3 saves an adapter without gathering it",
+            "Name the step's global_step folder instead, which has the ranks' parts.",
+        )
     if any(tensor.dtype not in FLOATS or len(tensor.shape) != dimensions for tensor in (b, a)):
         raise DamagedError(inventory.where, f"{shown} and its partner are not matrices of floats")
     return b.reshape(as_matrix(b.shape)), a.reshape(as_matrix(a.shape))

@@ -145,9 +145,7 @@ def merge(model: Model, adapter: Adapter, findings: Findings) -> Model:
             "with both, or merge it into the resized model."
         )
     for weight, update in adapter.updates.items():
-        shape = weights[weight].shape
-        matrix = weights[weight].reshape(as_matrix(shape))
-        weights[weight] = PlusLowRank(matrix, update.b, update.a, update.factor).reshape(shape)
+        weights[weight] = PlusLowRank(weights[weight], update.b, update.a, update.factor)
     replacing = f", and replaced {len(adapter.replaced):,}" if adapter.replaced else ""
     findings.note(f"Merged {adapter.where} into {len(adapter.updates):,} weights{replacing}.")
     return replace(model, architecture=architecture, weights=weights)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from weightferry.codecs import Quantisation
+from weightferry.containers.documents import Document
 from weightferry.dialects.interface import ReadOptions
 from weightferry.errors import RefusedError, UsageError, show
 from weightferry.findings import Findings
@@ -24,6 +25,7 @@ class Base(NamedTuple):
     location: Location
     model: Model  # without weights
     from_config: bool  # whether it is a Hugging Face folder, which peft can name as a base
+    exported_config: Document = {}  # noqa: RUF012 (if it is none, the config of its export)
 
 
 @dataclass(frozen=True, kw_only=True)

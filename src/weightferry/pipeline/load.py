@@ -75,4 +75,5 @@ def _load_base(
         if name not in FEATURES:  # this may be the only source that has a setting of that name
             findings.object_to(name, reason)
     model = loaded.require_family("--base")
-    return Base(location, replace(model, weights={}), from_config=False), None
+    exported = base_model.exported_config(model)
+    return Base(location, replace(model, weights={}), False, exported), None

@@ -12,7 +12,7 @@ from weightferry.containers.documents import json_bytes, parsing
 from weightferry.findings import Findings
 from weightferry.side_files.known import TOKENIZER_CONFIG
 from weightferry.side_files.sentencepiece_classes import is_like_llamas
-from weightferry.side_files.sentencepiece_model import SentencePiece
+from weightferry.side_files.sentencepiece_model import Kind, SentencePiece
 from weightferry.side_files.tokenizer import Tokenizer
 from weightferry.side_files.tokenizer_json import (
     CONFIG,
@@ -24,6 +24,8 @@ from weightferry.side_files.vocabularies import data_of, shown
 from weightferry.storage import Location
 from weightferry.tensors import Tensor
 from weightferry.tensors.in_memory import InMemory
+
+OWN = "own tokenizer"  # what the notes on a release's own tokenizer are about
 
 _MODEL, _TEKKEN, _JSON = "tokenizer.model", "tekken.json", "tokenizer.json"
 
@@ -79,7 +81,7 @@ def of_parent(folder: Location, rows: set[int], findings: Findings) -> dict[str,
     files = side_files.take(file, _MODEL, folder.parent, findings)
     if Tokenizer(files).size not in rows:
         return {}
-    findings.note(f"Took the tokenizer from {file}.")
+    findings.note(f"Took the tokenizer from {file}.", about=OWN)
     return files
 
 
@@ -107,10 +109,23 @@ def for_transformers(
     if built is None:
         return files
     findings.warn(
-        f"Built {_JSON} from {name}. The release has no chat template, so the output has none."
+        f"Built {_JSON} from {name}. The release has no chat template, so the output has none.",
+        about=OWN,
     )
     config = CONFIG | {"bos_token": ends[0], "eos_token": ends[1]}
     return files | {_JSON: InMemory(built), TOKENIZER_CONFIG: InMemory(json_bytes(config))}
+
+
+def has_same_words(own: dict[str, Tensor], other: dict[str, Tensor]) -> bool:
+    """Whether each ordinary token has its id in `other` too. Releases rename the special ones."""
+    ours, theirs = Tokenizer(own), Tokenizer(other)
+    if not ours.size or not theirs.size:
+        return True
+    special = {token for each in (ours, theirs) if each.whole for token in each.whole.added_tokens}
+    if model := ours.sentencepiece:
+        special.update(model.of_kind(Kind.CONTROL, Kind.USER_DEFINED))
+    _, unlike = ours.vocabulary.differences(theirs.vocabulary, len(special) + 1)
+    return all(token in special or ours.id_of(token) is None for token in unlike)
 
 
 def _llama_3(data: bytes, named: dict[int, str]) -> RankedTokens:

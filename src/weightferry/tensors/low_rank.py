@@ -1,5 +1,7 @@
 """A matrix plus the product of two thin ones: the merge of a LoRA adapter."""
 
+from math import prod
+
 import numpy as np
 
 from weightferry.tensors.arithmetic import MOST_LOADED, Box, Floats, Formula, Loaded, load
@@ -11,7 +13,7 @@ _TILE_WORK = 1 << 18  # multiplications, up to which BLAS starts no threads of i
 
 
 class PlusLowRank(Formula):
-    """`base + (b @ a) * factor`, in float32.
+    """`base + (b @ a) * factor`, in float32. The kernel of a convolution counts as one long row.
 
     The order in which BLAS sums depends on the sizes that it is given. So the product is always
     taken in the same tiles, and the bytes do not depend on the box that is asked for.
@@ -21,12 +23,13 @@ class PlusLowRank(Formula):
 
     def __init__(self, base: Tensor, b: Tensor, a: Tensor, factor: float) -> None:
         assert b.shape[1] == a.shape[0]
-        assert base.shape == (b.shape[0], a.shape[1])
+        assert (base.shape[0], prod(base.shape[1:])) == (b.shape[0], a.shape[1])
         super().__init__(base.shape, base.dtype)
         self._base, self._b, self._a, self._factor = base, b, a, factor
 
     def load(self, start: Shape, shape: Shape, reader: Reader) -> Loaded:
-        base, product = load(self._base, start, shape, reader), self._product(start, shape, reader)
+        multiply = self._product if len(shape) == 2 else self._product_as_kernel
+        base, product = load(self._base, start, shape, reader), multiply(start, shape, reader)
 
         def values(box: Box) -> Floats:
             result = product[box] * np.float32(self._factor)
@@ -34,6 +37,12 @@ class PlusLowRank(Formula):
             return result
 
         return values
+
+    def _product_as_kernel(self, start: Shape, shape: Shape, reader: Reader) -> Floats:
+        rows, columns = shape[0], self._a.shape[1]
+        whole = self._product((start[0], 0), (rows, columns), reader)[:rows, :columns]
+        inner = (slice(corner, None) for corner in start[1:])
+        return whole.reshape(rows, *self.shape[1:])[:, *inner]
 
     def _product(self, start: Shape, shape: Shape, reader: Reader) -> Floats:
         rank = self._a.shape[0]

@@ -18,7 +18,6 @@ from weightferry.mapping.adapters import fusion_of
 from weightferry.mapping.rules import Rule, bind, write_weights
 from weightferry.model import Architecture, Model, Weight
 from weightferry.model.adapter import Adapter, Update, untied
-from weightferry.model.edits import missing_kinds
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import DType, Tensor, concat, stack
 from weightferry.tensors.arithmetic import cast
@@ -29,10 +28,6 @@ def write(
 ) -> StateDict:
     """`asked` is the family that `--model` names."""
     family, architecture = as_trained(base, asked)
-    if not asked and missing_kinds(base.architecture, architecture):
-        raise RefusedError(
-            f"{adapter.where} does not show which family it is for, so name its model with --base."
-        )
     adapter = adapter.in_layout_of(architecture, findings)
     _object_to_refused_modules(adapter, findings)
     # transformers builds no prediction layers, so those without an adapter need not be left out.

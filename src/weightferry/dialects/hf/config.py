@@ -68,7 +68,10 @@ def loading_call(config: Document, folder: str) -> str:
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     family, loader, options = by_model_type().get(str(config.get("model_type"))), "AutoModel", ""
     auto_classes = [key for key in auto_map if "Model" in key] if isinstance(auto_map, dict) else []
-    if auto_classes and (family is None or unread.own_code(TypedConfig(config, NAME), family)):
+    lacks_class = family is None or not family.in_transformers
+    if auto_classes and (
+        lacks_class or (family and unread.own_code(TypedConfig(config, NAME), family))
+    ):
         loader, options = max(auto_classes, key=len), ", trust_remote_code=True"
     elif family is None or family.text_type:
         loader = name or loader
@@ -204,6 +207,7 @@ def write(model: Model, family: Family) -> Document:
     architecture = model.architecture.replace(max_position_embeddings=length)
     written = family.table.write(architecture)
     config = _own_config_where_it_holds(model, family, architecture, written)
+    config = _with_own_scaling(config, model.hf_config, architecture)
     config = _readable_by_both_generations(config, written)
 
     ends = model.hf_config.get(_END)
@@ -251,6 +255,17 @@ def _own_config_where_it_holds(
         return config
     updated = config | {key: value for key, value in written.items() if key in config}
     return updated if _describes(updated, architecture) else unknown | written
+
+
+def _with_own_scaling(config: Document, own: Document, architecture: Architecture) -> Document:
+    """The code that a release ships may know `rope_scaling` only in the release's spelling."""
+    stated, written = own.get("rope_scaling"), config.get("rope_scaling")
+    if not (config.get("auto_map") and isinstance(stated, dict) and written) or stated == written:
+        return config
+    if _describes(kept := config | {"rope_scaling": stated}, architecture):
+        return kept
+    named = {"type": written["rope_type"]} if "type" in stated and "rope_type" in written else {}
+    return config | {"rope_scaling": written | named}
 
 
 def _readable_by_both_generations(config: Document, written: Document) -> Document:

@@ -52,6 +52,7 @@ class Family:
     admits: Callable[[Architecture], bool] = lambda architecture: True
     # The module in which the family's releases ship a copy of the class, as `auto_map` names it.
     released_module: str | None = None
+    in_transformers: bool = True  # if not, only that copy loads this `model_type`
     # transformers saves a config without these keys, but SGLang or vLLM cannot do without them.
     serving_keys: Sequence[str] = ()
     # transformers 4 rejects these keys as 5 saves them, so they are always written anew.

@@ -73,7 +73,6 @@ _TABLE = Table(
     Switch("causal", True),
     Switch("use_biases", False),
     Switch("llama_4_scaling"),
-    Switch("lora"),
     UnknownSettings(lambda key, _: key == "ffn_dim_multiplier"),  # the tensors show what it gave
 )
 

@@ -6,7 +6,6 @@ NeMo has trained have learnt NeMo's function, and there the user has to choose.
 
 from collections.abc import Callable
 
-from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.nemo import classes, vision
 from weightferry.findings import Findings
 from weightferry.mapping.typed_config import TypedConfig
@@ -65,7 +64,6 @@ def _of_llama4(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
 
 
 def _of_gemma2(a: Architecture, cfg: TypedConfig, *, trained: bool) -> None:
-    post_norms.report_on_source(a, cfg.findings, trained)
     if not a.sliding_window:
         return
     if trained:

@@ -7,6 +7,7 @@ from typing import ClassVar
 from weightferry.containers.documents import Document
 from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.dialects.megatron import names, padding, tensors
+from weightferry.dialects.megatron.bridge import post_norms
 from weightferry.dialects.megatron.launch import output_limits
 from weightferry.dialects.megatron.settings import arguments, config_writer, model_config
 from weightferry.dialects.nemo import adapter, classes, departures, model_yaml, vision
@@ -41,6 +42,8 @@ class Nemo(Dialect):
         document, where = file = state.configs[MODEL_YAML]
         cls, cfg, a = model_yaml.read(file, options, findings, vocab_size=1)
         departures.report(cls, a, cfg, self.was_trained)
+        if a.post_norms:
+            post_norms.report_on_source(a, findings, self.was_trained())
         if a.vision and not options.text_only:
             tower = TypedConfig(document["config"][vision.TOWER], where)
             departures.report_tower(tower, findings, trained=self.was_trained())

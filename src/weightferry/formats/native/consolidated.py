@@ -22,6 +22,7 @@ from weightferry.tensors import Tensor
 
 _RANK_FILE = re.compile(r"consolidated\.(\d{2,3})\.pth")
 _SAFETENSORS = ("consolidated.safetensors", "consolidated.safetensors.index.json")
+_ADAPTER = "lora.safetensors"  # mistral-finetune saves this, or else the merged model
 _UNNUMBERED = "consolidated.pth"  # of Llama 3.2's small models
 
 
@@ -41,9 +42,16 @@ class Consolidated(SourceFormat):
             shards = {name: [Shard(tensor, whole)] for name, tensor in tensors.items()}
         else:
             whole, shards = None, _read_ranks(folder)
-        files = _side_files(folder, shards, options, findings)
+        if (folder / _ADAPTER).is_file() and stated.get("lora"):
+            findings.object_to(
+                "lora",
+                f"{folder} has a {_ADAPTER}, which weightferry does not merge. Merge it with "
+                "mistral-finetune, and convert the result.",
+            )
         is_3_1 = bool(stated.get("use_scaled_rope"))
-        files = native_tokenizers.for_transformers(files, findings, since_llama_3_1=is_3_1)
+        files = _side_files(folder, shards, findings, since_llama_3_1=is_3_1)
+        if base := options.base_folder:
+            files = _without_tokenizer_of(base, files, findings)
         return Source(
             state=StateDict(where=folder, configs=configs, shards=shards, files=files),
             dialect=Release(),
@@ -86,18 +94,24 @@ def _read_ranks(folder: Location) -> dict[str, list[Shard]]:
 
 
 def _side_files(
-    folder: Location, shards: dict[str, list[Shard]], options: ReadOptions, findings: Findings
+    folder: Location, shards: dict[str, list[Shard]], findings: Findings, *, since_llama_3_1: bool
 ) -> dict[str, Tensor]:
     files = side_files.collect(folder, findings)
-    own = side_files.of_tokenizer(files)
-    base = options.base_folder
-    if base and side_files.collect(base, tokenizer_only=True):
-        # The base has the same tokenizer in transformers' form, and with its chat template.
-        return {name: file for name, file in files.items() if name not in own}
-    if own or names.EMBEDDING not in shards:
+    if not side_files.of_tokenizer(files) and names.EMBEDDING in shards:
+        rows = {shard.tensor.shape[0] for shard in shards[names.EMBEDDING] if shard.tensor.shape}
+        files |= native_tokenizers.of_parent(folder, rows, findings)
+    return native_tokenizers.for_transformers(files, findings, since_llama_3_1=since_llama_3_1)
+
+
+def _without_tokenizer_of(
+    base: Location, files: dict[str, Tensor], findings: Findings
+) -> dict[str, Tensor]:
+    """If the base has the same tokenizer, it has it with its chat template and special tokens."""
+    own, theirs = side_files.of_tokenizer(files), side_files.collect(base, tokenizer_only=True)
+    if not theirs or not native_tokenizers.has_same_words(own, theirs):
         return files
-    rows = {shard.tensor.shape[0] for shard in shards[names.EMBEDDING] if shard.tensor.shape}
-    return files | native_tokenizers.of_parent(folder, rows, findings)
+    findings.withdraw(native_tokenizers.OWN)
+    return {name: file for name, file in files.items() if name not in own}
 
 
 CONSOLIDATED = Consolidated()

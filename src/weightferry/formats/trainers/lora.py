@@ -2,7 +2,6 @@
 
 import re
 
-from weightferry import side_files
 from weightferry.containers.documents import read_json
 from weightferry.dialects.hf import adapter_config
 from weightferry.dialects.hf.adapter import PREFIX, WRAPPED
@@ -60,10 +59,9 @@ def state_dict(tensors: dict[str, Tensor], folder: Location, findings: Findings)
     document = read_json(file)
     if file.name == _VERL_SETTINGS and not document.get("lora_alpha"):
         raise DamagedError(file, "it has no lora_alpha", "Add the value that the run had.")
-    found = (side_files.collect(place, findings, tokenizer_only=True) for place in places)
     return StateDict(
         where=folder,
         configs={adapter_config.NAME: ConfigFile(document, file)},
         tensors=tensors,
-        files=next(filter(None, found), {}),
+        files=model_files.tokenizer_near(folder, findings),
     )

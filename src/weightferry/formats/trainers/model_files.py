@@ -43,20 +43,31 @@ def find(
     own = next((place for place in places(folder) if _has_model_config(place)), None)
     given = file_of(options.config, config.NAME) if options.config else None
     home = own or options.base_folder
-    if not (file := given or (home and home / config.NAME)):
+    file = given or (home and home / config.NAME)
+    if not file and not options.base_config:
         raise UsageError(
             f"{folder} holds weights, but its trainer saved no config.json with them. Name the "
             "model that the run started from with --base DIR, or its config.json with --config."
         )
-    document = read_json(file)
+    document = read_json(file) if file else options.base_config
     if not given:
-        findings.note(f"Took the config from {file}.")
+        findings.note(f"Took the config from {file or '--base'}.")
 
     files = side_files.collect(own, findings, config=document) if own else {}
+    if not side_files.of_tokenizer(files):
+        files |= tokenizer_near(folder, findings)
     beside_config = given.parent if given and given.name == config.NAME else None
-    if not side_files.of_tokenizer(files) and (other := options.base_folder or beside_config):
-        files = side_files.collect(other, findings, config=document) | files
-    return ConfigFile(_describing(document, tensors), file), files
+    if other := options.base_folder or beside_config:
+        more = side_files.collect(other, findings, config=document)
+        replaced = side_files.of_tokenizer(more) if side_files.of_tokenizer(files) else {}
+        files = {name: each for name, each in more.items() if name not in replaced} | files
+    return ConfigFile(_describing(document, tensors), file or folder), files
+
+
+def tokenizer_near(folder: Location, findings: Findings) -> dict[str, Tensor]:
+    """The files of the first tokenizer that the run saved, in the step or further up."""
+    found = (side_files.collect(place, findings, tokenizer_only=True) for place in places(folder))
+    return next(filter(None, found), {})
 
 
 def _has_model_config(place: Location) -> bool:

@@ -40,6 +40,7 @@ def complete(found: Input) -> Input:
         of_base = base_model.as_sidecar(base, as_read, found.source.dialect, findings)
         # Training has moved the biases that a target made us add.
         model = _restore(model, of_base, base.location, {*corrected, *BIASES}, findings)
+        model = base_model.with_trained_keys(model, as_read)
         model = tokenizers.with_other_files_of(base.model, model)
         if not request.tokenizer:
             model = tokenizers.with_tokenizer_of_base(model, own_config, base.model, findings)

@@ -3,14 +3,17 @@
 from dataclasses import replace
 
 from weightferry import codecs
+from weightferry.containers.documents import Document
 from weightferry.dialects.interface import Dialect, ReadOptions
 from weightferry.errors import RefusedError, show
 from weightferry.findings import Findings
 from weightferry.formats.interface import SourceFormat
 from weightferry.model import Architecture, Model
 from weightferry.model.compare import real_differences
+from weightferry.model.edits import losses
 from weightferry.pipeline.input import Base
 from weightferry.side_files.sidecar import Sidecar
+from weightferry.side_files.tokenizer import SPECIAL_IDS
 from weightferry.storage import Location
 
 # A run may change these and still be of the same architecture.
@@ -27,6 +30,7 @@ _TUNABLE = (
     "num_nextn_predict_layers",
     *("has_head", "num_labels", "score_bias", "score_each_token"),  # a reward model or a critic
 )
+_CHOSEN_BY_A_RUN = (*SPECIAL_IDS, "id2label", "label2id", "problem_type")
 _LAYOUT = ("vocab_size", "rope_interleaved", "zero_centered_norms")
 
 
@@ -38,6 +42,26 @@ def from_config(reader: SourceFormat, location: Location, findings: Findings) ->
     document = codecs.without_config(model.hf_config)  # the run's weights have a type of their own
     kept = {key: value for key, value in document.items() if key not in ("dtype", "torch_dtype")}
     return Base(source.folder, replace(model, hf_config=kept), from_config=True)
+
+
+def exported_config(model: Model) -> Document:
+    """For a source that has Hugging Face's names and no config. Empty if no family fits."""
+    from weightferry.dialects.hf import config
+
+    try:
+        family, held = config.choose_family(model, None)
+    except RefusedError:
+        return {}
+    if losses(model.architecture, held):
+        return {}
+    return config.write(replace(model, architecture=held), family)
+
+
+def with_trained_keys(model: Model, as_read: Model) -> Model:
+    """A run that saved a config of its own may have chosen token ids and labels there."""
+    own = as_read.hf_config if as_read.has_hf_config else {}
+    chosen = {key: own[key] for key in _CHOSEN_BY_A_RUN if own.get(key) is not None}
+    return replace(model, hf_config=model.hf_config | chosen)
 
 
 def lengthens(base: Architecture, as_read: Model) -> bool:

@@ -48,8 +48,8 @@ def with_tokenizer_of_base(
     if theirs and not (ours and _was_changed(model, base)):
         if ours:
             findings.note(
-                "Took the tokenizer's files from --base, because they are the originals of the "
-                "checkpoint's tokenizer."
+                "Took the tokenizer's files from --base, because the checkpoint has no tokenizer "
+                "that differs from that one."
             )
         model = replace(model, files=others | beside_its_config(theirs, findings, base.hf_config))
         needs_config = theirs.keys() == {_MODEL} and not base.hf_config.get("tokenizer_class")

@@ -149,4 +149,6 @@ GLM4_MOE = Family(
     admits=lambda a: a.num_experts > 0,
 )
 
-FAMILIES = [DEEPSEEK_V3, replace(DEEPSEEK_V3, model_type="kimi_k2"), DEEPSEEK_V32, GLM4_MOE]
+KIMI_K2 = replace(DEEPSEEK_V3, model_type="kimi_k2", in_transformers=False)
+
+FAMILIES = [DEEPSEEK_V3, KIMI_K2, DEEPSEEK_V32, GLM4_MOE]
