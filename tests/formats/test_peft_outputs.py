@@ -28,12 +28,19 @@ def is_matrix(weight, a):
     return a.use_of(weight) == "matrix" and weight.role != peft_limits.REFUSED_ROLE
 
 
-# What an adapter may train. Only a model with experts has the last two.
+def first_with_experts(a):
+    return next(filter(a.has_experts, range(a.num_hidden_layers)))
+
+
+# What an adapter may train. The first two need no experts.
 PARTS = [
     lambda w, a: is_matrix(w, a) and w.expert is None,
     lambda w, a: is_matrix(w, a) and w.expert is None and w.layer == 1,
     is_matrix,
     lambda w, a: w.role == "router",
+    lambda w, a: is_matrix(w, a) or w.role == "router",
+    lambda w, a: (is_matrix(w, a) or w.role == "router") and w.layer == 1,
+    lambda w, a: w.role == "router" and w.layer == first_with_experts(a),
 ]
 
 

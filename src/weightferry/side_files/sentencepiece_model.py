@@ -78,7 +78,7 @@ class SentencePiece:
 def is_whole(data: bytes) -> bool:
     """The settings come last, so a file that was cut between two pieces lacks them."""
     model = _parsed(data)
-    return bool(model and model.HasField("normalizer_spec"))
+    return bool(model and any(map(model.HasField, ("trainer_spec", "normalizer_spec"))))
 
 
 def _parsed(data: bytes) -> Any:

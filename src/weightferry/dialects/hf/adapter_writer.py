@@ -36,12 +36,14 @@ def write(
     of_experts = {_size(adapter.updates.get(w)) for w in every if _is_expert_matrix(w)}
     loaded = sorted(family.rules, key=lambda rule: not rule.in_memory)
     is_translated = family.model_type in peft_limits.TRANSLATED
-    # Stored names also suit the code that a release ships, but peft translates only the plainest.
-    needs_loaded = architecture.has_tower or (architecture.num_experts and not is_translated)
+    # Stored names also suit transformers 4 and the code that a release ships. But peft translates
+    # them only for an adapter that is the same in every expert, and in every router.
+    of_routers = {w in adapter.updates for w in every if w.role == "router" and w.part == "weight"}
+    is_translated &= len(of_experts) == len(of_routers) == 1
+    is_stacked = architecture.num_experts and not is_translated
+    needs_loaded = is_stacked or architecture.has_tower
     rules = loaded if needs_loaded else family.rules
-    # peft joins separate experts only if all have the adapter's general rank and alpha.
-    if len(of_experts) > 1 or not is_translated:
-        rules = _stacked_first(rules)
+    rules = _stacked_first(rules) if is_stacked else rules
     general = next(iter(of_experts)) if len(of_experts) == 1 else None
     seen, tensors = set[Weight](), dict[str, Tensor]()
     updates, parameters, candidates, transposed = dict[str, Update](), [], [], False
@@ -65,7 +67,7 @@ def write(
                 if key in tensors:
                     tensors[key.replace(module, module + WRAPPED)] = tensors.pop(key)
             parameters.append(name)
-        elif peft_limits.is_parameter(held[0], name, family.model_type):
+        elif peft_limits.is_parameter(held[0], name, is_translated=is_translated):
             parameters.append(name)
         elif is_looked_up(held[0], architecture):
             b, a, endings = b.permute(1, 0), a.permute(1, 0), LOOKUP

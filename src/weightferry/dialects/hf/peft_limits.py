@@ -20,11 +20,11 @@ _ROUTERS = ("gate", "router")
 _GROUPED_ROLE = "out_groups"  # its module multiplies each group of heads by its own rows
 
 
-def is_parameter(weight: Weight, name: str, model_type: str) -> bool:
+def is_parameter(weight: Weight, name: str, *, is_translated: bool) -> bool:
     """Whether this single matrix has no plain linear module, so that peft must target it itself."""
     module, _, part = name.rpartition(".")
     is_router = weight.role == "router" and module.rpartition(".")[2] in _ROUTERS
-    is_own = is_router and model_type not in TRANSLATED
+    is_own = is_router and not is_translated
     return is_own or part != "weight" or weight.role == _GROUPED_ROLE
 
 

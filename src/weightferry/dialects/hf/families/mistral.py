@@ -9,7 +9,7 @@ from weightferry.dialects.hf.blocks import (
 )
 from weightferry.dialects.hf.family import Family
 from weightferry.dialects.hf.rope import rope
-from weightferry.mapping.rules import Rule
+from weightferry.mapping.rules import Rule, renamed_on_loading
 from weightferry.mapping.settings import Carry, Switch
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -38,7 +38,7 @@ MIXTRAL = Family(
         Carry("num_experts_per_tok"),
     ],
     rules=[
-        Rule(LAYER + "block_sparse_moe.gate.*", "router"),
+        *renamed_on_loading(Rule(LAYER + "block_sparse_moe.gate.*", "router")),
         *mlp("block_sparse_moe.experts.{expert}.", "expert_", "w1 w3 w2"),
         *EXPERT_RULES,
         *DECODER_RULES,

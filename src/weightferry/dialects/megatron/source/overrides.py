@@ -22,7 +22,7 @@ VERL_CONFIG = "transformer_config.json"
 # switches of its kernels mean nothing.
 _NOT_FROM_VERL = """
     seq_length vocab_size share_embeddings_and_output_weights mtp_num_layers
-    bias_activation_fusion use_te_activation_func
+    moe_shared_expert_gate bias_activation_fusion use_te_activation_func
 """
 # What means the same in every class that verl's bridges build a model from.
 _IN_EVERY_CLASS = "moe_router_", "moe_expert_", "moe_apply_probs_on_input", "layernorm_epsilon"
