@@ -408,7 +408,7 @@ def llama_4_trained_in_nemo(make):
 
 
 def tower_trained_in_nemo(make):
-    run = make.sample("nemo/llama4_maverick_a")
+    run = make.sample("nemo/llama4_maverick_a_nemo23")
     edit_pickle(run / "weights/common.pt", lambda _: pickle.dumps({"global_step": 5}, 2))
     return Refused(make.convert(run))
 
@@ -456,6 +456,12 @@ def adapter_for_another_rope_base(make):
     base = edit_json(make.sample(name, "base"), rope_theta=5.0, rope_parameters=None)
     trained = weightferry.open(make.sample(name, "base")).architecture.rope_theta
     return Refused(make.convert(base, "--lora", make.sample(name)), {"VALUE": trained})
+
+
+def adapter_for_a_model_with_scales(make):
+    adapter = make.sample(name := "forks/bridge_expert_lora_etp2")
+    edit_yaml(next(adapter.glob("**/run_config.yaml")), softmax_scale=0.01)
+    return Refused(make.convert(adapter), {"--base": make.sample(name, "base")})
 
 
 def adapter_for_experts_under_a_dense_family(make):

@@ -18,4 +18,4 @@ def class_that_transformers_5_ignores(make):
 
 
 def class_that_transformers_5_replaces_with_qwens(make):
-    return _with_wordpiece(make, make.sample("nemo/qwen2"))
+    return _with_wordpiece(make, make.converted(make.llama(), "hf", model="qwen2"))

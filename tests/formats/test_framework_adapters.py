@@ -71,6 +71,8 @@ def test_an_adapter_trained_with_scales_in_the_weights_fits_the_original(train, 
     base, lora, theirs = train("nemo", "granite")
     weightferry.convert(base, tmp_path / "merged", lora=lora)
     assert models.error(theirs, models.logits(tmp_path / "merged")) < TOLERANCE
+    with pytest.raises(RefusedError, match="--base"):
+        weightferry.convert(lora, tmp_path / "peft")
     weightferry.convert(lora, tmp_path / "peft", base=base)
     assert models.error(theirs, adapters.logits(base, tmp_path / "peft")) < TOLERANCE
 

@@ -18,6 +18,7 @@ from weightferry.mapping.adapters import fusion_of
 from weightferry.mapping.rules import Rule, bind, write_weights
 from weightferry.model import Architecture, Model, Weight
 from weightferry.model.adapter import Adapter, Update, untied
+from weightferry.model.compare import real_differences
 from weightferry.state_dict import ConfigFile, StateDict
 from weightferry.tensors import DType, Tensor, concat, stack
 from weightferry.tensors.arithmetic import cast
@@ -28,6 +29,12 @@ def write(
 ) -> StateDict:
     """`asked` is the family that `--model` names."""
     family, architecture = as_trained(base, asked)
+    if not asked and "attention_scale" in real_differences(base.architecture, architecture):
+        # An import has multiplied the other scales of such a model into its weights, unrecorded.
+        findings.refusals.append(
+            f"{adapter.where} is for a model that scales its attention as Granite does, and its "
+            "values depend on that model's other scales. Name the model with --base."
+        )
     adapter = adapter.in_layout_of(architecture, findings)
     _object_to_refused_modules(adapter, findings)
     # transformers builds no prediction layers, so those without an adapter need not be left out.
