@@ -1,6 +1,7 @@
 """What every dialect implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -26,7 +27,7 @@ class ReadOptions:
     config: Location | None = None  # in place of the one that the source has
     base: Architecture | None = None  # supplies the settings that the source cannot state
     base_folder: Location | None = None  # what --base names, if that is a Hugging Face folder
-    base_config: Document = field(default_factory=dict)  # of a base in another format, as exported
+    base_config: Callable[[], Document] = dict  # of a base in another format, as it is exported
     wants_masters: bool = False  # whether to take an optimizer's float32 copies of the weights
     text_only: bool = False  # whether a tower will be left out
     merges_adapter: bool = False  # whether --lora was given

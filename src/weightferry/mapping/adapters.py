@@ -7,10 +7,11 @@ from weightferry.findings import Findings
 from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.rules import Fuse, Rule, bind, read_weights
 from weightferry.model import Architecture, Weight
-from weightferry.model.adapter import Update, as_matrix
+from weightferry.model.adapter import Update
 from weightferry.model.blocks.base import Block
 from weightferry.tensors import Shape, Tensor
 from weightferry.tensors.dtypes import FLOATS
+from weightferry.tensors.low_rank import as_matrix
 
 MOST_RANK = 8192
 

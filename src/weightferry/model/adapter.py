@@ -1,7 +1,6 @@
 """A LoRA adapter in the neutral model's terms, and its merge into a model."""
 
 from dataclasses import dataclass, field, replace
-from math import prod
 from typing import NamedTuple
 
 import msgspec
@@ -12,7 +11,7 @@ from weightferry.model import Model
 from weightferry.model.architecture import Architecture
 from weightferry.model.edits import LAYOUT_FEATURES, edit_weights, scales, with_architecture
 from weightferry.model.params import EMBEDDING, HEAD, Weight
-from weightferry.tensors import Shape, Tensor
+from weightferry.tensors import Tensor
 from weightferry.tensors.arithmetic import cast, scale
 from weightferry.tensors.low_rank import PlusLowRank
 
@@ -109,11 +108,6 @@ class Adapter:
             updates={w: update._replace(b=moved[w]) for w, update in self.updates.items()},
             replaced=edit_weights(self.replaced, old, new, findings),
         )
-
-
-def as_matrix(shape: Shape) -> Shape:
-    """A convolution's weight has a row for each output channel."""
-    return shape[0], prod(shape[1:])
 
 
 def untied(architecture: Architecture) -> Architecture:

@@ -1,6 +1,6 @@
 """What the stages hand on to each other about the source."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Base(NamedTuple):
     location: Location
     model: Model  # without weights
     from_config: bool  # whether it is a Hugging Face folder, which peft can name as a base
-    exported_config: Document = {}  # noqa: RUF012 (if it is none, the config of its export)
+    exported_config: Callable[[], Document] = dict  # of its export, if it is in another format
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Takes a source through the stages that do not depend on a target."""
 
 from dataclasses import replace
+from functools import partial
 
 from weightferry import formats
 from weightferry.dialects.interface import ReadOptions
@@ -75,5 +76,5 @@ def _load_base(
         if name not in FEATURES:  # this may be the only source that has a setting of that name
             findings.object_to(name, reason)
     model = loaded.require_family("--base")
-    exported = base_model.exported_config(model)
+    exported = partial(base_model.exported_config, model)  # few sources need it
     return Base(location, replace(model, weights={}), False, exported), None

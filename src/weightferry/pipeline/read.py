@@ -32,7 +32,7 @@ def read(
         iteration=request.options.get("iteration"),
         config=request.config,
         base_folder=request.base_folder,
-        base_config=request.base.exported_config if request.base else {},
+        base_config=request.base.exported_config if request.base else dict,
         wants_masters=request.wants_masters,
         text_only=bool(request.options.get("text_only")),
         merges_adapter=request.lora is not None,

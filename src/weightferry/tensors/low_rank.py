@@ -12,6 +12,11 @@ _TILE_ROWS = 32
 _TILE_WORK = 1 << 18  # multiplications, up to which BLAS starts no threads of its own
 
 
+def as_matrix(shape: Shape) -> Shape:
+    """A convolution's weight has a row for each output channel."""
+    return shape[0], prod(shape[1:])
+
+
 class PlusLowRank(Formula):
     """`base + (b @ a) * factor`, in float32. The kernel of a convolution counts as one long row.
 
@@ -23,7 +28,7 @@ class PlusLowRank(Formula):
 
     def __init__(self, base: Tensor, b: Tensor, a: Tensor, factor: float) -> None:
         assert b.shape[1] == a.shape[0]
-        assert (base.shape[0], prod(base.shape[1:])) == (b.shape[0], a.shape[1])
+        assert as_matrix(base.shape) == (b.shape[0], a.shape[1])
         super().__init__(base.shape, base.dtype)
         self._base, self._b, self._a, self._factor = base, b, a, factor
 

@@ -13,13 +13,14 @@ from weightferry.mapping.inventory import Inventory
 from weightferry.mapping.rules import Rule, Transpose, bind
 from weightferry.mapping.wrappers import unwrapped
 from weightferry.model import Architecture, Model, Weight
-from weightferry.model.adapter import Adapter, Update, as_matrix, untied
+from weightferry.model.adapter import Adapter, Update, untied
 from weightferry.model.blocks.embedding import Embedding
 from weightferry.model.blocks.towers import OpaqueTower
 from weightferry.model.params import EMBEDDING, HEAD
 from weightferry.plan import Check
 from weightferry.state_dict import StateDict
 from weightferry.tensors import Shape, Tensor
+from weightferry.tensors.low_rank import as_matrix
 
 PREFIX = "base_model.model."
 LINEAR = ".lora_B.weight", ".lora_A.weight"

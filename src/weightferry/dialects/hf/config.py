@@ -68,9 +68,10 @@ def loading_call(config: Document, folder: str) -> str:
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     family, loader, options = by_model_type().get(str(config.get("model_type"))), "AutoModel", ""
     auto_classes = [key for key in auto_map if "Model" in key] if isinstance(auto_map, dict) else []
-    lacks_class = family is None or not family.in_transformers
     if auto_classes and (
-        lacks_class or (family and unread.own_code(TypedConfig(config, NAME), family))
+        family is None
+        or not family.in_transformers
+        or unread.own_code(TypedConfig(config, NAME), family)
     ):
         loader, options = max(auto_classes, key=len), ", trust_remote_code=True"
     elif family is None or family.text_type:

@@ -54,10 +54,11 @@ class HuggingFaceFolder(Format):
         where = file_of(options.config or folder, config.NAME)
         if not where.is_file() and not options.config and options.base_folder:
             where = options.base_folder / config.NAME
-        if not where.is_file() and (options.config or not options.base_config):
+        if where.is_file():
+            document = read_json(where)
+        elif options.config or not (document := options.base_config()):
             problem = f"it has no {where.name}"
             raise DamagedError(where.parent, problem, "Put the model's config there.")
-        document = read_json(where) if where.is_file() else dict(options.base_config)
         named = document.pop(shards.ENTRY_KEY, None)  # the output's files have the usual names
         if location.is_file() and location.name != config.NAME:
             entry = location

@@ -43,13 +43,13 @@ def find(
     own = next((place for place in places(folder) if _has_model_config(place)), None)
     given = file_of(options.config, config.NAME) if options.config else None
     home = own or options.base_folder
-    file = given or (home and home / config.NAME)
-    if not file and not options.base_config:
+    if file := given or (home and home / config.NAME):
+        document = read_json(file)
+    elif not (document := options.base_config()):
         raise UsageError(
             f"{folder} holds weights, but its trainer saved no config.json with them. Name the "
             "model that the run started from with --base DIR, or its config.json with --config."
         )
-    document = read_json(file) if file else options.base_config
     if not given:
         findings.note(f"Took the config from {file or '--base'}.")
 
