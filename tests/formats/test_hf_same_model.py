@@ -300,3 +300,15 @@ def test_kimis_own_code_finds_the_keys_that_it_reads(factor, copy_of, tmp_path, 
     assert models.config(out)["rope_scaling"].items() >= trained["rope_scaling"].items()
     assert "kimi_k2" not in transformers.CONFIG_MAPPING
     assert "trust_remote_code=True" in report.how_to_load
+
+
+def test_windows_that_transformers_4_would_misread_stop_an_export(tmp_path, out, transformers_4):
+    windows = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
+    source = models.save(tmp_path / "model", "qwen2_moe", **windows)
+    weightferry.convert(source, run := tmp_path / "run", "megatron")
+    with pytest.raises(RefusedError, match=r"4\.53.*--accept sliding_window"):
+        weightferry.convert(as_trained(run), out)
+    weightferry.convert(run, out, accept=["sliding_window"])
+    assert models.error(models.logits(out), models.logits(source)) < 1e-6
+    in_4 = transformers_4("logits", folder=out, ids=models.IDS)
+    assert models.error(in_4, models.logits(source)) > 0.01

@@ -92,6 +92,12 @@ class HuggingFace(Dialect):
                 f"The model's latent norms have the epsilon {a.norm_eps:g}. transformers ignores "
                 f"the config there and uses {LATENT_NORM_EPS:g}, so it would compute other logits.",
             )
+        if not model.has_hf_config and _has_qwen2_moe_windows(model, self.family):
+            findings.object_to(
+                "sliding_window",
+                "Only some layers have a sliding window. transformers 5 computes that for a "
+                "qwen2_moe model, but 4.53 would give other logits.",
+            )
         length = config.length_for_yarn(model)
         if length and length < a.max_position_embeddings:
             findings.object_to(
@@ -157,6 +163,14 @@ class HuggingFace(Dialect):
                 "(a chat model often has several). To copy the file from the original model, "
                 "name it with --base."
             )
+
+
+def _has_qwen2_moe_windows(model: Model, asked: str | None) -> bool:
+    a = model.architecture
+    acts = a.sliding_window and a.sliding_window < a.max_position_embeddings
+    if not (acts and a.num_experts and 0 < len(a.full_attention_layers) < a.num_hidden_layers):
+        return False
+    return config.choose_family(model, asked)[0].model_type == "qwen2_moe"
 
 
 def _note_yarn_length(model: Model, findings: Findings) -> None:
